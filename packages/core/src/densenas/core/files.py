@@ -1,0 +1,175 @@
+"""Strict records, versioned JSON documents and atomic writes."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from densenas.core.errors import DensenasError
+
+StrPath = str | os.PathLike[str]
+MAX_TEXT_BYTES = 64 * 2**20
+
+
+class Record(BaseModel):
+    """Immutable data that rejects unknown keys and numbers that are not finite."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: object, source: str) -> Self:
+        """Validate `values`; an error names `source` and the keys at fault."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise DensenasError(f"{source}: {_explain(error)}") from None
+
+    def replace(self, **changes: object) -> Self:
+        """A validated copy with some fields changed."""
+        return self.parse({**dict(self), **changes}, type(self).__name__)
+
+
+def _explain(error: ValidationError) -> str:
+    found = sorted(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
+    problems = []
+    for item in found:
+        # A list whose only item is invalid is also reported as too short.
+        if item["type"] == "too_short" and len(found) > 1:
+            continue
+        where = ".".join(str(part) for part in item["loc"])
+        if item["type"] == "extra_forbidden":
+            problems.append(f"unknown key '{where}' (correct its spelling or remove it)")
+        elif item["type"] == "missing":
+            problems.append(f"'{where}' is missing (add it)")
+        else:
+            text = item["msg"].removeprefix("Value error, ")
+            problems.append(f"{where}: {text}" if where else text)
+    return "; ".join(problems[:4] or [str(error)])
+
+
+class Document(Record):
+    """A record stored as JSON with `format` and `version` fields."""
+
+    FORMAT: ClassVar[str]
+    VERSION: ClassVar[int] = 1
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": self.FORMAT, "version": self.VERSION, **self.model_dump(mode="json")}
+
+    @classmethod
+    def from_dict(cls, values: object, source: str) -> Self:
+        return cls.parse(check_format(values, cls.FORMAT, cls.VERSION, source), source)
+
+    def save(self, path: StrPath) -> None:
+        write_atomic(path, (json.dumps(self.to_dict(), indent=1) + "\n").encode())
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        return cls.from_dict(read_json(path), str(path))
+
+
+def check_format(values: object, name: str, version: int, source: str) -> dict[str, Any]:
+    """Check a stored object's format and version, and return its other fields."""
+    if not isinstance(values, dict) or values.get("format") != name:
+        found = values.get("format") if isinstance(values, dict) else None
+        other = f" but a {found} file" if found else ""
+        raise DensenasError(f"{source} is not a {name} file{other}. Check the path.")
+    stored = values.get("version")
+    if not isinstance(stored, int) or stored < 1:
+        raise DensenasError(f"{source} has no valid 'version'. Restore it, or make it again.")
+    if stored > version:
+        raise DensenasError(
+            f"{source} has format version {stored}, and this release reads up to {version}. "
+            "Upgrade densenas."
+        )
+    return {key: value for key, value in values.items() if key not in ("format", "version")}
+
+
+def read_text(path: StrPath) -> str:
+    try:
+        if Path(path).stat().st_size > MAX_TEXT_BYTES:
+            raise DensenasError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MB.")
+        return Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise DensenasError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise DensenasError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_json(path: StrPath) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise DensenasError(
+            f"{path} is truncated or is not JSON ({error}). Restore it, or make it again."
+        ) from None
+
+
+def read_toml(path: StrPath) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise DensenasError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes, and a Windows path "
+            "single ones."
+        ) from None
+
+
+def write_atomic(path: StrPath, content: bytes) -> None:
+    """Replace `path` in one step, so that a failure leaves the old file whole."""
+    target = Path(path)
+    scratch = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with scratch.open("wb") as stream:
+                stream.write(content)
+                stream.flush()
+                os.fsync(stream.fileno())
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise DensenasError(
+            f"Cannot write {target}: {error.strerror}. Free some space or choose another path."
+        ) from None
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Hold the right to write `path`. The system releases it if the process dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise DensenasError(
+            f"Another process is writing {path}. Wait for it, or choose another --out."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """One phrase for each value that differs, with nested keys joined by dots."""
+    found = []
+    for key in {**old, **new}:
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, dict) and isinstance(after, dict):
+            found += [f"{key}.{text}" for text in differences(before, after)]
+        elif before != after:
+            short = len(f"{before}{after}") < 160
+            found.append(f"{key} was {before}, now {after}" if short else f"{key} changed")
+    return found
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("DENSENAS_CACHE") or Path.home() / ".cache" / "densenas")

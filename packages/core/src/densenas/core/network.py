@@ -1,0 +1,134 @@
+"""The torch module of a description."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from densenas.core.arch import Architecture
+from densenas.core.convolution import convolve
+from densenas.core.layers import Layer
+from densenas.core.primitives import INPUT, Conv, Linear, Node
+
+_WEIGHTLESS: dict[str, Callable[..., Tensor]] = {
+    "relu": torch.relu,
+    "relu6": functional.relu6,
+    "sigmoid": torch.sigmoid,
+    "pool": lambda x: functional.adaptive_avg_pool2d(x, 1),
+    "add": torch.add,
+    "multiply": torch.mul,
+}
+
+
+def run_nodes(
+    nodes: tuple[Node, ...], x: Tensor, weighted: Callable[[Node, Tensor], Tensor]
+) -> Tensor:
+    """Run a layer's primitives; `weighted` runs those that have weights."""
+    values = {INPUT: x}
+    for node in nodes:
+        if isinstance(node.primitive, str):
+            x = _WEIGHTLESS[node.primitive](*[values[name] for name in node.inputs])
+        else:
+            x = weighted(node, values[node.inputs[0]])
+        values[node.name] = x
+    return x
+
+
+class ConvNorm(nn.Module):
+    def __init__(self, spec: Conv, norm_eps: float) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(
+            spec.in_channels,
+            spec.out_channels,
+            spec.kernel,
+            spec.stride,
+            spec.kernel // 2,
+            groups=spec.groups,
+            bias=not spec.norm,
+        )
+        self.norm = nn.BatchNorm2d(spec.out_channels, norm_eps) if spec.norm else None
+        if self.norm is not None and spec.ends_branch:
+            nn.init.zeros_(self.norm.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        conv = self.conv
+        x = convolve(x, conv.weight, conv.bias, conv.stride[0], conv.groups)
+        return x if self.norm is None else self.norm(x)
+
+
+class LayerModule(nn.ModuleDict):
+    """One layer. Its weights are stored under the names of its nodes."""
+
+    def __init__(self, layer: Layer, norm_eps: float) -> None:
+        super().__init__()
+        self.nodes = layer.nodes
+        for node in self.nodes:
+            if isinstance(spec := node.primitive, Conv):
+                self[node.name] = ConvNorm(spec, norm_eps)
+            elif isinstance(spec, Linear):
+                self[node.name] = nn.Linear(spec.in_channels, spec.out_channels)
+
+    def _weighted(self, node: Node, x: Tensor) -> Tensor:
+        result: Tensor = self[node.name](x.flatten(1) if isinstance(node.primitive, Linear) else x)
+        return result
+
+    def forward(self, x: Tensor) -> Tensor:
+        return run_nodes(self.nodes, x, self._weighted)
+
+
+def build_layers(layers: Iterable[Layer], norm_eps: float = 1e-5) -> nn.Sequential:
+    return nn.Sequential(*(LayerModule(layer, norm_eps) for layer in layers))
+
+
+def build_network(architecture: Architecture) -> nn.Sequential:
+    """A freshly initialised module from normalised NCHW images to logits."""
+    return build_layers(architecture.whole.layers, architecture.norm_eps)
+
+
+def to_device(module: nn.Module, device: torch.device) -> None:
+    """Move a module, in the channels-last layout that convolutions are quickest in."""
+    module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+@torch.no_grad()
+def recompute_norm_statistics(module: nn.Module, batches: Iterable[Tensor]) -> None:
+    """Set every norm's statistics to their mean over `batches`, and enter evaluation mode."""
+    norms = [m for m in module.modules() if isinstance(m, nn.BatchNorm2d)]
+    momenta = [norm.momentum for norm in norms]
+    module.train()
+    for count, images in enumerate(batches, 1):
+        for norm in norms:
+            norm.momentum = 1 / count
+        module(images)
+    for norm, momentum in zip(norms, momenta, strict=True):
+        norm.momentum = momentum
+    module.eval()
+
+
+def probe_images(architecture: Architecture, count: int, seed: int) -> Tensor:
+    """Random images that differ in brightness, contrast and layout, as real ones do."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*size: int) -> Tensor:
+        return torch.randn(count, architecture.channels, *size, generator=generator)
+
+    layout = functional.interpolate(normal(4, 4), architecture.input_size, mode="bilinear")
+    return 0.5 * normal(1, 1) + 0.8 * layout + 0.4 * normal(1, 1) * normal(*architecture.input_size)
+
+
+def random_network(architecture: Architecture, seed: int = 0) -> nn.Sequential:
+    """Random weights whose logits depend on the image, unlike those of a fresh network."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        network = build_network(architecture)
+        for module in network.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                # Branches stay weaker than their shortcuts, and few values die in ReLU: a
+                # random network is otherwise chaotic, and amplifies rounding as no trained one does.
+                module.weight.copy_(
+                    (0.3 + 0.5 * module.weight) * torch.empty_like(module.weight).uniform_(0.7, 1.3)
+                )
+                module.bias.normal_(0.5, 0.2)
+    recompute_norm_statistics(network, [probe_images(architecture, 16, seed)])
+    return network

@@ -1,0 +1,86 @@
+"""The files of a run, and finding what a name or path on the command line means."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from densenas.core.arch import Architecture
+from densenas.core.errors import DensenasError
+from densenas.core.files import StrPath
+from densenas.core.model import Model
+from densenas.core.published import PUBLISHED_NAMES, published
+
+
+class RunFolder:
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path)
+        self.table = self.path / "lut.json"
+        self.search_settings = self.path / "search-settings.json"
+        self.search_checkpoint = self.path / "search-checkpoint.pt"
+        self.supernet = self.path / "supernet.safetensors"
+        self.search_result = self.path / "search.json"
+        self.architecture = self.path / "arch.json"
+        self.derived = self.path / "derived"
+        self.front = self.path / "front.json"
+        self.comparison = self.path / "comparison.json"
+        self.train_settings = self.path / "train-settings.json"
+        self.train_checkpoint = self.path / "train-checkpoint.pt"
+        self.train_result = self.path / "train.json"
+        self.model = self.path / "model.safetensors"
+        self.measurement = self.path / "measurement.json"
+
+
+@dataclass(frozen=True)
+class Source:
+    """An architecture, with the model file and the run that it came from, if any."""
+
+    architecture: Architecture
+    model_path: Path | None = None
+    run: RunFolder | None = None
+
+    def load_model(self) -> Model | None:
+        if self.model_path is None:
+            return None
+        model = Model.load(self.model_path)
+        # Training sets the class count from the data, which need not be the search's.
+        if model.architecture != self.architecture.replace(classes=model.architecture.classes):
+            raise DensenasError(
+                f"{self.model_path} was trained for another architecture than the arch.json beside "
+                "it. Train again with `search train --force`, or name the model file itself."
+            )
+        return model
+
+
+def find_source(source: StrPath | Architecture) -> Source:
+    """Resolve a published name, an architecture file, a model file or a run."""
+    if isinstance(source, Architecture):
+        return Source(source)
+    path = Path(source)
+    if path.is_dir():
+        run = RunFolder(path)
+        if run.architecture.exists():
+            model_path = run.model if run.model.exists() else None
+            return Source(Architecture.load(run.architecture), model_path, run)
+    elif path.suffix == ".safetensors":
+        return Source(Model.load(path).architecture, path)
+    elif path.exists():
+        return Source(Architecture.load(path))
+    if architecture := published(str(source)):
+        return Source(architecture)
+    if path.is_dir():
+        raise DensenasError(f"{path} holds no arch.json. Finish `search run` there first.")
+    raise DensenasError(
+        f"No run, file or published network '{source}'. Make a run with `search run`, or give an "
+        f"arch.json, a model or one of: {', '.join(PUBLISHED_NAMES)}."
+    )
+
+
+def load_architecture(source: StrPath | Architecture) -> Architecture:
+    """The architecture of a published name, an `arch.json`, a model file or a run."""
+    return find_source(source).architecture
+
+
+def load_model(source: StrPath) -> Model:
+    """A model file, or a run's model, on the CPU and in evaluation mode."""
+    if model := find_source(source).load_model():
+        return model
+    raise DensenasError(f"{source} has no trained weights. Run `search train` on it first.")

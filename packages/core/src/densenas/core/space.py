@@ -1,0 +1,154 @@
+"""A densely connected search space, and the TOML files that describe one."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from importlib.resources import as_file, files
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from densenas.core.arch import Architecture, Block, Stem, Width
+from densenas.core.errors import DensenasError
+from densenas.core.files import Record, StrPath, read_toml
+from densenas.core.layers import Segment, place
+from densenas.core.ops import SKIP, OpName
+from densenas.core.primitives import Shape
+
+MAX_BLOCKS = 64
+MAX_OPS = 32
+MAX_STACKING = 32
+_PRESETS = files("densenas.core") / "presets"
+
+
+class SpaceBlock(Record):
+    """`reduction` is how many times smaller than the input image the block's maps are."""
+
+    width: Width
+    reduction: int = Field(ge=1)
+    stacking: int = Field(default=3, ge=0, le=MAX_STACKING)
+    stage: int | None = Field(default=None, ge=0)
+
+
+class Space(Stem):
+    """Block 0 is the fixed layers, `blocks` are 1 to n, and index n + 1 is the tail."""
+
+    name: str
+    ops: tuple[OpName, ...] = Field(min_length=1, max_length=MAX_OPS)
+    max_jump: int = Field(ge=1)
+    blocks: tuple[SpaceBlock, ...] = Field(min_length=1, max_length=MAX_BLOCKS)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(set(self.ops)) < len(self.ops):
+            raise ValueError("an op is listed twice in 'ops': remove one")
+        if len({block.stage is None for block in self.blocks}) > 1:
+            raise ValueError("give 'stage' for every block or for none")
+        for index, block in enumerate(self.blocks, 1):
+            what = f"block {index} (width {block.width}, reduction {block.reduction})"
+            rule = (
+                f"A connection spans at most max_jump = {self.max_jump} blocks and one stage, and "
+                "keeps or doubles the reduction: change one of these, or remove the block"
+            )
+            if not any(target == index for _, target in self.edges):
+                raise ValueError(f"{what} is unreachable. {rule}")
+            if not any(source == index for source, _ in self.edges):
+                raise ValueError(f"{what} leads nowhere. {rule}")
+        return self
+
+    def __iter__(self):  # type: ignore[no-untyped-def]
+        # Leave out cached properties, which pydantic would pass on to `replace`.
+        return ((name, getattr(self, name)) for name in type(self).model_fields)
+
+    @property
+    def tail_index(self) -> int:
+        return len(self.blocks) + 1
+
+    @cached_property
+    def _reductions(self) -> list[int]:
+        return [math.prod(f.stride for f in self.fixed), *(b.reduction for b in self.blocks)]
+
+    @cached_property
+    def edges(self) -> tuple[tuple[int, int], ...]:
+        """Every (source, target) connection, in order of source."""
+        stages = [0, *(block.stage or 0 for block in self.blocks)]
+        stages.append(stages[-1] + (self.blocks[0].stage is not None))
+        sizes = self._reductions
+        return tuple(
+            (i, j)
+            for i in range(self.tail_index)
+            for j in range(i + 1, min(i + self.max_jump, self.tail_index) + 1)
+            if stages[j] - stages[i] <= 1
+            and (j == self.tail_index or sizes[j] in (sizes[i], 2 * sizes[i]))
+        )
+
+    @property
+    def path_count(self) -> int:
+        counts = [1] + [0] * self.tail_index
+        for source, target in self.edges:
+            counts[target] += counts[source]
+        return counts[-1]
+
+    def shape(self, block: int) -> Shape:
+        width = self.blocks[block - 1].width if block else self.fixed[-1].width
+        return self.input_shape.through(width, self._reductions[block])
+
+    def stride(self, source: int, target: int) -> int:
+        return self._reductions[target] // self._reductions[source]
+
+    def head(self, source: int, target: int, op: str) -> Segment:
+        width = self.blocks[target - 1].width
+        return place(op, self.shape(source), width, self.stride(source, target))
+
+    def stacking(self, block: int, op: str) -> Segment:
+        return place(op, self.shape(block), self.blocks[block - 1].width)
+
+    def segments(self) -> list[Segment]:
+        """Each distinct op and shape that an architecture of this space can hold."""
+        found = [self.fixed_segment]
+        for source, target in self.edges:
+            if target == self.tail_index:
+                found += self.closing_segments(self.shape(source))
+                continue
+            found += [self.head(source, target, op) for op in self.ops]
+            if self.blocks[target - 1].stacking:
+                found += [self.stacking(target, op) for op in self.ops]
+        return list(dict.fromkeys(found))
+
+    def architecture(self, path: Iterable[tuple[int, Sequence[str]]]) -> Architecture:
+        """The network that visits these blocks with these ops, head first. Skips are dropped."""
+        blocks, source = [], 0
+        for index, ops in path:
+            kept = tuple(op for op in ops if op != SKIP)
+            width, stride = self.blocks[index - 1].width, self.stride(source, index)
+            blocks.append(Block(width=width, stride=1 if stride == 1 else 2, ops=kept))
+            source = index
+        stem = {name: getattr(self, name) for name in Stem.model_fields}
+        return Architecture(**stem, blocks=tuple(blocks))
+
+    def adapt(
+        self,
+        input_size: int | tuple[int, int] | None = None,
+        channels: int | None = None,
+        classes: int | None = None,
+    ) -> "Space":
+        """The same space for other images. What is left out stays as it is."""
+        changes = {"input_size": input_size, "channels": channels, "classes": classes}
+        return self.replace(**{key: value for key, value in changes.items() if value is not None})
+
+
+def preset_names() -> list[str]:
+    return sorted(item.name.removesuffix(".toml") for item in _PRESETS.iterdir())
+
+
+def load_space(source: StrPath) -> Space:
+    """A preset by name, or a TOML file."""
+    if source in preset_names():
+        with as_file(_PRESETS / f"{source}.toml") as path:
+            return load_space(path)
+    if not Path(source).is_file():
+        raise DensenasError(
+            f"No space '{source}'. Give a TOML file or one of: {', '.join(preset_names())}."
+        )
+    return Space.parse({"name": Path(source).stem, **read_toml(source)}, str(source))
