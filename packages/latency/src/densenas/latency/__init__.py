@@ -1,0 +1,27 @@
+"""Latency tables: building, predicting, measuring and validating."""
+
+from densenas.latency.build import build_table
+from densenas.latency.conditions import BackendSettings
+from densenas.latency.importing import import_table
+from densenas.latency.inspection import TableDiff, diff_tables, write_csv
+from densenas.latency.measurement import Measurement, measure
+from densenas.latency.prediction import Prediction, predict
+from densenas.latency.table import Table
+from densenas.latency.validation import Validation, plot_validation, validate
+
+__all__ = [
+    "BackendSettings",
+    "Measurement",
+    "Prediction",
+    "Table",
+    "TableDiff",
+    "Validation",
+    "build_table",
+    "diff_tables",
+    "import_table",
+    "measure",
+    "plot_validation",
+    "predict",
+    "validate",
+    "write_csv",
+]

@@ -1,0 +1,120 @@
+"""The interface of a backend."""
+
+import importlib
+import platform
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from densenas.core.errors import DensenasError
+from densenas.core.layers import Segment
+from densenas.core.onnx_graph import Floats, build_graph, timing_weights
+from densenas.latency.conditions import BackendName, BackendSettings, Conditions
+from densenas.latency.gpu.cards import Card, check_precision, find_card
+
+
+class UnavailableError(DensenasError):
+    """The backend is not installed, or does not work on this machine."""
+
+
+class Runner(ABC):
+    """A loaded graph with an input in place. Dropping it frees what it holds."""
+
+    @abstractmethod
+    def time_ms(self) -> float:
+        """Run once and say how long it took, without transfers to or from a GPU."""
+
+    @abstractmethod
+    def infer(self, images: Floats) -> Floats:
+        """The first output for one batch."""
+
+
+class Backend(AbstractContextManager["Backend"]):
+    name: ClassVar[BackendName]
+
+    def __init__(self, settings: BackendSettings) -> None:
+        self.settings = settings
+        self.resources = ExitStack()
+        self.card: Card | None = None
+        if settings.gpu is not None:
+            self.card = find_card(settings.gpu)
+            check_precision(self.card, settings.precision)
+        elif settings.precision != "fp32" or settings.cuda_graphs:
+            asked = "--cuda-graphs" if settings.cuda_graphs else f"--precision {settings.precision}"
+            raise DensenasError(f"{asked} needs a GPU. Add --gpu 0, or leave it out.")
+
+    def __exit__(self, *error: object) -> None:
+        self.resources.close()
+
+    @property
+    @abstractmethod
+    def conditions(self) -> Conditions: ...
+
+    @abstractmethod
+    def load_onnx(self, model: bytes | Path) -> Runner: ...
+
+    def load(self, segment: Segment) -> Runner:
+        half = self.settings.precision == "fp16"
+        graph = build_graph(segment, timing_weights, self.settings.batch_size, half=half)
+        return self.load_onnx(graph.SerializeToString())
+
+    def now_s(self) -> float:
+        """The clock that time budgets run on."""
+        return time.perf_counter()
+
+    def describe(
+        self, versions: Mapping[str, str], options: Mapping[str, bool | int | str]
+    ) -> Conditions:
+        card, settings = self.card, self.settings
+        return Conditions(
+            device=card.name if card else cpu_name(),
+            on_gpu=card is not None,
+            backend=self.name,
+            versions={**versions, **({"driver": card.driver} if card else {})},
+            batch_size=settings.batch_size,
+            precision=settings.precision,
+            threads=settings.threads,
+            options={**options, **({"cuda_graphs": settings.cuda_graphs} if card else {})},
+        )
+
+
+def require(module: str, install: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:
+        raise UnavailableError(f"Cannot import {module} ({error}). {install}") from None
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else []:
+        if line.startswith(("model name", "CPU part")):
+            return " ".join(line.partition(":")[2].split())
+    return platform.processor() or platform.machine()
+
+
+def timing_input(dims: tuple[int, ...], dtype: Any = np.float32) -> Floats:
+    """Values from 0 to 1, which are valid in any type: an index or a mask gets zeros."""
+    values: Floats = np.random.default_rng(0).random(dims, np.float32).astype(dtype, copy=False)
+    return values
+
+
+def fixed_dims(name: str, dims: list[Any], batch_size: int) -> tuple[int, ...]:
+    """An input's shape, with a dynamic first axis set to the batch size."""
+    known = [size if isinstance(size, int) and size > 0 else None for size in dims]
+    if None in known[1:]:
+        raise DensenasError(
+            f"The model's input '{name}' has the shape {dims}, and only the first axis may be "
+            "dynamic. Export it with a fixed image size."
+        )
+    if len(known) == 4 and known[0] not in (None, batch_size):
+        raise DensenasError(
+            f"The model is fixed at batch {known[0]}, and this measurement is for batch "
+            f"{batch_size}. Export it with a dynamic batch, or use a table or --batch-size to match."
+        )
+    return tuple(size or batch_size for size in known)

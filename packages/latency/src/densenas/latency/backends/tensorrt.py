@@ -1,0 +1,1 @@
+TensorRTBackend = None

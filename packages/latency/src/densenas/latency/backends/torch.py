@@ -1,0 +1,91 @@
+"""Eager torch, channels-last, in inference mode."""
+
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from densenas.core.devices import float32_math, torch_problem
+from densenas.core.errors import DensenasError
+from densenas.core.layers import Segment
+from densenas.core.network import build_layers, to_device
+from densenas.core.onnx_graph import Floats
+from densenas.latency.backends.base import Backend, Runner, UnavailableError, timing_input
+from densenas.latency.conditions import BackendSettings, Conditions
+from densenas.latency.gpu.streams import TorchStream, device_errors
+
+
+class TorchBackend(Backend):
+    name = "torch"
+
+    def __init__(self, settings: BackendSettings) -> None:
+        super().__init__(settings)
+        self.stream = None
+        if self.card:
+            if problem := torch_problem(self.card.index):
+                raise UnavailableError(problem)
+            self.stream = self.resources.enter_context(TorchStream(self.card.index))
+            self.resources.enter_context(float32_math(tf32=settings.precision == "tf32"))
+        self.resources.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(settings.threads)
+
+    @property
+    def conditions(self) -> Conditions:
+        versions = {"torch": str(torch.__version__)}
+        options: dict[str, bool | int | str] = {"layout": "channels_last"}
+        if self.card:
+            versions["cudnn"] = str(torch.backends.cudnn.version())
+            options["cudnn_benchmark"] = True
+        return self.describe(versions, options)
+
+    def load_onnx(self, model: bytes | Path) -> Runner:
+        raise DensenasError(
+            "The torch backend cannot run ONNX files. Use a table or --backend of onnxruntime "
+            "or tensorrt."
+        )
+
+    def load(self, segment: Segment) -> Runner:
+        with torch.random.fork_rng(devices=[]):
+            module = build_layers(segment.layers).eval().requires_grad_(False)
+        for norm in module.modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                # Activations must not fade into denormals, which are slow.
+                nn.init.ones_(norm.weight)
+                nn.init.constant_(norm.bias, 0.1)
+        images = timing_input((self.settings.batch_size, *segment.input))
+        with device_errors():
+            return _TorchRunner(module, images, self.stream, self.settings)
+
+
+class _TorchRunner(Runner):
+    def __init__(
+        self,
+        module: nn.Module,
+        images: Floats,
+        stream: TorchStream | None,
+        settings: BackendSettings,
+    ) -> None:
+        device = stream.device if stream else torch.device("cpu")
+        dtype = torch.float16 if settings.precision == "fp16" else torch.float32
+        to_device(module.to(dtype), device)
+        self._module, self._stream = module, stream
+        self._images = torch.from_numpy(images).to(device, dtype, memory_format=torch.channels_last)
+        self._replay = stream.capture(self._forward) if stream and settings.cuda_graphs else None
+
+    @torch.inference_mode()
+    def _forward(self) -> torch.Tensor:
+        output: torch.Tensor = self._module(self._images)
+        return output
+
+    def time_ms(self) -> float:
+        if self._stream:
+            with device_errors():
+                return self._stream.time_ms(self._replay or self._forward)
+        start = time.perf_counter()
+        self._forward()
+        return (time.perf_counter() - start) * 1e3
+
+    def infer(self, images: Floats) -> Floats:
+        self._images.copy_(torch.from_numpy(images))
+        return self._forward().float().cpu().numpy()

@@ -1,0 +1,190 @@
+"""Building a table: measure what it lacks, save as it goes, calibrate."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+
+from densenas.core.arch import Architecture
+from densenas.core.errors import DensenasError
+from densenas.core.files import StrPath, exclusive
+from densenas.core.layers import Segment
+from densenas.core.paths import Distribution, Layout, spread_networks
+from densenas.core.progress import log, progress_bar
+from densenas.core.space import Space
+from densenas.latency.backends import open_backend
+from densenas.latency.backends.base import Backend
+from densenas.latency.calibration import calibrate
+from densenas.latency.conditions import BackendSettings
+from densenas.latency.frames import Framed
+from densenas.latency.gpu.monitor import Monitor
+from densenas.latency.sharing import check_identical, time_on_cards
+from densenas.latency.sitting import Scale, Sitting, Timing
+from densenas.latency.table import Table, TimedNetwork
+
+# Networks to fit and to hold out: in a new table, and added when its space is widened.
+_NEW_NETWORKS, _ADDED_NETWORKS = (24, 16), (6, 6)
+_REFERENCES = 3
+_RETIMING_SHARE = 0.1
+# Set apart from the seeds that users give `validate`.
+_SEED = (0xCA11B, 1)
+
+Save = Callable[[Scale, Mapping[str, Timing]], None]
+
+
+def build_table(
+    space: Space,
+    out: StrPath = "lut.json",
+    settings: BackendSettings | None = None,
+    *,
+    more_gpus: Sequence[int] = (),
+    max_seconds: float | None = None,
+    force: bool = False,
+) -> Table:
+    """Measure the ops of `space` that the table at `out` lacks, or all of them with `force`.
+
+    `more_gpus` are cards like `settings.gpu` that share the work. `max_seconds` bounds the
+    sampling, not the loading of graphs; by default it follows the amount of work.
+    """
+    path, settings = Path(out), settings or BackendSettings()
+    with open_backend(settings) as backend, exclusive(path):
+        check_identical(backend, more_gpus)
+        log.info("Measuring with %s.", backend.conditions)
+        old = Table.load(path) if path.exists() and not force else None
+        table = _continued(old, space, backend, path) if old else _empty(space, backend)
+        if not table.complete:
+            # A finished table stays as it is until the one that replaces it is finished too.
+            draft = path.with_name(f"{path.name}.partial")
+            if draft.exists():
+                table = _resumed(Table.load(draft), table)
+            keep_old = path.exists() and (old is None or old.complete)
+            table = _fill(table, backend, more_gpus, max_seconds, draft if keep_old else path)
+            table.save(path)
+            draft.unlink(missing_ok=True)
+        elif table != old:
+            table.save(path)
+    table.warn_if_unreliable()
+    return table
+
+
+def _empty(space: Space, backend: Backend) -> Table:
+    layout, rng = Layout(space), np.random.default_rng(_SEED)
+    macs = layout.costs(lambda segment: segment.macs)
+    low, high = layout.cost_range(macs)
+    choices = [
+        Distribution(layout).sample_near(macs, low + share * (high - low), rng)[0]
+        for share in np.linspace(0.1, 0.4, _REFERENCES)
+    ]
+    return Table(
+        space=space,
+        conditions=backend.conditions,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        gpu_index=backend.settings.gpu,
+        complete=False,
+        references=tuple(map(layout.architecture, choices)),
+        entries={},
+    )
+
+
+def _continued(old: Table, space: Space, backend: Backend, path: Path) -> Table:
+    changes = old.conditions.differences(backend.conditions)
+    if old.space.input_shape != space.input_shape:
+        changes.append(f"input was {old.space.input_shape}, now {space.input_shape}")
+    if changes:
+        raise DensenasError(
+            f"{path} was measured under other conditions: {'; '.join(changes)}. Choose another "
+            "--out, or replace it with --force."
+        )
+    whole = all(segment.key in old.entries for segment in space.segments())
+    return old.replace(space=space, complete=old.complete and whole)
+
+
+def _resumed(draft: Table, table: Table) -> Table:
+    same = (draft.space, draft.conditions) == (table.space, table.conditions)
+    return draft if same and table.entries.keys() <= draft.entries.keys() else table
+
+
+def _planned_networks(table: Table) -> dict[Architecture, bool]:
+    """The networks still to time, and whether each is held out. The same after an interruption."""
+    layout, rng = Layout(table.space), np.random.default_rng(_SEED)
+    macs = layout.costs(lambda segment: segment.macs)
+    counts = _ADDED_NETWORKS if table.error else _NEW_NETWORKS
+    planned: dict[Architecture, bool] = {}
+    for held_out, count in zip((False, True), counts, strict=True):
+        networks = spread_networks(layout, macs, count, rng, [*table.references, *planned])
+        planned |= dict.fromkeys(networks, held_out)
+    done = {network.architecture for network in table.networks}
+    return {network: held_out for network, held_out in planned.items() if network not in done}
+
+
+def _fill(
+    start: Table, backend: Backend, more_gpus: Sequence[int], max_seconds: float | None, draft: Path
+) -> Table:
+    space, table = start.space, start
+    ops = {
+        segment: Framed.of(segment, space.input_shape)
+        for segment in space.segments()
+        if segment.key not in start.entries
+    }
+    networks = {
+        network: (network.whole, held) for network, held in _planned_networks(start).items()
+    }
+    frames = [frame for framed in ops.values() for frame in framed.empty_frames]
+    # Shuffled, so that what is left of any drift is noise and not a bias between blocks.
+    rest = [framed.graph for framed in ops.values()] + [whole for whole, _ in networks.values()]
+    order = np.random.default_rng(_SEED).permutation(len(rest))
+    graphs = list(dict.fromkeys(frames + [rest[index] for index in order]))
+
+    monitor = Monitor(backend.card, own_processes=2 if more_gpus else 1)
+    with monitor, progress_bar("table", len(graphs), "graph") as bar:
+
+        def save(scale: Scale, timings: Mapping[str, Timing]) -> None:
+            nonlocal table
+            entries = {op.key: e for op, framed in ops.items() if (e := framed.entry(timings))}
+            timed = [
+                TimedNetwork(architecture=network, ms=timings[whole.key].ms, held_out=held_out)
+                for network, (whole, held_out) in networks.items()
+                if whole.key in timings
+            ]
+            table = start.replace(
+                scale=scale,
+                entries=start.entries | entries,
+                networks=(*start.networks, *timed),
+                environment=monitor.readings,
+                warnings=tuple(dict.fromkeys((*start.warnings, *monitor.warnings))),
+            )
+            table.save(draft)
+            bar.update(len(timings) - bar.n)
+
+        sitting = Sitting(backend, [network.whole for network in start.references], start.scale)
+        budget_s = max_seconds or sitting.default_budget_s(graphs)
+        bar.set_postfix_str(f"sampling for up to {budget_s:.0f} s")
+        if more_gpus:
+            time_on_cards(sitting, graphs, more_gpus, budget_s, save)
+        else:
+            _time_here(sitting, graphs, budget_s, save)
+    return calibrate(table.replace(complete=True))
+
+
+def _time_here(sitting: Sitting, graphs: list[Segment], budget_s: float, save: Save) -> None:
+    keys = [graph.key for graph in graphs]
+
+    def report() -> None:
+        save(sitting.scale, sitting.timings(keys))
+
+    sitting.time(list(map(sitting.job, graphs)), (1 - _RETIMING_SHARE) * budget_s, report)
+    suspects = _outliers(graphs, sitting.timings(keys))
+    sitting.time(list(map(sitting.job, suspects)), _RETIMING_SHARE * budget_s, report)
+    report()
+
+
+def _outliers(graphs: list[Segment], timings: Mapping[str, Timing]) -> list[Segment]:
+    """Graphs far slower than their size suggests. They may be right: they are only timed again."""
+    if len(graphs) < 10:
+        return []
+    sizes = np.array([[1, len(g.layers), g.macs, g.activations, g.params] for g in graphs], float)
+    design = sizes / sizes.mean(axis=0) / np.array([[timings[g.key].ms] for g in graphs])
+    excess = 1 - design @ np.linalg.lstsq(design, np.ones(len(graphs)), rcond=None)[0]
+    limit = max(0.05, 3.5 * float(np.median(np.abs(excess))))
+    return [graph for graph, over in zip(graphs, excess, strict=True) if over > limit]

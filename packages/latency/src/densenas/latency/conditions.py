@@ -1,0 +1,53 @@
+"""What to measure with, and what a measurement was taken under."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from densenas.core.files import Record, differences
+
+BackendName = Literal["torch", "onnxruntime", "tensorrt"]
+Precision = Literal["fp32", "tf32", "fp16"]
+METHOD = "interleaved-bursts/quiet-lower-quartile/framed-ops/1"
+
+
+class BackendSettings(Record):
+    """Without `gpu`, the CPU. Without `backend`, the best one that is installed."""
+
+    backend: BackendName | None = None
+    gpu: int | None = Field(default=None, ge=0)
+    batch_size: int = Field(default=1, ge=1, le=4096)
+    precision: Precision = "fp32"
+    threads: int = Field(default=1, ge=1, le=1024)
+    cuda_graphs: bool = False
+    workspace_mb: int = Field(default=2048, ge=1)
+    optimization_level: int = Field(default=3, ge=0, le=5)
+
+
+class Conditions(Record):
+    """Everything that decides a latency. `options` holds the backend's own settings."""
+
+    device: str
+    on_gpu: bool
+    backend: BackendName
+    versions: dict[str, str]
+    batch_size: int = Field(ge=1)
+    precision: Precision
+    threads: int
+    options: dict[str, bool | int | str]
+    method: str = METHOD
+
+    def __str__(self) -> str:
+        threads = "" if self.on_gpu else f", {self.threads} thread{'s' * (self.threads > 1)}"
+        return (
+            f"{self.backend} on {self.device}, {self.precision}, batch {self.batch_size}{threads}"
+        )
+
+    def differences(self, now: "Conditions") -> list[str]:
+        return differences(self.model_dump(), now.model_dump())
+
+    def settings(self, gpu: int) -> BackendSettings:
+        """The settings that reproduce these conditions, on card `gpu` if they need one."""
+        values = {**dict(self), **self.options, "gpu": gpu if self.on_gpu else None}
+        known = {key: values[key] for key in BackendSettings.model_fields if key in values}
+        return BackendSettings.parse(known, "The table's conditions")

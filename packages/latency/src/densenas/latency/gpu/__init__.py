@@ -1,0 +1,1 @@
+"""NVIDIA cards: finding them, running on them and watching them."""

@@ -1,0 +1,178 @@
+"""Device memory, a stream and events: through torch, or pycuda where torch cannot use the card."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from densenas.core.devices import torch_problem
+from densenas.core.errors import DensenasError
+from densenas.latency.backends.base import require
+from densenas.latency.gpu.cards import Card
+
+Launch = Callable[[], object]
+_OUT_OF_MEMORY = ("out of memory", "outofmemory", "failed to allocate", "alloc_failed")
+MEMORY_FIX = "Lower --batch-size or --workspace-mb, or stop other processes on the card."
+
+
+def ran_out_of_memory(message: str) -> bool:
+    return any(sign in message.lower() for sign in _OUT_OF_MEMORY)
+
+
+@contextmanager
+def device_errors() -> Iterator[None]:
+    """Each library reports a full card with a class of its own, so go by the message."""
+    try:
+        yield
+    except DensenasError:
+        raise
+    except Exception as error:
+        if ran_out_of_memory(str(error)):
+            raise DensenasError(f"The device ran out of memory. {MEMORY_FIX}") from None
+        raise
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Device memory, which lives as long as this object does."""
+
+    address: int
+    owner: Any
+
+
+class Stream(AbstractContextManager["Stream"]):
+    """A stream of our own: the default one synchronises with everything else."""
+
+    index: int
+    handle: int
+
+    @abstractmethod
+    def allocate(self, size_bytes: int) -> Buffer: ...
+
+    @abstractmethod
+    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
+        """Copy to the start of `buffer`, in order with the stream's work."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer, out: NDArray[Any]) -> None:
+        """Fill `out` from the start of `buffer`, once the stream's work is done."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def time_ms(self, launch: Launch) -> float:
+        """The time between two events around the work that `launch` queues."""
+
+    def capture(self, launch: Launch) -> Launch:
+        """A function that replays that work as a CUDA graph."""
+        raise DensenasError(
+            "pycuda has no CUDA graphs. Leave out --cuda-graphs, or install a torch that can use "
+            "this card."
+        )
+
+
+def _bytes_of(values: NDArray[Any]) -> torch.Tensor:
+    return torch.from_numpy(values.reshape(-1).view(np.uint8))
+
+
+class TorchStream(Stream):
+    """While it is open, it is torch's current stream."""
+
+    def __init__(self, index: int) -> None:
+        self.index, self.device = index, torch.device("cuda", index)
+        self._open = ExitStack()
+        self._open.enter_context(torch.cuda.device(index))
+        self._stream = torch.cuda.Stream(self.device)
+        self._open.enter_context(torch.cuda.stream(self._stream))
+        self.handle = self._stream.cuda_stream
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._end = torch.cuda.Event(enable_timing=True)
+
+    def __enter__(self) -> "TorchStream":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._open.close()
+
+    def allocate(self, size_bytes: int) -> Buffer:
+        memory = torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
+        return Buffer(memory.data_ptr(), memory)
+
+    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
+        buffer.owner[: values.nbytes].copy_(_bytes_of(np.ascontiguousarray(values)))
+
+    def read(self, buffer: Buffer, out: NDArray[Any]) -> None:
+        self.synchronize()
+        _bytes_of(out).copy_(buffer.owner[: out.nbytes])
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def time_ms(self, launch: Launch) -> float:
+        self._start.record(self._stream)
+        launch()
+        self._end.record(self._stream)
+        self._end.synchronize()
+        return float(self._start.elapsed_time(self._end))
+
+    def capture(self, launch: Launch) -> Launch:
+        # What a first call sets up cannot be captured.
+        for _ in range(3):
+            launch()
+        self.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._stream):
+            launch()
+        return graph.replay
+
+
+class PycudaStream(Stream):
+    def __init__(self, index: int, driver: Any) -> None:
+        self.index, self._driver = index, driver
+        driver.init()
+        # TensorRT and torch use the primary context; a second one would break their calls.
+        self._context = driver.Device(index).retain_primary_context()
+        self._context.push()
+        self._stream = driver.Stream()
+        self.handle = self._stream.handle
+        self._start, self._end = driver.Event(), driver.Event()
+
+    def __exit__(self, *error: object) -> None:
+        self._context.pop()
+
+    def allocate(self, size_bytes: int) -> Buffer:
+        memory = self._driver.mem_alloc(size_bytes)
+        return Buffer(int(memory), memory)
+
+    def write(self, buffer: Buffer, values: NDArray[Any]) -> None:
+        source = np.ascontiguousarray(values)
+        self._driver.memcpy_htod_async(buffer.owner, source, self._stream)
+        self.synchronize()
+
+    def read(self, buffer: Buffer, out: NDArray[Any]) -> None:
+        self.synchronize()
+        self._driver.memcpy_dtoh(out, buffer.owner)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def time_ms(self, launch: Launch) -> float:
+        self._start.record(self._stream)
+        launch()
+        self._end.record(self._stream)
+        self._end.synchronize()
+        return float(self._start.time_till(self._end))
+
+
+def open_stream(card: Card) -> Stream:
+    problem = torch_problem(card.index)
+    if problem is None:
+        return TorchStream(card.index)
+    install = f"Device memory needs torch or pycuda. {problem} Or run `pip install pycuda`."
+    return PycudaStream(card.index, require("pycuda.driver", install))

@@ -1,0 +1,192 @@
+"""Timing whole networks under a table's conditions, beside what the table predicts."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import ClassVar
+
+from densenas.core.arch import Architecture
+from densenas.core.errors import DensenasError
+from densenas.core.files import Document, StrPath
+from densenas.core.progress import log
+from densenas.core.run import find_source
+from densenas.latency.backends import open_backend
+from densenas.latency.backends.base import Backend, Runner, cpu_name
+from densenas.latency.conditions import BackendSettings, Conditions
+from densenas.latency.gpu.cards import list_cards
+from densenas.latency.gpu.monitor import Monitor
+from densenas.latency.prediction import predict
+from densenas.latency.sitting import Job, Sitting
+from densenas.latency.table import Table
+
+DEFAULT_SECONDS = 30.0
+_MAX_CORRECTION = 0.1
+
+
+class Measurement(Document):
+    """Milliseconds for one batch. Away from the table's device, only `predicted_ms` is set.
+
+    `measured_ms` is on the table's scale when the two are `comparable`, and uncorrected otherwise.
+    `differences` names what sets them apart.
+    """
+
+    FORMAT: ClassVar[str] = "densenas-measurement"
+
+    predicted_ms: float | None = None
+    measured_ms: float | None = None
+    error_percent: float | None = None
+    uncorrected_ms: float | None = None
+    median_ms: float | None = None
+    p90_ms: float | None = None
+    batch_size: int
+    comparable: bool = False
+    differences: tuple[str, ...] = ()
+    conditions: Conditions
+
+
+class AwayError(DensenasError):
+    """The table's device or backend is not at hand."""
+
+
+@contextmanager
+def table_backend(table: Table) -> Iterator[Backend]:
+    """The table's backend and settings, on the model of device that it was measured on."""
+    wanted = table.conditions
+    if table.scale is None:
+        raise AwayError(f"the table was imported, from {wanted}")
+    indices = [0] if cpu_name() == wanted.device else []
+    if wanted.on_gpu:
+        indices = [card.index for card in list_cards() if card.name == wanted.device]
+    if not indices:
+        raise AwayError(f"the table is for {wanted.device}, which this machine lacks")
+    index = table.gpu_index if table.gpu_index in indices else indices[0]
+    try:
+        backend = open_backend(wanted.settings(index))
+    except DensenasError as error:
+        raise AwayError(f"the table's backend does not run here. {error}") from None
+    with backend:
+        yield backend
+
+
+def at_hand(table: Table) -> bool:
+    try:
+        with table_backend(table):
+            return True
+    except AwayError as away:
+        log.info("Predicted only: %s", away)
+        return False
+
+
+def sitting_for(backend: Backend, table: Table | None) -> Sitting:
+    """Corrects for drift only under the table's own conditions: elsewhere a change is real."""
+    changes = table.conditions.differences(backend.conditions) if table else []
+    if changes:
+        log.warning(
+            "Predicted and measured latency are not comparable, as the conditions differ from the "
+            "table's: %s. Build a table for these with `latency build-lut`.",
+            "; ".join(changes),
+        )
+    if table is None or changes or table.scale is None:
+        return Sitting(backend)
+    return Sitting(backend, [network.whole for network in table.references], table.scale)
+
+
+def measure_runner(
+    backend: Backend,
+    runner: Runner,
+    table: Table | None,
+    predicted_ms: float | None,
+    max_seconds: float = DEFAULT_SECONDS,
+) -> Measurement:
+    with Monitor(backend.card):
+        sitting = sitting_for(backend, table)
+        # With references, the gauge says when the machine is quiet; without, only time can.
+        sitting.time(
+            [Job("it", lambda: runner)], max_seconds, at_least=0.05 if sitting.references else 0.3
+        )
+    timing = sitting.timings(["it"])["it"]
+    correction = timing.ms / timing.uncorrected_ms - 1
+    if abs(correction) > _MAX_CORRECTION:
+        log.warning(
+            "The device is running %s than when the table was built, so measured_ms was corrected "
+            "by %+.0f%%. Stop other work on it, and measure again.",
+            *("slower" if correction < 0 else "faster", 100 * correction),
+        )
+    comparable = bool(sitting.references)
+    return Measurement(
+        predicted_ms=predicted_ms,
+        measured_ms=timing.ms,
+        error_percent=100 * (predicted_ms / timing.ms - 1) if predicted_ms and comparable else None,
+        uncorrected_ms=timing.uncorrected_ms,
+        median_ms=timing.median_ms,
+        p90_ms=timing.p90_ms,
+        batch_size=backend.settings.batch_size,
+        comparable=comparable,
+        differences=tuple(table.conditions.differences(backend.conditions) if table else ()),
+        conditions=backend.conditions,
+    )
+
+
+def predicted_if_priced(architecture: Architecture, table: Table | None) -> float | None:
+    """A network outside the table's space can still be timed."""
+    try:
+        return predict(architecture, table).predicted_ms if table else None
+    except DensenasError as error:
+        log.warning("No prediction. %s", error)
+        return None
+
+
+def predicted_only(table: Table, predicted_ms: float | None, *reasons: str) -> Measurement:
+    return Measurement(
+        predicted_ms=predicted_ms,
+        batch_size=table.conditions.batch_size,
+        differences=reasons,
+        conditions=table.conditions,
+    )
+
+
+def measure_under(
+    table: Table | None,
+    settings: BackendSettings | None,
+    load: Callable[[Backend], Runner],
+    predicted_ms: float | None,
+    max_seconds: float = DEFAULT_SECONDS,
+) -> Measurement:
+    """Time what `load` gives under `settings`, or else the table's conditions, or else defaults."""
+    if table is None or settings is not None:
+        with open_backend(settings or BackendSettings()) as backend:
+            return measure_runner(backend, load(backend), table, predicted_ms, max_seconds)
+    try:
+        with table_backend(table) as backend:
+            return measure_runner(backend, load(backend), table, predicted_ms, max_seconds)
+    except AwayError as away:
+        log.info("Predicted only: %s", away)
+        return predicted_only(table, predicted_ms, str(away))
+
+
+def measure(
+    source: StrPath | Architecture,
+    table: Table | None = None,
+    settings: BackendSettings | None = None,
+    *,
+    max_seconds: float = DEFAULT_SECONDS,
+) -> Measurement:
+    """Time an architecture, a model, a run or any ONNX file. A run stores the result.
+
+    A run's own table is the default. `settings` override the table's conditions.
+    """
+    if not isinstance(source, Architecture) and (path := Path(source)).suffix.lower() == ".onnx":
+        if not path.is_file():
+            raise DensenasError(f"No file {path}. Check the path.")
+        return measure_under(table, settings, lambda b: b.load_onnx(path), None, max_seconds)
+    found = find_source(source)
+    network, run = found.architecture, found.run
+    own = Table.load(run.table) if run and run.table.exists() else None
+    table = table or own
+    predicted_ms = predicted_if_priced(network, table)
+    result = measure_under(
+        table, settings, lambda backend: backend.load(network.whole), predicted_ms, max_seconds
+    )
+    if run and table == own and result.comparable:
+        result.save(run.measurement)
+    return result

@@ -1,0 +1,172 @@
+"""The latency table: what each op of a space takes on one device, and the evidence for it."""
+
+import hashlib
+import json
+import math
+from typing import Any, ClassVar, Self
+
+from pydantic import Field
+
+from densenas.core.arch import Architecture, Stem
+from densenas.core.errors import DensenasError
+from densenas.core.files import Document, Record, check_format
+from densenas.core.layers import Segment, place
+from densenas.core.progress import log
+from densenas.core.space import Space
+from densenas.latency.conditions import Conditions
+from densenas.latency.sitting import Scale
+
+# A calibrated entry never falls below this share of the measured one.
+_MIN_SHARE = 0.25
+_MAX_NOISY_SHARE = 0.1
+_MAX_ERROR_PERCENT = 5.0
+
+
+class Entry(Record):
+    """`quiet` is false when the machine was disturbed whenever this op was timed."""
+
+    ms: float = Field(ge=0)
+    spread_ms: float = Field(ge=0)
+    samples: int = Field(ge=1)
+    quiet: bool = True
+
+
+class TimedNetwork(Record):
+    architecture: Architecture
+    ms: float = Field(gt=0)
+    held_out: bool
+
+
+class Calibration(Record):
+    """An entry costs the sum of its features, each times its coefficient here."""
+
+    raw: float = 1.0
+    per_network_ms: float = 0.0
+    per_layer_ms: float = 0.0
+    per_param_ms: float = 0.0
+    per_mac_ms: float = 0.0
+    per_activation_ms: float = 0.0
+    per_output_ms: float = 0.0
+
+    @staticmethod
+    def features(segment: Segment, raw_ms: float, first: bool) -> list[float]:
+        counts = [segment.params, segment.macs, segment.activations, math.prod(segment.output)]
+        return [raw_ms, first, len(segment.layers), *counts]
+
+    def apply(self, segment: Segment, raw_ms: float, first: bool) -> float:
+        terms = zip(self.features(segment, raw_ms, first), dict(self).values(), strict=True)
+        return max(float(sum(value * weight for value, weight in terms)), _MIN_SHARE * raw_ms)
+
+
+class StatedError(Record):
+    """On networks that took no part in the fit. About 95% lie within `bound_percent`."""
+
+    networks: int = Field(ge=1)
+    mean_percent: float = Field(ge=0)
+    bound_percent: float = Field(ge=0)
+
+
+class Table(Document):
+    FORMAT: ClassVar[str] = "densenas-table"
+
+    space: Space
+    conditions: Conditions
+    created: str
+    gpu_index: int | None = None
+    environment: dict[str, float] = {}
+    warnings: tuple[str, ...] = ()
+    complete: bool = True
+    error: StatedError | None = None
+    calibration: Calibration = Calibration()
+    scale: Scale | None = None
+    references: tuple[Architecture, ...] = ()
+    networks: tuple[TimedNetwork, ...] = ()
+    entries: dict[str, Entry]
+
+    @property
+    def content_hash(self) -> str:
+        return str(self.to_dict()["hash"])
+
+    def to_dict(self) -> dict[str, Any]:
+        values = super().to_dict()
+        return {**values, "hash": _hash(values)}
+
+    @classmethod
+    def from_dict(cls, values: Any, source: str) -> Self:
+        fields = check_format(values, cls.FORMAT, cls.VERSION, source)
+        stated = fields.pop("hash", None)
+        fix = "Restore it, or measure again with `latency build-lut --force`."
+        try:
+            table = cls.parse(fields, source)
+        except DensenasError as error:
+            raise DensenasError(f"{error}. {fix}") from None
+        if stated != _hash({key: value for key, value in values.items() if key != "hash"}):
+            raise DensenasError(f"{source} was edited: its content does not match its hash. {fix}")
+        return table
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why the table is unreliable; empty when it is sound."""
+        found = list(self.warnings)
+        noisy = sum(not entry.quiet for entry in self.entries.values())
+        if noisy > _MAX_NOISY_SHARE * len(self.entries):
+            found.append(f"the machine was never quiet for {noisy} of {len(self.entries)} entries")
+        if self.error and self.error.mean_percent > _MAX_ERROR_PERCENT:
+            found.append(f"its mean error on held-out networks is {self.error.mean_percent:.1f}%")
+        return found
+
+    def warn_if_unreliable(self) -> None:
+        if self.doubts:
+            log.warning(
+                "This table is unreliable: %s. Stop other work on the device and run `latency "
+                "build-lut --force`, perhaps with a larger --max-seconds.",
+                "; ".join(self.doubts),
+            )
+
+    def check_fits(self, user: Stem) -> None:
+        """Refuse a network or space that this table cannot price."""
+        mine = self.space
+        if not self.complete:
+            raise DensenasError(
+                "The table is unfinished. Run the same `latency build-lut` again to continue it."
+            )
+        if user.input_shape != mine.input_shape:
+            height, width = user.input_size
+            raise DensenasError(
+                f"The table was built for {mine.input_shape} input, and this needs "
+                f"{user.input_shape}. Build one with `latency build-lut --input-size "
+                f"{height}x{width} --channels {user.channels}`."
+            )
+        if user.classes != mine.classes:
+            log.info(
+                "The table's classifier has %d classes; its time is used for %d.",
+                *(mine.classes, user.classes),
+            )
+
+    def _priced_as(self, segment: Segment) -> Segment:
+        if segment.layers[0].op == "classifier":
+            segment = place("classifier", segment.input, self.space.classes)
+        if segment.key not in self.entries:
+            raise DensenasError(
+                f"The table (space '{self.space.name}') has no entry for '{segment.key}'. Add the "
+                "op to the space and run `latency build-lut` again, or time the whole network with "
+                "`latency measure`."
+            )
+        return segment
+
+    def raw_ms(self, segment: Segment) -> float:
+        return self.entries[self._priced_as(segment).key].ms
+
+    def cost_ms(self, segment: Segment) -> float:
+        """The calibrated time. A network takes the sum over its segments."""
+        priced = self._priced_as(segment)
+        first = priced.input == self.space.input_shape
+        return self.calibration.apply(priced, self.entries[priced.key].ms, first)
+
+    def total_ms(self, architecture: Architecture) -> float:
+        return sum(map(self.cost_ms, architecture.segments))
+
+
+def _hash(values: dict[str, Any]) -> str:
+    text = json.dumps(values, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,155 @@
+"""Scoring a table on fresh random networks."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+
+from densenas.core.errors import DensenasError
+from densenas.core.files import Record, StrPath, write_atomic
+from densenas.core.paths import Array, Layout, spread_networks
+from densenas.core.progress import progress_bar
+from densenas.latency.conditions import Conditions
+from densenas.latency.gpu.monitor import Monitor
+from densenas.latency.measurement import AwayError, sitting_for, table_backend
+from densenas.latency.sitting import Job
+from densenas.latency.table import Table
+
+_MIN_NETWORKS, _MAX_NETWORKS = 3, 2000
+
+
+class Scores(Record):
+    """Errors are relative to the measured time. The `within` shares are fractions."""
+
+    mape_percent: float
+    worst_percent: float
+    within_5_percent: float
+    within_10_percent: float
+    spearman: float
+
+
+class Point(Record):
+    predicted_ms: float
+    measured_ms: float
+    uncorrected_ms: float
+    median_ms: float
+    p90_ms: float
+    macs: int
+
+
+class Validation(Scores):
+    """The calibrated table's scores, and those of its rivals on the same networks.
+
+    `uncorrected` scores the table against times with no drift correction. `mac_baseline` is a line
+    fitted to the scored networks themselves, which flatters it. `repeatability_percent` is the
+    mean difference between two separate loadings and timings of one network.
+    """
+
+    uncorrected: Scores
+    raw_sum: Scores
+    mac_baseline: Scores
+    repeatability_percent: float
+    conditions: Conditions
+    differences: tuple[str, ...]
+    points: tuple[Point, ...]
+
+
+def validate(
+    table: Table, nets: int = 100, seed: int = 0, *, max_seconds: float | None = None
+) -> Validation:
+    """Time `nets` networks that the table has never seen, across its whole latency range."""
+    if not _MIN_NETWORKS <= nets <= _MAX_NETWORKS:
+        raise DensenasError(f"Give --nets from {_MIN_NETWORKS} to {_MAX_NETWORKS}.")
+    table.check_fits(table.space)
+    layout = Layout(table.space)
+    known = [*table.references, *(network.architecture for network in table.networks)]
+    rng = np.random.default_rng(seed)
+    networks = spread_networks(layout, layout.costs(table.cost_ms), nets, rng, known)
+    if len(networks) < _MIN_NETWORKS:
+        raise DensenasError("The space has too few networks that the table has not seen. Widen it.")
+    graphs = [network.whole for network in networks]
+    try:
+        with table_backend(table) as backend, Monitor(backend.card):
+            conditions, sitting = backend.conditions, sitting_for(backend, table)
+            jobs = [sitting.job(graphs[index]) for index in rng.permutation(len(graphs))]
+            twins = {job.key: f"again: {job.key}" for job in jobs[: max(3, len(jobs) // 8)]}
+            jobs += [
+                Job(twins[j.key], j.load, j.memory_bytes, j.burst_ms) for j in jobs[: len(twins)]
+            ]
+            keys = [job.key for job in jobs]
+            with progress_bar("validate", len(jobs), "network") as bar:
+
+                def advance() -> None:
+                    bar.update(len(sitting.timings(keys)) - bar.n)
+
+                sitting.time(jobs, max_seconds or sitting.default_budget_s(graphs), advance)
+    except AwayError as away:
+        raise DensenasError(f"Cannot validate here: {away}. Run this on that device.") from None
+    timings = sitting.timings(keys)
+    points = [
+        Point(
+            predicted_ms=table.total_ms(network),
+            measured_ms=(timing := timings[graph.key]).ms,
+            uncorrected_ms=timing.uncorrected_ms,
+            median_ms=timing.median_ms,
+            p90_ms=timing.p90_ms,
+            macs=network.macs,
+        )
+        for network, graph in zip(networks, graphs, strict=True)
+    ]
+    predicted, measured, uncorrected, macs = np.array(
+        [[p.predicted_ms, p.measured_ms, p.uncorrected_ms, p.macs] for p in points]
+    ).T
+    raw = np.array([sum(map(table.raw_ms, network.segments)) for network in networks])
+    line = np.polynomial.Polynomial.fit(macs, measured, 1, w=1 / measured)
+    repeats = [abs(timings[twin].ms / timings[key].ms - 1) for key, twin in twins.items()]
+    return Validation(
+        **dict(score(predicted, measured)),
+        uncorrected=score(predicted, uncorrected),
+        raw_sum=score(raw, measured),
+        mac_baseline=score(line(macs), measured),
+        repeatability_percent=100 * float(np.mean(repeats)),
+        conditions=conditions,
+        differences=tuple(table.conditions.differences(conditions)),
+        points=tuple(points),
+    )
+
+
+def score(predicted: Array, measured: Array) -> Scores:
+    errors = 100 * np.abs(predicted / measured - 1)
+    return Scores(
+        mape_percent=errors.mean(),
+        worst_percent=errors.max(),
+        within_5_percent=(errors <= 5).mean(),
+        within_10_percent=(errors <= 10).mean(),
+        spearman=np.nan_to_num(np.corrcoef(_ranks(predicted), _ranks(measured))[0, 1]),
+    )
+
+
+def _ranks(values: Array) -> Array:
+    """Ties share their mean rank."""
+    ordered = np.sort(values)
+    return (ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / 2
+
+
+def plot_validation(validation: Validation, out: StrPath) -> None:
+    """Draw predicted against measured latency, as PNG, SVG or PDF according to the suffix."""
+    from matplotlib.figure import Figure  # Slow to import, and only needed here.
+
+    kind = Path(out).suffix.lower().lstrip(".")
+    if kind not in ("png", "svg", "pdf"):
+        raise DensenasError(f"Cannot draw {out}. End its name in .png, .svg or .pdf.")
+    measured, predicted = np.array([[p.measured_ms, p.predicted_ms] for p in validation.points]).T
+    ends = np.array([0, 1.05 * max(measured.max(), predicted.max())])
+    figure = Figure(figsize=(5.5, 5.5), layout="constrained")
+    axes = figure.subplots()
+    axes.fill_between(ends, 0.9 * ends, 1.1 * ends, color="0.92", label="±10%")
+    axes.plot(ends, ends, color="0.5", linewidth=0.8)
+    label = f"{len(measured)} networks, mean error {validation.mape_percent:.1f}%"
+    axes.scatter(measured, predicted, s=12, label=label, zorder=3)
+    axes.set(xlabel="Measured (ms)", ylabel="Predicted (ms)", xlim=ends, ylim=ends)
+    axes.set_title(str(validation.conditions), fontsize=8, parse_math=False)
+    axes.legend(loc="upper left", frameon=False)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=kind, dpi=130)
+    write_atomic(out, buffer.getvalue())
