@@ -1,0 +1,28 @@
+"""Data, the search, and training."""
+
+from densenas.search.data.images import Data
+from densenas.search.data.loading import fit_space, load_data
+from densenas.search.deriving import derive, derive_front
+from densenas.search.evaluation import Evaluation, evaluate
+from densenas.search.records import DerivedFile, Front, SearchResult
+from densenas.search.searching import search
+from densenas.search.settings import SearchSettings, TrainSettings
+from densenas.search.training import TrainResult, train
+
+__all__ = [
+    "Data",
+    "DerivedFile",
+    "Evaluation",
+    "Front",
+    "SearchResult",
+    "SearchSettings",
+    "TrainResult",
+    "TrainSettings",
+    "derive",
+    "derive_front",
+    "evaluate",
+    "fit_space",
+    "load_data",
+    "search",
+    "train",
+]

@@ -1,0 +1,1 @@
+"""Images: finding them, splitting them and turning them into batches."""

@@ -1,0 +1,57 @@
+"""Augmentation. Random numbers are drawn on the host; pixels are moved a whole batch at a time."""
+
+import math
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from densenas.core.paths import Array
+from densenas.search.data.decoding import Box
+
+Augment = Literal["none", "light", "paper"]
+PAPER_CROP_FRACTION = 224 / 256
+_MAX_ZOOM_OUT = 0.12
+
+
+def random_crop(aspect: float, rng: np.random.Generator) -> Box:
+    """8–100% of a frame of that width over height, in proportions from 3:4 to 4:3."""
+    for _ in range(10):
+        area = rng.uniform(0.08, 1)
+        ratio = math.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3))) / aspect
+        width, height = math.sqrt(area * ratio), math.sqrt(area / ratio)
+        if width <= 1 and height <= 1:
+            left, top = rng.uniform(0, 1 - width), rng.uniform(0, 1 - height)
+            return (left, top, left + width, top + height)
+    return (0, 0, 1, 1)
+
+
+def _zoomed_out(count: int, rng: np.random.Generator) -> Array:
+    """Boxes that contain the whole frame. Half are the frame itself, as evaluation sees it."""
+    margin = rng.uniform(0, _MAX_ZOOM_OUT, (count, 1)) * (rng.random((count, 1)) < 0.5)
+    before = margin * rng.random((count, 2))
+    return np.hstack([-before, 1 + margin - before])
+
+
+def augment_batch(images: Tensor, kind: Augment, rng: np.random.Generator, cropped: bool) -> Tensor:
+    """Resample float NCHW images. `cropped` says that the paper's crop was made in decoding."""
+    if kind == "none":
+        return images
+    count, _, height, width = images.shape
+    flips = rng.random(count) < 0.5
+    if kind == "paper" and cropped:
+        mask = torch.from_numpy(flips).to(images.device, non_blocking=True)
+        return torch.where(mask.view(-1, 1, 1, 1), images.flip(3), images)
+    if kind == "paper":
+        boxes = np.array([random_crop(width / height, rng) for _ in range(count)])
+    else:
+        boxes = _zoomed_out(count, rng)
+    left, top, right, bottom = boxes.T
+    theta = np.zeros((count, 2, 3), np.float32)
+    theta[:, 0, 0], theta[:, 0, 2] = np.where(flips, -1, 1) * (right - left), left + right - 1
+    theta[:, 1, 1], theta[:, 1, 2] = bottom - top, top + bottom - 1
+    on_device = torch.from_numpy(theta).to(images.device, non_blocking=True)
+    grid = functional.affine_grid(on_device, list(images.shape), align_corners=False)
+    return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)

@@ -1,0 +1,42 @@
+"""What `--data` names, and the shape that it gives a space."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from densenas.core.errors import DensenasError
+from densenas.core.files import StrPath
+from densenas.core.space import Space
+from densenas.search.data.binary import holds_cifar, holds_idx, read_cifar, read_idx
+from densenas.search.data.folders import read_folders
+from densenas.search.data.images import Data
+from densenas.search.data.named import NAMED
+
+_SMALL_PX = 64
+
+
+def load_data(source: StrPath | Data) -> Data:
+    """A named set, class folders, or a folder of IDX or CIFAR files."""
+    if isinstance(source, Data):
+        return source
+    if isinstance(source, str) and source in NAMED:
+        return replace(NAMED[source](), source=source)
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise DensenasError(f"No data at '{source}'. Give a path, or one of: {', '.join(NAMED)}.")
+    return replace(_read(path), source=str(path.resolve()))
+
+
+def _read(path: Path) -> Data:
+    if holds_cifar(path):
+        return read_cifar(path)
+    if path.is_dir():
+        return read_idx(path) if holds_idx(path) else read_folders(path)
+    raise DensenasError(f"{path} is not a kind of data that can be read. Give its folder.")
+
+
+def fit_space(space: Space, data: Data) -> Space:
+    """The space with the data's classes and channels, and its size if that is uniform and small."""
+    sizes, modes = zip(*(((i.height, i.width), i.mode) for i in data.train.probe()), strict=True)
+    keep = len(set(sizes)) == 1 and max(sizes[0]) <= max(_SMALL_PX, *space.input_size)
+    channels = 1 if set(modes) == {"L"} else 3
+    return space.adapt(sizes[0] if keep else None, channels, len(data.class_names))

@@ -1,0 +1,181 @@
+"""A search from start to finish, in its run folder."""
+
+from densenas.core.files import StrPath
+from densenas.core.model import Preprocessing, save_tensors
+from densenas.core.paths import Distribution, Layout
+from densenas.core.progress import log
+from densenas.core.run import RunFolder
+from densenas.core.space import Space
+from densenas.latency.table import Table
+from densenas.search.budget import Deriver, Pricing
+from densenas.search.data.feed import Feed, preprocessing_for
+from densenas.search.data.images import Data
+from densenas.search.data.loading import load_data
+from densenas.search.diagnosis import diagnose
+from densenas.search.loop import (
+    CHECKPOINT_SECONDS,
+    History,
+    count_steps,
+    explained_failures,
+    run_schedule,
+)
+from densenas.search.procedure import Search
+from densenas.search.records import SearchPlan, SearchResult, SupernetHeader
+from densenas.search.selection import Judge
+from densenas.search.settings import SearchSettings
+from densenas.search.stages import hold, settle_plan
+from densenas.search.viterbi import viterbi
+from densenas.search.world import World
+
+
+class SearchData:
+    """The classes that are searched on, with their training images split in two."""
+
+    def __init__(self, data: Data, space: Space, settings: SearchSettings) -> None:
+        data = data.first_classes(settings.max_classes) if settings.max_classes else data
+        self.settings, self.class_names = settings, data.class_names
+        self.layout = Layout(space.adapt(classes=len(data.class_names)))
+        self.training, self.validation = data.train.split(
+            settings.validation_fraction, settings.seed
+        )
+
+    def feeds(self, preprocessing: Preprocessing, world: World) -> tuple[Feed, Feed]:
+        settings = self.settings
+        return (
+            Feed(self.training, preprocessing, world, settings.augment, settings.balance),
+            Feed(self.validation, preprocessing, world, "none", settings.balance),
+        )
+
+
+def search(
+    costs: Table | Space,
+    data: StrPath | Data | None = None,
+    settings: SearchSettings | None = None,
+    out: StrPath = "run",
+    *,
+    measure: bool = True,
+    margin_percent: float | None = None,
+    device: str | None = None,
+    force: bool = False,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+) -> SearchResult:
+    """Search a table's space, or a bare space on MACs, and write `arch.json` into `out`.
+
+    The same call continues an interrupted search, and returns a finished one's result.
+    """
+    settings, run = settings or SearchSettings(), RunFolder(out)
+    table, space = (costs, costs.space) if isinstance(costs, Table) else (None, costs)
+    pricing = Pricing(Layout(space), table)
+    world = World.join(device)
+    measuring = world.decide(lambda: pricing.can_measure(measure))
+    margin = pricing.margin_percent(margin_percent, measuring)
+    target = _resolve_target(settings, pricing, margin)
+    if data is None:
+        log.warning(
+            "No --data was given, so the bundled Fashion-MNIST sample is fitted to the input of %s. "
+            "That tries the tools out; for a network that suits your images, search on those.",
+            space.input_shape,
+        )
+    data = load_data("sample" if data is None else data)
+    if table:
+        table.check_fits(space.adapt(classes=len(data.class_names)))
+    split = SearchData(data, space, settings)
+    preprocessing = preprocessing_for(split.training, space.input_shape, settings.augment)
+    feeds = split.feeds(preprocessing, world)
+
+    def make_task(steps: int) -> Search:
+        return Search(split.layout, pricing.costs, feeds, settings, target, steps)
+
+    with hold(run, world), explained_failures():
+        table_hash = table.content_hash if table else None
+        plan = settle_plan(
+            SearchPlan(data=data.record(), space=space, table_hash=table_hash, settings=settings),
+            run.search_settings,
+            [
+                run.search_result,
+                run.architecture,
+                run.supernet,
+                run.search_checkpoint,
+                run.measurement,
+            ],
+            force,
+            lambda: count_steps(settings, feeds[0], make_task),
+            world,
+        )
+        if finished := world.decide(
+            lambda: run.search_result.exists() and SearchResult.load(run.search_result)
+        ):
+            result = finished
+        else:
+            if world.leads and table:
+                table.save(run.table)
+            elif world.leads:
+                run.table.unlink(missing_ok=True)
+            log.info("Searching on %s for %d steps.", world.device, plan.total_steps)
+            task = make_task(plan.total_steps)
+            history = run_schedule(task, "search", world, run.search_checkpoint, checkpoint_seconds)
+
+            def conclude() -> SearchResult:
+                alone = feeds if world.size == 1 else split.feeds(preprocessing, world.alone)
+                images = plan.total_steps * settings.batch_size
+                judge = Judge(task.supernet, *alone, split.class_names, images)
+                distribution = task.logits.distribution()
+                deriver = Deriver(distribution, pricing, judge, settings.candidates, measuring)
+                return _conclude(run, task, deriver, margin, preprocessing, history)
+
+            result = world.decide(conclude)
+    for warning in result.warnings:
+        log.warning("%s", warning)
+    return result
+
+
+def _resolve_target(
+    settings: SearchSettings, pricing: Pricing, margin_percent: float
+) -> tuple[float, float] | None:
+    if settings.cost_weight is not None:
+        return None
+    if settings.target:
+        for end in settings.target:
+            pricing.check_target(end, margin_percent)
+        return settings.target
+    typical = Distribution(pricing.layout).mean(pricing.costs)
+    typical = float(f"{max(typical, 1.01 * pricing.lowest / (1 - margin_percent / 100)):.3g}")
+    log.info(
+        "No target was given, so it is %g %s, that of an average network. The space spans %.3g "
+        "to %.3g.",
+        *(typical, pricing.unit, pricing.lowest, pricing.highest),
+    )
+    return typical, typical
+
+
+def _conclude(
+    run: RunFolder,
+    task: Search,
+    deriver: Deriver,
+    margin_percent: float,
+    preprocessing: Preprocessing,
+    history: History,
+) -> SearchResult:
+    settings, distribution, target = task.settings, deriver.distribution, task.target
+    header = SupernetHeader(
+        alpha=task.logits.alpha.tolist(),
+        beta=task.logits.beta.tolist(),
+        target=target,
+        preprocessing=preprocessing,
+    )
+    save_tensors(run.supernet, header, task.supernet.state_dict())
+    derived, scores = deriver.derive(target[1], margin_percent) if target else deriver.derive(None)
+    if settings.paths == "all":
+        scores = deriver.judge.dense(distribution)
+    plain_cost = None if target else deriver.pricing.costs.of(viterbi(distribution))
+    signs = diagnose(
+        scores, settings.balance, distribution, deriver.pricing, plain_cost, task.cost_share
+    )
+    derived = derived.replace(warnings=(*signs, *derived.warnings))
+    result = SearchResult(**dict(derived), supernet_top1=scores.top1, history=tuple(history))
+    derived.architecture.save(run.architecture)
+    if derived.measurement:
+        derived.measurement.save(run.measurement)
+    result.save(run.search_result)
+    run.search_checkpoint.unlink()
+    return result

@@ -1,0 +1,65 @@
+"""A stage's place in a run folder: what it was started with, and whether it may go on."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TypeVar
+
+from densenas.core.errors import DensenasError
+from densenas.core.files import Document, differences, exclusive
+from densenas.core.run import RunFolder
+from densenas.search.data.images import DataRecord
+from densenas.search.world import World
+
+
+class Plan(Document):
+    """`total_steps` is settled once, when the stage first starts."""
+
+    data: DataRecord
+    total_steps: int = 0
+
+
+P = TypeVar("P", bound=Plan)
+
+
+def hold(run: RunFolder, world: World) -> AbstractContextManager[None]:
+    return exclusive(run.path / "run") if world.leads else nullcontext()
+
+
+def settle_plan(
+    wanted: P,
+    path: Path,
+    stale: list[Path],
+    force: bool,
+    count_steps: Callable[[], int],
+    world: World,
+) -> P:
+    """The stored plan if it is the one `wanted`; else a new one, and the `stale` files go."""
+
+    def stored() -> P | None:
+        if force:
+            return None
+        if not path.exists():
+            if found := next((file for file in stale if file.exists()), None):
+                raise DensenasError(f"{found} exists. Choose another --out, or use --force.")
+            return None
+        old = type(wanted).load(path)
+        # Data that has moved is still the same data.
+        ignored = {"total_steps": True, "data": {"source"}}
+        if changes := differences(*(p.model_dump(exclude=ignored) for p in (old, wanted))):  # type: ignore[arg-type]
+            if not any(file.exists() for file in stale):
+                return None
+            raise DensenasError(
+                f"{path.parent} was started otherwise: {'; '.join(changes)}. Repeat the first "
+                "command, choose another --out, or start again with --force."
+            )
+        return old.replace(data=wanted.data)
+
+    plan = world.decide(stored)
+    if plan is None:
+        plan = wanted.replace(total_steps=count_steps())
+        for file in stale if world.leads else []:
+            file.unlink(missing_ok=True)
+    if world.leads:
+        plan.save(path)
+    return plan

@@ -1,0 +1,167 @@
+"""Training an architecture from scratch."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from densenas.core.arch import Architecture
+from densenas.core.errors import DensenasError
+from densenas.core.files import Document, StrPath, write_atomic
+from densenas.core.model import Model
+from densenas.core.network import build_network, recompute_norm_statistics, to_device
+from densenas.core.progress import log
+from densenas.core.run import RunFolder, find_source
+from densenas.search.data.feed import Feed, preprocessing_for
+from densenas.search.data.images import Data
+from densenas.search.data.loading import load_data
+from densenas.search.evaluation import Evaluation, evaluation_batch_size, score_network
+from densenas.search.loop import (
+    CHECKPOINT_SECONDS,
+    count_steps,
+    explained_failures,
+    run_schedule,
+)
+from densenas.search.records import SearchPlan
+from densenas.search.settings import TrainSettings
+from densenas.search.stages import Plan, hold, settle_plan
+from densenas.search.stepping import Stepper
+from densenas.search.world import World
+
+_NORM_BATCHES = 32
+
+
+class TrainPlan(Plan):
+    FORMAT: ClassVar[str] = "densenas-train-settings"
+
+    architecture: Architecture
+    settings: TrainSettings
+
+
+class TrainResult(Evaluation, Document):
+    """Accuracy on the test images, which are looked at once, after the last step."""
+
+    FORMAT: ClassVar[str] = "densenas-train-result"
+
+    history: tuple[dict[str, float], ...]
+
+
+class Training:
+    relative_work = 1.0
+
+    def __init__(
+        self, architecture: Architecture, feed: Feed, settings: TrainSettings, total_steps: int
+    ) -> None:
+        self.feed, self.settings, self.total_steps = feed, settings, total_steps
+        self.steps_per_epoch = feed.steps_per_epoch(settings.batch_size)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(settings.seed)
+            self.network = build_network(architecture)
+        to_device(self.network, feed.world.device)
+        self.stepper = Stepper(self.network, settings, feed.world)
+
+    def steps(self, start: int) -> Iterator[Tensor]:
+        settings = self.settings
+        for step, batch in enumerate(
+            self.feed.shuffled(settings.batch_size, settings.seed, start), start
+        ):
+            yield self.stepper.step(self.network, batch, settings.lr_at(step, self.total_steps))
+
+    def observe(self) -> dict[str, float]:
+        return {}
+
+    def finish(self) -> None:
+        """Running statistics lag the weights on a short schedule, and differ between ranks."""
+        settings = self.settings
+        batches = self.feed.shuffled(settings.batch_size // settings.accumulate, settings.seed + 1)
+        count = min(_NORM_BATCHES, self.total_steps)
+        recompute_norm_statistics(self.network, (images for images, _ in islice(batches, count)))
+        self.feed.world.average(b for b in self.network.buffers() if b.is_floating_point())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"network": self.network.state_dict(), **self.stepper.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self.stepper.load_state_dict(state)
+
+
+def data_of_run(run: RunFolder | None) -> str:
+    """The data that the run was searched or trained on."""
+    plans: list[tuple[type[Plan], Path]] = (
+        [(TrainPlan, run.train_settings), (SearchPlan, run.search_settings)] if run else []
+    )
+    for kind, path in plans:
+        if path.exists() and (source := kind.load(path).data.source):
+            return source
+    raise DensenasError("No data is named. Give --data, for instance --data sample.")
+
+
+def train(
+    source: StrPath | Architecture = "run",
+    data: StrPath | Data | None = None,
+    settings: TrainSettings | None = None,
+    out: StrPath | None = None,
+    *,
+    device: str | None = None,
+    force: bool = False,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+) -> TrainResult:
+    """Train a run's or a bare architecture, into `out`: by default that run, or else `run`.
+
+    The data sets the class count. The same call continues an interrupted training.
+    """
+    settings, found = settings or TrainSettings(), find_source(source)
+    run = RunFolder(out) if out else found.run or RunFolder("run")
+    data = load_data(data_of_run(found.run) if data is None else data)
+    architecture = found.architecture.replace(classes=len(data.class_names))
+    world = World.join(device)
+    with hold(run, world), explained_failures():
+        replaces = run.architecture.exists() and (
+            Architecture.load(run.architecture).replace(classes=architecture.classes)
+            != architecture
+        )
+        if replaces and (not force or run.search_settings.exists()):
+            raise DensenasError(f"{run.path} holds another architecture. Choose another --out.")
+        preprocessing = preprocessing_for(data.train, architecture.input_shape, settings.augment)
+        feed = Feed(data.train, preprocessing, world, settings.augment, settings.balance)
+
+        def make_task(steps: int) -> Training:
+            return Training(architecture, feed, settings, steps)
+
+        plan = settle_plan(
+            TrainPlan(data=data.record(), architecture=architecture, settings=settings),
+            run.train_settings,
+            [run.train_result, run.model, run.train_checkpoint],
+            force,
+            lambda: count_steps(settings, feed, make_task),
+            world,
+        )
+        if finished := world.decide(lambda: _finished(run)):
+            return finished
+        if world.leads:
+            if replaces or not run.architecture.exists():
+                found.architecture.save(run.architecture)
+            if found.run and found.run.table.exists() and not run.table.exists():
+                write_atomic(run.table, found.run.table.read_bytes())
+        log.info("Training on %s for %d steps.", world.device, plan.total_steps)
+        task = make_task(plan.total_steps)
+        history = run_schedule(task, "train", world, run.train_checkpoint, checkpoint_seconds)
+        task.finish()
+        test = Feed(data.test, preprocessing, world)
+        batch_size = evaluation_batch_size(architecture.input_size)
+        scores = score_network(task.network, test, data.class_names, batch_size)
+        result = TrainResult(**dict(scores), history=tuple(history))
+        if world.leads:
+            Model(architecture, data.class_names, preprocessing, task.network).save(run.model)
+            result.save(run.train_result)
+            run.train_checkpoint.unlink()
+    return result
+
+
+def _finished(run: RunFolder) -> TrainResult | None:
+    done = run.train_result.exists() and run.model.exists()
+    return TrainResult.load(run.train_result) if done else None
