@@ -75,6 +75,10 @@ class Architecture(Stem, Document):
     def __str__(self) -> str:
         return " | ".join(map(str, self.blocks))
 
+    def same_body(self, other: "Architecture | None") -> bool:
+        """Equal but for the class count, which training takes from its data."""
+        return other is not None and self == other.replace(classes=self.classes)
+
     @property
     def segments(self) -> list[Segment]:
         """The parts that a latency table prices, in running order."""

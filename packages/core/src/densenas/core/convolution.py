@@ -17,7 +17,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, groups
     kernel = weight.shape[-1]
     wide_depthwise = kernel > _STRIP and groups > 1 and bias is None
     if wide_depthwise and x.is_cpu and weight.requires_grad and torch.is_grad_enabled():
-        result: Tensor = _WideDepthwise.apply(x, weight, stride)
+        result: Tensor = _WideDepthwise.apply(x, weight, stride)  # type: ignore[no-untyped-call]
         return result
     return functional.conv2d(x, weight, bias, stride, kernel // 2, 1, groups)
 

@@ -1,5 +1,6 @@
 """Strict records, versioned JSON documents and atomic writes."""
 
+import hashlib
 import json
 import os
 import tomllib
@@ -66,8 +67,11 @@ class Document(Record):
     def from_dict(cls, values: object, source: str) -> Self:
         return cls.parse(check_format(values, cls.FORMAT, cls.VERSION, source), source)
 
+    def to_bytes(self) -> bytes:
+        return (json.dumps(self.to_dict(), indent=1) + "\n").encode()
+
     def save(self, path: StrPath) -> None:
-        write_atomic(path, (json.dumps(self.to_dict(), indent=1) + "\n").encode())
+        write_atomic(path, self.to_bytes())
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
@@ -91,10 +95,10 @@ def check_format(values: object, name: str, version: int, source: str) -> dict[s
     return {key: value for key, value in values.items() if key not in ("format", "version")}
 
 
-def read_text(path: StrPath) -> str:
+def read_text(path: StrPath, max_bytes: int = MAX_TEXT_BYTES) -> str:
     try:
-        if Path(path).stat().st_size > MAX_TEXT_BYTES:
-            raise DensenasError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MB.")
+        if Path(path).stat().st_size > max_bytes:
+            raise DensenasError(f"{path} is over the limit of {max_bytes >> 20} MB.")
         return Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise DensenasError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
@@ -141,6 +145,13 @@ def write_atomic(path: StrPath, content: bytes) -> None:
         ) from None
 
 
+def write_new(path: StrPath, content: bytes, force: bool) -> None:
+    """Write `path`, unless that would lose something else that it holds."""
+    if not force and Path(path).is_file() and Path(path).read_bytes() != content:
+        raise DensenasError(f"{path} exists. Choose another path, or use --force.")
+    write_atomic(path, content)
+
+
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     """Hold the right to write `path`. The system releases it if the process dies."""
@@ -173,3 +184,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("DENSENAS_CACHE") or Path.home() / ".cache" / "densenas")
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from densenas.core.arch import Architecture, Size
 from densenas.core.errors import DensenasError
 from densenas.core.files import Document, Record, StrPath, write_atomic
-from densenas.core.network import build_network
+from densenas.core.network import Backbone, build_network
 
 _HEADER_KEY = "densenas"
 D = TypeVar("D", bound=Document)
@@ -48,13 +48,20 @@ class Model:
     preprocessing: Preprocessing
     network: nn.Sequential
 
+    def backbone(self) -> Backbone:
+        """The feature extractor, sharing this model's weights."""
+        return Backbone(self.architecture, self.network)
+
     def save(self, path: StrPath) -> None:
+        write_atomic(path, self.to_bytes())
+
+    def to_bytes(self) -> bytes:
         header = _ModelHeader(
             architecture=self.architecture,
             class_names=self.class_names,
             preprocessing=self.preprocessing,
         )
-        save_tensors(path, header, self.network.state_dict())
+        return tensor_bytes(header, self.network.state_dict())
 
     @classmethod
     def load(cls, path: StrPath) -> "Model":
@@ -70,9 +77,9 @@ class Model:
         return cls(header.architecture, header.class_names, header.preprocessing, network.eval())
 
 
-def save_tensors(path: StrPath, header: Document, tensors: Mapping[str, Tensor]) -> None:
+def tensor_bytes(header: Document, tensors: Mapping[str, Tensor]) -> bytes:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_atomic(path, safetensors.torch.save(plain, {_HEADER_KEY: json.dumps(header.to_dict())}))
+    return safetensors.torch.save(plain, {_HEADER_KEY: json.dumps(header.to_dict())})
 
 
 def load_tensors(path: StrPath, kind: type[D]) -> tuple[D, dict[str, Tensor]]:

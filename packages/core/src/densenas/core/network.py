@@ -1,6 +1,8 @@
 """The torch module of a description."""
 
 from collections.abc import Callable, Iterable
+from itertools import accumulate
+from operator import mul
 
 import torch
 from torch import Tensor, nn
@@ -86,6 +88,24 @@ def build_network(architecture: Architecture) -> nn.Sequential:
     return build_layers(architecture.whole.layers, architecture.norm_eps)
 
 
+class Backbone(nn.Module):
+    """A network up to its tail. It gives the last feature map at each stride, by stride."""
+
+    def __init__(self, architecture: Architecture, network: nn.Sequential) -> None:
+        super().__init__()
+        layers = architecture.whole.layers[:-2]
+        self.layers = network[: len(layers)]
+        self._strides = list(accumulate((layer.stride for layer in layers), mul))
+        self.channels = {s: one.out_channels for s, one in zip(self._strides, layers, strict=True)}
+        self.train(network.training)
+
+    def forward(self, x: Tensor) -> dict[int, Tensor]:
+        maps = {}
+        for stride, layer in zip(self._strides, self.layers.children(), strict=True):
+            maps[stride] = x = layer(x)
+        return maps
+
+
 def to_device(module: nn.Module, device: torch.device) -> None:
     """Move a module, in the channels-last layout that convolutions are quickest in."""
     module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -124,11 +144,10 @@ def random_network(architecture: Architecture, seed: int = 0) -> nn.Sequential:
         network = build_network(architecture)
         for module in network.modules():
             if isinstance(module, nn.BatchNorm2d):
-                # Branches stay weaker than their shortcuts, and few values die in ReLU: a
-                # random network is otherwise chaotic, and amplifies rounding as no trained one does.
-                module.weight.copy_(
-                    (0.3 + 0.5 * module.weight) * torch.empty_like(module.weight).uniform_(0.7, 1.3)
-                )
+                # Branches stay weaker than their shortcuts, and few values die in ReLU. A random
+                # network is otherwise chaotic, and amplifies rounding as no trained one does.
+                spread = torch.empty_like(module.weight).uniform_(0.7, 1.3)
+                module.weight.copy_((0.3 + 0.5 * module.weight) * spread)
                 module.bias.normal_(0.5, 0.2)
     recompute_norm_statistics(network, [probe_images(architecture, 16, seed)])
     return network

@@ -64,6 +64,18 @@ def _basic_block(cin: int, cout: int, stride: int) -> list[Node]:
     return _with_shortcut(branch, cin, cout, stride)
 
 
+def _bottle_neck(cin: int, cout: int, stride: int) -> list[Node]:
+    mid = max(1, cout // 4)
+    branch = [
+        Node("reduce", Conv(cin, mid)),
+        Node("reduce_act", "relu"),
+        Node("conv", Conv(mid, mid, 3, stride)),
+        Node("act", "relu"),
+        Node("restore", Conv(mid, cout, ends_branch=True)),
+    ]
+    return _with_shortcut(branch, cin, cout, stride)
+
+
 def _conv(cin: int, cout: int, stride: int, *, k: str, relu: str | None) -> list[Node]:
     activation: Weightless = "relu" if relu else "relu6"
     return [Node("conv", Conv(cin, cout, int(k), stride)), Node("act", activation)]
@@ -83,8 +95,10 @@ _CHOOSABLE: dict[str, tuple[str, Callable[..., list[Node]]]] = {
     f"mbconv_{_KERNEL}_{_EXPANSION}(?P<se>_se)?": ("mbconv_kK_tT, mbconv_kK_tT_se", _mbconv),
     f"fused_{_KERNEL}_{_EXPANSION}": ("fused_kK_tT", _fused),
     "basic_block": ("basic_block", _basic_block),
+    "bottle_neck": ("bottle_neck", _bottle_neck),
     f"conv_{_KERNEL}(?P<relu>_relu)?": ("conv_kK, conv_kK_relu", _conv),
 }
+SPELLINGS = ", ".join(spelling for spelling, _ in _CHOOSABLE.values())
 # Ops that only the library places.
 _STRUCTURAL: dict[str, Callable[..., list[Node]]] = {
     f"depthwise_{_KERNEL}": _depthwise,
@@ -115,10 +129,9 @@ def find_op(name: str) -> Op:
 
 def _check_name(name: str) -> str:
     if not any(re.fullmatch(pattern, name) for pattern in _CHOOSABLE):
-        spellings = ", ".join(spelling for spelling, _ in _CHOOSABLE.values())
         hint = " (every stacking layer can be skipped: do not list it)" if name == SKIP else ""
         raise ValueError(
-            f"unknown op '{name}'{hint}. Use {spellings}, with K odd up to 9 and T from 1 to 8"
+            f"unknown op '{name}'{hint}. Use {SPELLINGS}, with K odd up to 9 and T from 1 to 8"
         )
     return name
 

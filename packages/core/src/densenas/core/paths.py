@@ -133,7 +133,8 @@ class Distribution:
         reached = [1.0] + [0.0] * self.layout.tail
         for (source, target), p in zip(self.layout.edges, self.p.tolist(), strict=True):
             reached[target] += reached[source] * p
-        return np.array(reached)[self.layout.sources] * self.p
+        usage: Array = np.array(reached)[self.layout.sources] * self.p
+        return usage
 
     def mean(self, costs: Costs) -> float:
         per_edge = costs.edges + self.layout.incidence @ (self.w * costs.ops).sum(1)

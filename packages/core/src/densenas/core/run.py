@@ -7,6 +7,7 @@ from densenas.core.arch import Architecture
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath
 from densenas.core.model import Model
+from densenas.core.net_config import WEIGHT_SUFFIXES, net_config_for, read_net_config, read_weights
 from densenas.core.published import PUBLISHED_NAMES, published
 
 
@@ -14,6 +15,7 @@ class RunFolder:
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
         self.table = self.path / "lut.json"
+        self.own_table = self.path / "measured-lut.json"
         self.search_settings = self.path / "search-settings.json"
         self.search_checkpoint = self.path / "search-checkpoint.pt"
         self.supernet = self.path / "supernet.safetensors"
@@ -27,6 +29,7 @@ class RunFolder:
         self.train_result = self.path / "train.json"
         self.model = self.path / "model.safetensors"
         self.measurement = self.path / "measurement.json"
+        self.report = self.path / "report.html"
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,16 @@ class Source:
     architecture: Architecture
     model_path: Path | None = None
     run: RunFolder | None = None
+    # The run that it is, or that holds its file.
+    home: RunFolder | None = None
 
     def load_model(self) -> Model | None:
         if self.model_path is None:
             return None
+        if self.model_path.suffix != ".safetensors":
+            return read_weights(self.model_path, self.architecture)
         model = Model.load(self.model_path)
-        # Training sets the class count from the data, which need not be the search's.
-        if model.architecture != self.architecture.replace(classes=model.architecture.classes):
+        if not model.architecture.same_body(self.architecture):
             raise DensenasError(
                 f"{self.model_path} was trained for another architecture than the arch.json beside "
                 "it. Train again with `search train --force`, or name the model file itself."
@@ -50,20 +56,34 @@ class Source:
         return model
 
 
+def home_of(source: StrPath) -> RunFolder | None:
+    """The run that `source` is, or that holds it as a file."""
+    path = Path(source)
+    if not path.is_file():
+        return RunFolder(path) if path.is_dir() else None
+    run = RunFolder(path.parent.parent if path.parent.name == "derived" else path.parent)
+    return run if run.search_settings.exists() or run.train_settings.exists() else None
+
+
 def find_source(source: StrPath | Architecture) -> Source:
-    """Resolve a published name, an architecture file, a model file or a run."""
+    """Resolve a published name, an architecture file, a model file, a `net_config` or a run."""
     if isinstance(source, Architecture):
         return Source(source)
     path = Path(source)
+    if config := net_config_for(path):
+        weights = path if path.suffix in WEIGHT_SUFFIXES else config.with_name("weights.pt")
+        return Source(
+            read_net_config(config), weights if weights == path or weights.exists() else None
+        )
     if path.is_dir():
         run = RunFolder(path)
         if run.architecture.exists():
             model_path = run.model if run.model.exists() else None
-            return Source(Architecture.load(run.architecture), model_path, run)
+            return Source(Architecture.load(run.architecture), model_path, run, run)
     elif path.suffix == ".safetensors":
-        return Source(Model.load(path).architecture, path)
+        return Source(Model.load(path).architecture, path, home=home_of(path))
     elif path.exists():
-        return Source(Architecture.load(path))
+        return Source(Architecture.load(path), home=home_of(path))
     if architecture := published(str(source)):
         return Source(architecture)
     if path.is_dir():
@@ -79,7 +99,7 @@ def load_architecture(source: StrPath | Architecture) -> Architecture:
     return find_source(source).architecture
 
 
-def load_model(source: StrPath) -> Model:
+def load_model(source: StrPath | Architecture) -> Model:
     """A model file, or a run's model, on the CPU and in evaluation mode."""
     if model := find_source(source).load_model():
         return model

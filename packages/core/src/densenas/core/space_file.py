@@ -1,0 +1,50 @@
+"""A space as a commented TOML file, for the user to edit."""
+
+import json
+
+from densenas.core.files import Record, StrPath, write_new
+from densenas.core.ops import SPELLINGS
+from densenas.core.space import Space
+
+_COMMENTS = {
+    "input_size": "Height and width. --data and the flags of the same names override these three.",
+    "norm_eps": "The batch norms' epsilon.",
+    "max_jump": "A block connects to the next max_jump blocks, if the reduction stays or doubles.",
+    "tail_width": "The 1x1 convolution before pooling. Remove the line to pool straight away.",
+    "ops": f"The candidates, with kernel K and expansion T. Skip is implied.\n# {SPELLINGS}",
+    "fixed": "The first layers, which are not searched.",
+    "blocks": (
+        "In order. `reduction` is how many times smaller than the input a block's maps are, and\n"
+        "# `stacking` how many layers may follow its head. With `stage` on every block, a\n"
+        "# connection spans one stage at most."
+    ),
+}
+_ORDER = (
+    "input_size",
+    "channels",
+    "classes",
+    "norm_eps",
+    "max_jump",
+    "tail_width",
+    "ops",
+    "fixed",
+    "blocks",
+)
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, Record):
+        return f"{{ {', '.join(f'{k} = {_toml(v)}' for k, v in value if v is not None)} }}"
+    if isinstance(value, tuple) and not isinstance(value[0], int):
+        return "[\n" + "".join(f"    {_toml(item)},\n" for item in value) + "]"
+    return json.dumps(value)
+
+
+def write_space(space: Space, out: StrPath, *, force: bool = False) -> None:
+    lines = []
+    for key in _ORDER:
+        if key in _COMMENTS:
+            lines.append(f"\n# {_COMMENTS[key]}")
+        value = getattr(space, key)
+        lines.append(f"# {key} = 1024" if value is None else f"{key} = {_toml(value)}")
+    write_new(out, ("\n".join(lines).lstrip() + "\n").encode(), force)
