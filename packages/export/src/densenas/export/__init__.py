@@ -1,0 +1,7 @@
+"""ONNX files and TensorRT engines, checked against torch and timed."""
+
+from densenas.export.engine import export_trt
+from densenas.export.onnx_file import export_onnx
+from densenas.export.record import Export
+
+__all__ = ["Export", "export_onnx", "export_trt"]

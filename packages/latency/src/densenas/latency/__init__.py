@@ -2,6 +2,7 @@
 
 from densenas.latency.build import build_table
 from densenas.latency.conditions import BackendSettings
+from densenas.latency.doctor import BackendCheck, check_backends
 from densenas.latency.importing import import_table
 from densenas.latency.inspection import TableDiff, diff_tables, write_csv
 from densenas.latency.measurement import Measurement, measure
@@ -10,6 +11,7 @@ from densenas.latency.table import Table
 from densenas.latency.validation import Validation, plot_validation, validate
 
 __all__ = [
+    "BackendCheck",
     "BackendSettings",
     "Measurement",
     "Prediction",
@@ -17,6 +19,7 @@ __all__ = [
     "TableDiff",
     "Validation",
     "build_table",
+    "check_backends",
     "diff_tables",
     "import_table",
     "measure",

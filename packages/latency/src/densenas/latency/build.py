@@ -24,8 +24,9 @@ from densenas.latency.sitting import Scale, Sitting, Timing
 from densenas.latency.table import Table, TimedNetwork
 
 # Networks to fit and to hold out: in a new table, and added when its space is widened.
-_NEW_NETWORKS, _ADDED_NETWORKS = (24, 16), (6, 6)
-_REFERENCES = 3
+_NEW_NETWORKS, _ADDED_NETWORKS = (28, 16), (6, 6)
+# Where in the range of MACs the reference networks lie.
+_REFERENCE_SHARES = (0.03, 0.1, 0.2, 0.35, 0.55)
 _RETIMING_SHARE = 0.1
 # Set apart from the seeds that users give `validate`.
 _SEED = (0xCA11B, 1)
@@ -74,7 +75,7 @@ def _empty(space: Space, backend: Backend) -> Table:
     low, high = layout.cost_range(macs)
     choices = [
         Distribution(layout).sample_near(macs, low + share * (high - low), rng)[0]
-        for share in np.linspace(0.1, 0.4, _REFERENCES)
+        for share in _REFERENCE_SHARES
     ]
     return Table(
         space=space,

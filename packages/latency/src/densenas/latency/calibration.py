@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from densenas.core.layers import Segment
 from densenas.core.paths import Array
-from densenas.latency.table import Calibration, StatedError, Table, TimedNetwork
+from densenas.latency.table import MIN_SHARE, Calibration, StatedError, Table, TimedNetwork
 
 _MIN_NETWORKS = 4
 _RIDGES = (1e-4, 1e-3, 1e-2, 1e-1)
@@ -32,24 +33,20 @@ def calibrate(table: Table) -> Table:
 
 def _fit(table: Table, networks: list[TimedNetwork]) -> Calibration:
     """Least squares on relative error, with all but the scale drawn towards the raw sum."""
-    rows = [
-        np.sum(
-            [
-                Calibration.features(part, table.raw_ms(part), index == 0)
-                for index, part in enumerate(network.architecture.segments)
-            ],
-            axis=0,
-        )
-        / network.ms
-        for network in networks
-    ]
-    units = np.mean(rows, axis=0)
-    design = np.array(rows) / units
-    trust = np.ones(len(rows))
+
+    def features(part: Segment) -> Array:
+        first = part.input == table.space.input_shape
+        return np.array(Calibration.features(part, table.raw_ms(part), first))
+
+    rows = np.array([sum(map(features, n.architecture.segments)) / n.ms for n in networks])
+    units = rows.mean(axis=0)
+    design, trust = rows / units, np.ones(len(rows))
+    # Times the weights, these give each entry's calibrated time over its raw one.
+    shares = np.array([features(p) / max(table.raw_ms(p), 1e-9) for p in table.space.segments()])
     for _ in range(4):
         # The ridge that best predicts each network from the others.
         weights, misses = min(
-            (_solve(design, trust, ridge) for ridge in _RIDGES),
+            (_solve(design, trust, ridge, shares / units) for ridge in _RIDGES),
             key=lambda fit: np.abs(fit[1]).sum(),
         )
         # Huber weights: one badly timed network must not bend the fit.
@@ -58,10 +55,18 @@ def _fit(table: Table, networks: list[TimedNetwork]) -> Calibration:
     return Calibration(**dict(zip(Calibration.model_fields, weights / units, strict=True)))
 
 
-def _solve(design: Array, trust: Array, ridge: float) -> tuple[Array, Array]:
-    """Weights, and each row's leave-one-out residual."""
-    penalty = np.diag([1e-9] + [ridge] * (design.shape[1] - 1))
-    solver = np.linalg.solve(design.T * trust @ design + penalty, design.T * trust)
-    weights = solver.sum(axis=1)
-    leverage = np.einsum("ij,ji->i", design, solver)
+def _solve(design: Array, trust: Array, ridge: float, shares: Array) -> tuple[Array, Array]:
+    """Weights that keep every entry above its floor, and each row's leave-one-out residual."""
+    normal = design.T * trust @ design + np.diag([1e-9] + [ridge] * (design.shape[1] - 1))
+    pull = design.T @ trust
+    weights: Array = np.linalg.solve(normal, pull).astype(float)
+    for _ in range(design.shape[1]):
+        lowest = shares[np.argmin(shares @ weights)]
+        if lowest @ weights >= MIN_SHARE:
+            break
+        # Pinned just above the floor, by a row that outweighs the networks.
+        normal = normal + 100 * np.outer(lowest, lowest)
+        pull = pull + 100 * 1.1 * MIN_SHARE * lowest
+        weights[:] = np.linalg.solve(normal, pull)
+    leverage = trust * np.einsum("ij,ji->i", design, np.linalg.solve(normal, design.T))
     return weights, (design @ weights - 1) / np.maximum(1 - leverage, 1e-6)

@@ -4,7 +4,7 @@ import csv
 import io
 from statistics import median
 
-from densenas.core.files import Record, StrPath, differences, write_atomic
+from densenas.core.files import Record, StrPath, differences, write_new
 from densenas.latency.table import Table
 
 
@@ -47,7 +47,7 @@ def diff_tables(old: Table, new: Table) -> TableDiff:
     )
 
 
-def write_csv(table: Table, out: StrPath) -> None:
+def write_csv(table: Table, out: StrPath, *, force: bool = False) -> None:
     """One row for each measured op of the table's space."""
     text = io.StringIO()
     writer = csv.writer(text)
@@ -56,4 +56,4 @@ def write_csv(table: Table, out: StrPath) -> None:
         if entry := table.entries.get(segment.key):
             times = [entry.ms, table.cost_ms(segment), entry.spread_ms]
             writer.writerow([segment.key, segment.macs, *times, entry.samples, entry.quiet])
-    write_atomic(out, text.getvalue().encode())
+    write_new(out, text.getvalue().encode(), force)

@@ -2,25 +2,31 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
+
+import onnx
+from google.protobuf.message import DecodeError
 
 from densenas.core.arch import Architecture
 from densenas.core.errors import DensenasError
 from densenas.core.files import Document, StrPath
 from densenas.core.progress import log
-from densenas.core.run import find_source
+from densenas.core.run import RunFolder, find_source
 from densenas.latency.backends import open_backend
 from densenas.latency.backends.base import Backend, Runner, cpu_name
+from densenas.latency.backends.tensorrt import TensorRTBackend
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.gpu.cards import list_cards
 from densenas.latency.gpu.monitor import Monitor
 from densenas.latency.prediction import predict
 from densenas.latency.sitting import Job, Sitting
-from densenas.latency.table import Table
+from densenas.latency.table import Table, table_of
 
-DEFAULT_SECONDS = 30.0
+_DEFAULT_SECONDS = 30.0
 _MAX_CORRECTION = 0.1
+_FILE_SUFFIXES = (".onnx", ".engine")
 
 
 class Measurement(Document):
@@ -96,13 +102,15 @@ def measure_runner(
     runner: Runner,
     table: Table | None,
     predicted_ms: float | None,
-    max_seconds: float = DEFAULT_SECONDS,
+    max_seconds: float | None = None,
 ) -> Measurement:
     with Monitor(backend.card):
         sitting = sitting_for(backend, table)
         # With references, the gauge says when the machine is quiet; without, only time can.
         sitting.time(
-            [Job("it", lambda: runner)], max_seconds, at_least=0.05 if sitting.references else 0.3
+            [Job("it", lambda: runner)],
+            max_seconds or _DEFAULT_SECONDS,
+            at_least=0.05 if sitting.references else 0.3,
         )
     timing = sitting.timings(["it"])["it"]
     correction = timing.ms / timing.uncorrected_ms - 1
@@ -150,7 +158,7 @@ def measure_under(
     settings: BackendSettings | None,
     load: Callable[[Backend], Runner],
     predicted_ms: float | None,
-    max_seconds: float = DEFAULT_SECONDS,
+    max_seconds: float | None = None,
 ) -> Measurement:
     """Time what `load` gives under `settings`, or else the table's conditions, or else defaults."""
     if table is None or settings is not None:
@@ -164,29 +172,52 @@ def measure_under(
         return predicted_only(table, predicted_ms, str(away))
 
 
+def _load_file(path: Path, backend: Backend) -> Runner:
+    if path.suffix.lower() == ".engine":
+        if not isinstance(backend, TensorRTBackend):
+            raise DensenasError(f"{path} needs TensorRT. Add --backend tensorrt --gpu 0.")
+        return backend.load_engine(path.read_bytes())
+    if backend.settings.precision == "fp16":
+        try:
+            graph = onnx.load(path, load_external_data=False).graph
+        except DecodeError:
+            raise DensenasError(f"{path} is truncated or not ONNX. Export it again.") from None
+        if all(weights.data_type != onnx.TensorProto.FLOAT16 for weights in graph.initializer):
+            raise DensenasError(
+                f"{path} has no FP16 weights, so it would not run in FP16. Export it in FP16, or "
+                "add --precision fp32."
+            )
+    return backend.load_onnx(path)
+
+
 def measure(
     source: StrPath | Architecture,
     table: Table | None = None,
     settings: BackendSettings | None = None,
     *,
-    max_seconds: float = DEFAULT_SECONDS,
+    max_seconds: float | None = None,
 ) -> Measurement:
-    """Time an architecture, a model, a run or any ONNX file. A run stores the result.
+    """Time an architecture, a model, a run, an ONNX file or an engine. A run stores the result.
 
     A run's own table is the default. `settings` override the table's conditions.
     """
-    if not isinstance(source, Architecture) and (path := Path(source)).suffix.lower() == ".onnx":
-        if not path.is_file():
-            raise DensenasError(f"No file {path}. Check the path.")
-        return measure_under(table, settings, lambda b: b.load_onnx(path), None, max_seconds)
+    if not isinstance(source, Architecture) and Path(source).suffix.lower() in _FILE_SUFFIXES:
+        if not Path(source).is_file():
+            raise DensenasError(f"No file {source}. Check the path.")
+        return measure_under(table, settings, partial(_load_file, Path(source)), None, max_seconds)
     found = find_source(source)
     network, run = found.architecture, found.run
-    own = Table.load(run.table) if run and run.table.exists() else None
-    table = table or own
+    table = table or table_of(found.home)
     predicted_ms = predicted_if_priced(network, table)
     result = measure_under(
         table, settings, lambda backend: backend.load(network.whole), predicted_ms, max_seconds
     )
-    if run and table == own and result.comparable:
-        result.save(run.measurement)
+    add_to_run(run, table, result)
     return result
+
+
+def add_to_run(run: RunFolder | None, table: Table | None, result: Measurement) -> None:
+    """Only a measurement on the scale of the run's own table can be set against its budget."""
+    own = table_of(run)
+    if run and own and table and own.content_hash == table.content_hash and result.comparable:
+        result.save(run.measurement)

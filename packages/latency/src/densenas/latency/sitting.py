@@ -19,7 +19,7 @@ from densenas.core.layers import Segment, place
 from densenas.core.primitives import Shape
 from densenas.latency.backends.base import Backend, Runner
 
-BURST_MS = 3.0
+BURST_MS = 4.0
 GROUP_BYTES = 600 * 2**20
 QUIET_RATIO = 1.2
 MIN_ROUNDS = 3
@@ -110,9 +110,9 @@ class Sitting:
         )
 
     def default_budget_s(self, graphs: Sequence[Segment]) -> float:
-        """Time for some 30 rounds, and long enough to outlast a slow spell."""
+        """Time for some 24 rounds, and long enough to outlast a slow spell."""
         round_s = sum(self.job(graph).burst_ms for graph in graphs) / 1e3
-        return min(max(45.0, 30 * round_s), 900.0)
+        return min(max(45.0, 24 * round_s), 900.0)
 
     def time(
         self,
@@ -173,12 +173,13 @@ class Sitting:
         # A new order each round, so that nothing always follows the same neighbour.
         for index in np.random.default_rng(self._round).permutation(len(members)):
             runner, samples = members[index]
-            calls_ms = [runner.time_ms(), runner.time_ms()]
-            while sum(calls_ms) < BURST_MS and len(calls_ms) < _MAX_BURST_CALLS:
+            # The first call refills the caches, and the second often still feels that.
+            first_ms, calls_ms = runner.time_ms(), [runner.time_ms()]
+            while len(calls_ms) < _MAX_BURST_CALLS and sum(calls_ms) < BURST_MS:
                 calls_ms.append(runner.time_ms())
             after_ms = self._read_gauge()
-            samples.ms.append(min(calls_ms))
-            samples.calls_ms += calls_ms[1:]  # The first one refills the caches.
+            samples.ms.append(min(first_ms, *calls_ms))
+            samples.calls_ms += calls_ms
             samples.gauge_ms.append(max(before_ms, after_ms))
             samples.rounds.append(self._round)
             self._gauges_ms.append(before_ms := after_ms)
@@ -188,9 +189,13 @@ class Sitting:
     def _read_gauge(self) -> float:
         return min(self._gauge.time_ms() for _ in range(_GAUGE_CALLS))
 
-    def _quiet(self, samples: _Samples) -> NDArray[np.bool_]:
+    @property
+    def _quiet_limit_ms(self) -> float:
         known_ms = self._given_scale.gauge_ms if self._given_scale else math.inf
-        return np.array(samples.gauge_ms) <= QUIET_RATIO * min(self._gauge_floor_ms, known_ms)
+        return QUIET_RATIO * min(self._gauge_floor_ms, known_ms)
+
+    def _quiet(self, samples: _Samples) -> NDArray[np.bool_]:
+        return np.array(samples.gauge_ms) <= self._quiet_limit_ms
 
     def _settled(self, key: str) -> bool:
         samples = self._samples[key]
@@ -199,39 +204,42 @@ class Sitting:
             return len(quiet_ms) >= MAX_QUIET_SAMPLES
         return _spread(quiet_ms) / math.sqrt(len(quiet_ms)) <= TARGET_ERROR * _statistic(quiet_ms)
 
-    def _usable(self, samples: _Samples) -> tuple[NDArray[np.bool_], bool]:
-        """The quiet samples if there are enough, and else all; and which of the two."""
-        quiet = self._quiet(samples)
-        return (quiet, True) if quiet.sum() >= MIN_ROUNDS else (np.ones_like(quiet), False)
+    def _usable_limit_ms(self, samples: _Samples) -> float:
+        """The gauge reading up to which samples count: the quiet ones, or else the quietest."""
+        third_ms = sorted(samples.gauge_ms)[MIN_ROUNDS - 1]
+        return self._quiet_limit_ms if third_ms <= self._quiet_limit_ms else 1.05 * third_ms
 
     @property
     def scale(self) -> Scale:
         return self._given_scale or Scale(
             gauge_ms=self._gauge_floor_ms,
             references_ms=tuple(
-                _statistic(np.array(s.ms)[self._usable(s)[0]]) for _, s in self._references
+                _statistic(np.array(s.ms)[np.array(s.gauge_ms) <= self._usable_limit_ms(s)])
+                for _, s in self._references
             ),
         )
 
     def timings(self, keys: Iterable[str]) -> dict[str, Timing]:
         """Those of `keys` that were timed, each corrected by the references in its own rounds."""
+        expected_ms = np.array(self.scale.references_ms)
         references = [
-            (np.array(samples.ms) / expected_ms, self._usable(samples)[0])
-            for (_, samples), expected_ms in zip(
-                self._references, self.scale.references_ms, strict=True
-            )
+            (np.array(samples.ms) / ms, np.array(samples.gauge_ms))
+            for (_, samples), ms in zip(self._references, expected_ms, strict=True)
         ]
         found = {}
         for key in keys:
             if (samples := self._samples.get(key)) is None:
                 continue
-            usable, quiet = self._usable(samples)
+            limit_ms = self._usable_limit_ms(samples)
+            usable = np.array(samples.gauge_ms) <= limit_ms
             rounds, usable_ms = np.array(samples.rounds)[usable], np.array(samples.ms)[usable]
             slowdowns = []
-            for ratios, calm in references:
-                alongside = rounds[calm[rounds]] if quiet else rounds
-                slowdowns.append(_statistic(ratios[alongside if len(alongside) >= 3 else calm]))
-            slowdown = float(np.mean(slowdowns)) if slowdowns else 1.0
+            for ratios, gauges_ms in references:
+                calm = rounds[gauges_ms[rounds] <= limit_ms]
+                slowdowns.append(_statistic(ratios[calm if len(calm) > 1 else rounds]))
+            # A disturbance slows small and large networks differently.
+            likeness = 1 / (1 + np.log(expected_ms / _statistic(usable_ms)) ** 2)
+            slowdown = float(np.average(slowdowns, weights=likeness)) if slowdowns else 1.0
             found[key] = Timing(
                 ms=_statistic(usable_ms) / slowdown,
                 uncorrected_ms=_statistic(usable_ms),
@@ -239,7 +247,7 @@ class Sitting:
                 p90_ms=float(np.quantile(samples.calls_ms, 0.9)),
                 spread_ms=_spread(usable_ms) / slowdown,
                 samples=len(usable_ms),
-                quiet=quiet,
+                quiet=limit_ms <= self._quiet_limit_ms,
             )
         return found
 

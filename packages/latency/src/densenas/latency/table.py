@@ -12,12 +12,13 @@ from densenas.core.errors import DensenasError
 from densenas.core.files import Document, Record, check_format
 from densenas.core.layers import Segment, place
 from densenas.core.progress import log
+from densenas.core.run import RunFolder
 from densenas.core.space import Space
-from densenas.latency.conditions import Conditions
+from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.sitting import Scale
 
 # A calibrated entry never falls below this share of the measured one.
-_MIN_SHARE = 0.25
+MIN_SHARE = 0.25
 _MAX_NOISY_SHARE = 0.1
 _MAX_ERROR_PERCENT = 5.0
 
@@ -55,7 +56,7 @@ class Calibration(Record):
 
     def apply(self, segment: Segment, raw_ms: float, first: bool) -> float:
         terms = zip(self.features(segment, raw_ms, first), dict(self).values(), strict=True)
-        return max(float(sum(value * weight for value, weight in terms)), _MIN_SHARE * raw_ms)
+        return max(float(sum(value * weight for value, weight in terms)), MIN_SHARE * raw_ms)
 
 
 class StatedError(Record):
@@ -73,7 +74,7 @@ class Table(Document):
     conditions: Conditions
     created: str
     gpu_index: int | None = None
-    environment: dict[str, float] = {}
+    environment: dict[str, float] = Field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     complete: bool = True
     error: StatedError | None = None
@@ -86,6 +87,10 @@ class Table(Document):
     @property
     def content_hash(self) -> str:
         return str(self.to_dict()["hash"])
+
+    @property
+    def settings(self) -> BackendSettings:
+        return self.conditions.settings(self.gpu_index or 0)
 
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict()
@@ -165,6 +170,11 @@ class Table(Document):
 
     def total_ms(self, architecture: Architecture) -> float:
         return sum(map(self.cost_ms, architecture.segments))
+
+
+def table_of(run: RunFolder | None) -> Table | None:
+    """The copy that a run keeps of the table it used."""
+    return Table.load(run.table) if run and run.table.exists() else None
 
 
 def _hash(values: dict[str, Any]) -> str:

@@ -132,13 +132,17 @@ def _ranks(values: Array) -> Array:
     return (ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / 2
 
 
+def plot_format(out: StrPath) -> str:
+    kind = Path(out).suffix.lower().lstrip(".")
+    if kind not in ("png", "svg", "pdf"):
+        raise DensenasError(f"Cannot draw {out}. End its name in .png, .svg or .pdf.")
+    return kind
+
+
 def plot_validation(validation: Validation, out: StrPath) -> None:
     """Draw predicted against measured latency, as PNG, SVG or PDF according to the suffix."""
     from matplotlib.figure import Figure  # Slow to import, and only needed here.
 
-    kind = Path(out).suffix.lower().lstrip(".")
-    if kind not in ("png", "svg", "pdf"):
-        raise DensenasError(f"Cannot draw {out}. End its name in .png, .svg or .pdf.")
     measured, predicted = np.array([[p.measured_ms, p.predicted_ms] for p in validation.points]).T
     ends = np.array([0, 1.05 * max(measured.max(), predicted.max())])
     figure = Figure(figsize=(5.5, 5.5), layout="constrained")
@@ -151,5 +155,5 @@ def plot_validation(validation: Validation, out: StrPath) -> None:
     axes.set_title(str(validation.conditions), fontsize=8, parse_math=False)
     axes.legend(loc="upper left", frameon=False)
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=kind, dpi=130)
+    figure.savefig(buffer, format=plot_format(out), dpi=130)
     write_atomic(out, buffer.getvalue())

@@ -5,9 +5,9 @@ import platform
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class Runner(ABC):
         """The first output for one batch."""
 
 
-class Backend(AbstractContextManager["Backend"]):
+class Backend(ABC):
     name: ClassVar[BackendName]
 
     def __init__(self, settings: BackendSettings) -> None:
@@ -47,6 +47,9 @@ class Backend(AbstractContextManager["Backend"]):
         elif settings.precision != "fp32" or settings.cuda_graphs:
             asked = "--cuda-graphs" if settings.cuda_graphs else f"--precision {settings.precision}"
             raise DensenasError(f"{asked} needs a GPU. Add --gpu 0, or leave it out.")
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *error: object) -> None:
         self.resources.close()
@@ -115,6 +118,6 @@ def fixed_dims(name: str, dims: list[Any], batch_size: int) -> tuple[int, ...]:
     if len(known) == 4 and known[0] not in (None, batch_size):
         raise DensenasError(
             f"The model is fixed at batch {known[0]}, and this measurement is for batch "
-            f"{batch_size}. Export it with a dynamic batch, or use a table or --batch-size to match."
+            f"{batch_size}. Export it with a dynamic batch, or set --batch-size to match."
         )
     return tuple(size or batch_size for size in known)

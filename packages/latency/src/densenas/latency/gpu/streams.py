@@ -1,10 +1,10 @@
 """Device memory, a stream and events: through torch, or pycuda where torch cannot use the card."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -45,11 +45,17 @@ class Buffer:
     owner: Any
 
 
-class Stream(AbstractContextManager["Stream"]):
+class Stream(ABC):
     """A stream of our own: the default one synchronises with everything else."""
 
     index: int
     handle: int
+
+    def __enter__(self) -> Self:
+        return self
+
+    @abstractmethod
+    def __exit__(self, *error: object) -> None: ...
 
     @abstractmethod
     def allocate(self, size_bytes: int) -> Buffer: ...
@@ -93,9 +99,6 @@ class TorchStream(Stream):
         self.handle = self._stream.cuda_stream
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
-
-    def __enter__(self) -> "TorchStream":
-        return self
 
     def __exit__(self, *error: object) -> None:
         self._open.close()

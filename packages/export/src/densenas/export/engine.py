@@ -1,0 +1,65 @@
+"""A TensorRT engine for one card, with a record of what it is tied to."""
+
+import platform
+from pathlib import Path
+
+from densenas.core.arch import Architecture
+from densenas.core.errors import DensenasError
+from densenas.core.files import StrPath
+from densenas.core.progress import log
+from densenas.export.parity import check_parity
+from densenas.export.record import Export, Origin, earlier_export, sha256
+from densenas.export.subject import Subject
+from densenas.latency.backends.tensorrt import TensorRTBackend
+from densenas.latency.conditions import BackendSettings
+from densenas.latency.measurement import measure_runner, predicted_if_priced
+from densenas.latency.table import Table
+
+
+def export_trt(
+    source: StrPath | Architecture = "run",
+    out: StrPath | None = None,
+    table: Table | None = None,
+    settings: BackendSettings | None = None,
+    *,
+    batch_range: tuple[int, int] | None = None,
+    max_seconds: float | None = None,
+    force: bool = False,
+) -> Export:
+    """Build the engine, check it against torch and time it.
+
+    It is built with `settings`, or else the table's. It accepts any batch size in `batch_range`,
+    and is tuned and timed for the one in the settings.
+    """
+    subject = Subject(source, table)
+    table, path = subject.table, Path(out) if out else subject.default_path(".engine")
+    settings = settings or (table.settings if table else BackendSettings())
+    settings = settings.replace(backend="tensorrt", gpu=settings.gpu or 0)
+    batch_size, precision = settings.batch_size, settings.precision
+    if batch_range and not 1 <= batch_range[0] <= batch_size <= batch_range[1]:
+        raise DensenasError(
+            f"The batch range must start at 1 or more, and include the batch size, {batch_size}. "
+            "Change --batch-range or --batch-size."
+        )
+    with TensorRTBackend(settings) as backend:
+        assert backend.card is not None
+        graph = subject.graph(None if batch_range else batch_size, precision)
+        origin = Origin(
+            graph_sha256=sha256(graph),
+            batch_range=batch_range,
+            built_for=backend.conditions,
+            compute_capability=backend.card.capability,
+            platform=f"{platform.system()} {platform.machine()}",
+        )
+        old = earlier_export(path, origin, force)
+        if old and old.table_hash == subject.table_hash:
+            return old.replace(path=str(path))
+        log.info("Building the engine with %s.", backend.conditions)
+        engine = path.read_bytes() if old else backend.engines.build(graph, batch_range)
+        runner = backend.load_engine(engine)
+        architecture = subject.architecture
+        error = check_parity(architecture, subject.network, runner.infer, batch_size, precision)
+        predicted_ms = predicted_if_priced(architecture, table)
+        measurement = measure_runner(backend, runner, table, predicted_ms, max_seconds)
+        del runner  # Its memory must go while the card's context is still current.
+    return subject.store(path, engine, origin, error, measurement)

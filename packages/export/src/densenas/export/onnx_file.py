@@ -1,0 +1,66 @@
+"""One self-contained ONNX file."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+from densenas.core.arch import Architecture
+from densenas.core.files import StrPath
+from densenas.core.onnx_graph import INPUT_NAME, Floats
+from densenas.export.parity import check_parity
+from densenas.export.record import Export, Origin, earlier_export, sha256
+from densenas.export.subject import Subject
+from densenas.latency.backends import open_backend
+from densenas.latency.backends.base import Backend, Runner
+from densenas.latency.conditions import BackendSettings
+from densenas.latency.measurement import measure_under, predicted_if_priced
+from densenas.latency.table import Table
+
+
+def export_onnx(
+    source: StrPath | Architecture = "run",
+    out: StrPath | None = None,
+    table: Table | None = None,
+    settings: BackendSettings | None = None,
+    *,
+    dynamic_batch: bool = False,
+    max_seconds: float | None = None,
+    force: bool = False,
+) -> Export:
+    """Write the file, check it against torch and time it.
+
+    Batch size, precision and backend are those of `settings`, or else of the table.
+    """
+    subject = Subject(source, table)
+    table, path = subject.table, Path(out) if out else subject.default_path(".onnx")
+    wanted = settings or (table.conditions if table else BackendSettings())
+    graph = subject.graph(None if dynamic_batch else wanted.batch_size, wanted.precision)
+    origin = Origin(graph_sha256=sha256(graph))
+    old = earlier_export(path, origin, force)
+    if old and old.table_hash == subject.table_hash and old.measured_ms and settings is None:
+        return old.replace(path=str(path))
+    onnx.checker.check_model(graph)
+    # The CPU has no TF32, so such a file must meet the tolerance of FP32 there.
+    precision = "fp16" if wanted.precision == "fp16" else "fp32"
+    infer = _on_cpu(graph, wanted.batch_size)
+    error = check_parity(subject.architecture, subject.network, infer, wanted.batch_size, precision)
+    del infer
+
+    def load(backend: Backend) -> Runner:
+        torch_only = backend.name == "torch"
+        return backend.load(subject.architecture.whole) if torch_only else backend.load_onnx(graph)
+
+    predicted_ms = predicted_if_priced(subject.architecture, table)
+    measurement = measure_under(table, settings, load, predicted_ms, max_seconds)
+    return subject.store(path, graph, origin, error, measurement)
+
+
+def _on_cpu(graph: bytes, batch_size: int) -> Callable[[Floats], Floats]:
+    if find_spec("onnxruntime"):
+        with open_backend(BackendSettings(backend="onnxruntime", batch_size=batch_size)) as backend:
+            return backend.load_onnx(graph).infer
+    evaluator = ReferenceEvaluator(onnx.load_from_string(graph))
+    return lambda images: evaluator.run(None, {INPUT_NAME: images})[0]  # type: ignore[index]

@@ -1,0 +1,48 @@
+"""Checking an exported network against torch."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import nn
+
+from densenas.core.arch import Architecture
+from densenas.core.errors import DensenasError
+from densenas.core.network import probe_images
+from densenas.core.onnx_graph import Floats
+
+# TF32 and FP16 both keep 10 bits of each operand.
+TOLERANCE = {"fp32": 1e-3, "tf32": 5e-2, "fp16": 5e-2}
+_IMAGES = 8
+
+
+def check_parity(
+    architecture: Architecture,
+    network: nn.Module,
+    infer: Callable[[Floats], Floats],
+    batch_size: int,
+    precision: str,
+) -> float:
+    """The RMS difference in logits, over how much logits vary from image to image.
+
+    Against the logits' size, a network that ignored its input could pass.
+    """
+    batches = -(-_IMAGES // batch_size)
+    images = probe_images(architecture, batches * batch_size, seed=1)
+    with torch.no_grad():
+        expected = torch.cat([network(batch) for batch in images.split(_IMAGES)]).numpy()
+    found = np.concatenate([infer(batch.numpy()) for batch in images.chunk(batches)])
+    # The floor keeps a constant network from failing on rounding alone.
+    variation = max(_rms(expected - expected.mean(0)), 1e-2 * _rms(expected), 1e-12)
+    error = _rms(found - expected) / variation
+    if not error <= TOLERANCE[precision]:
+        fix = "Please report this." if precision == "fp32" else "Use --precision fp32."
+        raise DensenasError(
+            f"The exported network differs from torch by {error:.2g} of the logits' variation, "
+            f"where {precision} allows {TOLERANCE[precision]:g}. Nothing was written. {fix}"
+        )
+    return error
+
+
+def _rms(values: Floats) -> float:
+    return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))

@@ -1,0 +1,64 @@
+"""The record beside an exported file, and whether that file may be replaced."""
+
+import hashlib
+from pathlib import Path
+from typing import ClassVar
+
+from densenas.core.errors import DensenasError
+from densenas.core.files import Record, differences
+from densenas.core.model import Preprocessing
+from densenas.latency.conditions import Conditions
+from densenas.latency.measurement import Measurement
+
+
+class Origin(Record):
+    """What a file is made from. An engine only runs under the conditions in `built_for`."""
+
+    graph_sha256: str
+    batch_range: tuple[int, int] | None = None
+    built_for: Conditions | None = None
+    compute_capability: tuple[int, int] | None = None
+    platform: str | None = None
+
+
+class Export(Measurement):
+    """`parity_error` is the RMS difference from torch, over the logits' variation."""
+
+    FORMAT: ClassVar[str] = "densenas-export"
+
+    path: str
+    sha256: str
+    origin: Origin
+    table_hash: str | None
+    trained: bool
+    parity_error: float
+    class_names: tuple[str, ...] | None
+    preprocessing: Preprocessing | None
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def record_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.json")
+
+
+def earlier_export(path: Path, origin: Origin, force: bool) -> Export | None:
+    """The record of `path` if it already is this export. Refuses to lose anything else."""
+    if force or not path.exists():
+        return None
+    found_sha256, cause = sha256(path.read_bytes()), "is not this export"
+    old = Export.load(record_path(path)) if record_path(path).exists() else None
+    if old and old.sha256 == found_sha256:
+        if old.origin == origin:
+            return old
+        if not old.trained:
+            return None  # Random weights are made again at will.
+        changes = differences(
+            *(o.model_dump(exclude={"graph_sha256"}) for o in (old.origin, origin))
+        )
+        cause = f"was made otherwise ({'; '.join(changes) or 'other weights, batch or precision'})"
+    elif found_sha256 == origin.graph_sha256:
+        return None
+    raise DensenasError(f"{path} exists, and {cause}. Choose another --out, or use --force.")
