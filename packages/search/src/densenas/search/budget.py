@@ -96,6 +96,7 @@ class Deriver:
             margin_percent=margin,
             candidates=len(found),
             inherited_top1=scores.top1,
+            batch_size=table.conditions.batch_size if table else None,
             predicted_ms=cost if table else None,
             measured_ms=measured_ms,
             measurement=measurement,

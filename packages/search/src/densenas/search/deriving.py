@@ -1,6 +1,5 @@
 """More architectures from a finished search, without training the supernet again."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from densenas.core.arch import Architecture
 from densenas.core.errors import DensenasError
-from densenas.core.files import StrPath
+from densenas.core.files import StrPath, short_hash
 from densenas.core.model import load_tensors
 from densenas.core.network import to_device
 from densenas.core.paths import Distribution, Layout
@@ -35,7 +34,7 @@ class _Finished:
         self.plan = SearchPlan.load(run.search_settings)
         self.header, self.weights = load_tensors(run.supernet, SupernetHeader)
         own = Table.load(run.table) if self.plan.table_hash else None
-        self.foreign = table is not None and table != own
+        self.foreign = table is not None and table.content_hash != self.plan.table_hash
         self.pricing = Pricing(Layout(self.plan.space), table or own)
         self.measuring = self.pricing.can_measure(measure)
 
@@ -79,6 +78,14 @@ class _Finished:
         return self.run.derived / f"{'-'.join([budget, *extras, *device])}.json"
 
 
+def searched_target(run: StrPath) -> tuple[float, float] | None:
+    """The target that a search was given."""
+    path = RunFolder(run).search_settings
+    if not path.exists():
+        raise DensenasError(f"{run} holds no search. Run `search run` first.")
+    return SearchPlan.load(path).settings.target
+
+
 def derive(
     run: StrPath = "run",
     target: float | None = None,
@@ -110,10 +117,10 @@ def derive(
     record = default.with_name(f"{default.stem}.result.json")
     stamp = finished.header.model_dump_json()
     result = DerivedFile.load(record) if record.exists() and not force else None
-    if result is None or result.search_hash != _short_hash(stamp):
+    if result is None or result.search_hash != short_hash(stamp):
         limits = finished.pricing.limits(max_macs, max_params)
         derived, _ = finished.deriver(data, device).derive(target, margin, limits)
-        result = DerivedFile(**dict(derived), path=str(path), search_hash=_short_hash(stamp))
+        result = DerivedFile(**dict(derived), path=str(path), search_hash=short_hash(stamp))
     return _store(result.replace(path=str(path)), record, force)
 
 
@@ -156,10 +163,6 @@ def derive_front(
     )
     front.save(finished.run.front)
     return front
-
-
-def _short_hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _store(result: DerivedFile, record: Path, force: bool) -> DerivedFile:

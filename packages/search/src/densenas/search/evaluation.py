@@ -11,10 +11,11 @@ from densenas.core.errors import DensenasError
 from densenas.core.files import Record, StrPath
 from densenas.core.model import Model
 from densenas.core.network import to_device
-from densenas.core.run import load_model
+from densenas.core.run import find_source, load_model
 from densenas.search.data.feed import UNREADABLE, Feed
 from densenas.search.data.images import Data, Images
 from densenas.search.data.loading import load_data
+from densenas.search.stages import data_of_run
 from densenas.search.world import World
 
 _MAX_CONFUSION_CLASSES = 200
@@ -72,9 +73,16 @@ def score_network(
     )
 
 
-def evaluate(model: Model | StrPath, data: StrPath | Data, device: str | None = None) -> Evaluation:
-    """Score a model, or a run's model, on the data's test images. Classes are matched by name."""
-    model, data = model if isinstance(model, Model) else load_model(model), load_data(data)
+def evaluate(
+    model: Model | StrPath, data: StrPath | Data | None = None, device: str | None = None
+) -> Evaluation:
+    """Score a model, or a run's model, on the data's test images. Classes are matched by name.
+
+    The data defaults to the run's own.
+    """
+    home = None if isinstance(model, Model) else find_source(model).home
+    model = model if isinstance(model, Model) else load_model(model)
+    data = load_data(data_of_run(home) if data is None else data)
     numbers = {name: number for number, name in enumerate(model.class_names)}
     if unknown := [name for name in data.class_names if name not in numbers]:
         raise DensenasError(

@@ -19,6 +19,7 @@ from densenas.core.devices import float32_math
 from densenas.core.errors import DensenasError
 from densenas.core.files import check_format, write_atomic
 from densenas.core.progress import log, progress_bar
+from densenas.latency.backends.base import require
 from densenas.search.data.feed import Feed
 from densenas.search.settings import Recipe
 from densenas.search.world import World
@@ -88,6 +89,22 @@ def _stop_requests() -> Iterator[list[int]]:
 
 
 @contextmanager
+def _board(folder: Path | None) -> Iterator[Callable[[int, dict[str, float]], None]]:
+    """A function that logs a step's values for TensorBoard, if there is a folder for that."""
+    if folder is None:
+        yield lambda step, values: None
+        return
+    module = require("torch.utils.tensorboard", "Install tensorboard, or the [tensorboard] extra.")
+    with module.SummaryWriter(str(folder)) as writer:
+
+        def show(step: int, values: dict[str, float]) -> None:
+            for key, value in values.items():
+                writer.add_scalar(key, value, step)
+
+        yield show
+
+
+@contextmanager
 def explained_failures() -> Iterator[None]:
     kept = "The last checkpoint is intact, and the same command continues from it."
     try:
@@ -109,7 +126,12 @@ def explained_failures() -> Iterator[None]:
 
 
 def run_schedule(
-    task: Task, name: str, world: World, checkpoint: Path, checkpoint_seconds: float
+    task: Task,
+    name: str,
+    world: World,
+    checkpoint: Path,
+    checkpoint_seconds: float,
+    tensorboard: bool,
 ) -> History:
     """Run `task` to its end, from `checkpoint` if there is one."""
     start, history = 0, []
@@ -125,6 +147,9 @@ def run_schedule(
     began_s = saved_s = time.perf_counter()
     saving_s, estimated = 0.0, False
     with (
+        _board(
+            checkpoint.parent / "tensorboard" / name if tensorboard and world.leads else None
+        ) as show,
         _stop_requests() as stop,
         float32_math(tf32=True, tune=name == "train"),
         progress_bar(name, total, "step", start) as bar,
@@ -148,6 +173,7 @@ def run_schedule(
                 seen["data_wait"] = task.feed.waited_s / elapsed_s
                 history.append({"step": done, **seen})
                 bar.set_postfix({key: f"{value:.3g}" for key, value in seen.items()}, refresh=False)
+                show(done, seen)
                 sums.zero_()
             if not estimated and elapsed_s > _ESTIMATE_AFTER_S and done > start + 1:
                 estimated = True

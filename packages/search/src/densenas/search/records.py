@@ -47,6 +47,7 @@ class Derived(Record):
     margin_percent: float
     candidates: int
     inherited_top1: float
+    batch_size: int | None
     predicted_ms: float | None
     measured_ms: float | None
     measurement: Measurement | None

@@ -1,7 +1,7 @@
 """A search from start to finish, in its run folder."""
 
-from densenas.core.files import StrPath
-from densenas.core.model import Preprocessing, save_tensors
+from densenas.core.files import StrPath, write_atomic
+from densenas.core.model import Preprocessing, tensor_bytes
 from densenas.core.paths import Distribution, Layout
 from densenas.core.progress import log
 from densenas.core.run import RunFolder
@@ -55,6 +55,7 @@ def search(
     *,
     measure: bool = True,
     margin_percent: float | None = None,
+    tensorboard: bool = False,
     device: str | None = None,
     force: bool = False,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
@@ -72,7 +73,7 @@ def search(
     target = _resolve_target(settings, pricing, margin)
     if data is None:
         log.warning(
-            "No --data was given, so the bundled Fashion-MNIST sample is fitted to the input of %s. "
+            "No --data was given, so the bundled Fashion-MNIST sample is fitted to %s input. "
             "That tries the tools out; for a network that suits your images, search on those.",
             space.input_shape,
         )
@@ -97,6 +98,8 @@ def search(
                 run.supernet,
                 run.search_checkpoint,
                 run.measurement,
+                run.front,
+                run.comparison,
             ],
             force,
             lambda: count_steps(settings, feeds[0], make_task),
@@ -113,7 +116,9 @@ def search(
                 run.table.unlink(missing_ok=True)
             log.info("Searching on %s for %d steps.", world.device, plan.total_steps)
             task = make_task(plan.total_steps)
-            history = run_schedule(task, "search", world, run.search_checkpoint, checkpoint_seconds)
+            history = run_schedule(
+                task, "search", world, run.search_checkpoint, checkpoint_seconds, tensorboard
+            )
 
             def conclude() -> SearchResult:
                 alone = feeds if world.size == 1 else split.feeds(preprocessing, world.alone)
@@ -163,7 +168,7 @@ def _conclude(
         target=target,
         preprocessing=preprocessing,
     )
-    save_tensors(run.supernet, header, task.supernet.state_dict())
+    write_atomic(run.supernet, tensor_bytes(header, task.supernet.state_dict()))
     derived, scores = deriver.derive(target[1], margin_percent) if target else deriver.derive(None)
     if settings.paths == "all":
         scores = deriver.judge.dense(distribution)

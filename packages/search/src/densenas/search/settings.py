@@ -22,12 +22,12 @@ class Recipe(Record):
     max_minutes: float | None = Field(default=None, gt=0)
     batch_size: int = Field(default=64, ge=2)
     accumulate: int = Field(default=1, ge=1)
-    lr: float = Field(default=0.1, gt=0)
+    lr: float = Field(default=0.25, gt=0)
     final_lr: float = Field(default=0.0, ge=0)
     warmup_fraction: float = Field(default=0.05, ge=0, lt=1)
     momentum: float = Field(default=0.9, gt=0, lt=1)
     nesterov: bool = True
-    weight_decay: float = Field(default=5e-4, ge=0)
+    weight_decay: float = Field(default=1e-4, ge=0)
     decay_norms: bool = False
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)
     clip_norm: float | None = Field(default=5.0, gt=0)
@@ -75,6 +75,7 @@ class TrainSettings(Recipe):
     DEFAULT_LENGTH: ClassVar = (9000, 10, 100)
     PRESETS: ClassVar = {
         "default": {},
+        "fine-tune": {"lr": 0.03, "weight_decay": 1e-4},
         "paper": {**_PAPER_OPTIMISER, "epochs": 240, "batch_size": 1024, "lr": 0.5},
     }
 
@@ -106,7 +107,6 @@ class SearchSettings(Recipe):
         },
     }
 
-    weight_decay: float = Field(default=1e-4, ge=0)
     target: tuple[float, float] | None = None
     cost_weight: float | None = Field(default=None, ge=0)
     cost_base: float = Field(default=15.0, gt=1)

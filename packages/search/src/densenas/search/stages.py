@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar
 
+from pydantic import Field
+
 from densenas.core.errors import DensenasError
-from densenas.core.files import Document, differences, exclusive
+from densenas.core.files import Document, differences, exclusive, read_json
 from densenas.core.run import RunFolder
 from densenas.search.data.images import DataRecord
 from densenas.search.world import World
@@ -17,9 +20,21 @@ class Plan(Document):
 
     data: DataRecord
     total_steps: int = 0
+    software: dict[str, str] = Field(default_factory=dict)
 
 
 P = TypeVar("P", bound=Plan)
+
+
+def data_of_run(run: RunFolder | None) -> str:
+    """The data that the run was trained or searched on."""
+    for path in (run.train_settings, run.search_settings) if run else ():
+        stored = read_json(path) if path.exists() else None
+        if isinstance(stored, dict) and (
+            source := DataRecord.parse(stored.get("data"), str(path)).source
+        ):
+            return source
+    raise DensenasError("No data is named. Give --data, for instance --data sample.")
 
 
 def hold(run: RunFolder, world: World) -> AbstractContextManager[None]:
@@ -45,7 +60,7 @@ def settle_plan(
             return None
         old = type(wanted).load(path)
         # Data that has moved is still the same data.
-        ignored = {"total_steps": True, "data": {"source"}}
+        ignored = {"total_steps": True, "software": True, "data": {"source"}}
         if changes := differences(*(p.model_dump(exclude=ignored) for p in (old, wanted))):  # type: ignore[arg-type]
             if not any(file.exists() for file in stale):
                 return None
@@ -57,7 +72,8 @@ def settle_plan(
 
     plan = world.decide(stored)
     if plan is None:
-        plan = wanted.replace(total_steps=count_steps())
+        software = {name: version(name) for name in ("densenas", "torch", "numpy")}
+        plan = wanted.replace(total_steps=count_steps(), software=software)
         for file in stale if world.leads else []:
             file.unlink(missing_ok=True)
     if world.leads:

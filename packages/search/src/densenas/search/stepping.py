@@ -40,8 +40,12 @@ class Stepper:
         self.parameters = list(module.parameters())
         decayed = [p for p in self.parameters if p.dim() > 1 or recipe.decay_norms]
         spared = [p for p in self.parameters if p.dim() == 1 and not recipe.decay_norms]
+        groups: list[dict[str, Any]] = [
+            {"params": decayed},
+            {"params": spared, "weight_decay": 0.0},
+        ]
         self.optimizer = torch.optim.SGD(
-            [{"params": decayed}, {"params": spared, "weight_decay": 0.0}],
+            groups,
             lr=recipe.lr,
             momentum=recipe.momentum,
             nesterov=recipe.nesterov,

@@ -203,5 +203,6 @@ def _extend(names: NDArray[np.uint64], token: int) -> NDArray[np.uint64]:
     """A 64-bit hash of the layers so far."""
     if not token:
         return names
-    mixed = (names + np.uint64(token)) * np.uint64(0x9E3779B97F4A7C15)
-    return mixed ^ (mixed >> np.uint64(29))
+    mixed: NDArray[np.uint64] = (names + np.uint64(token)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> np.uint64(29)
+    return mixed

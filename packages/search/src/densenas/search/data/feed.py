@@ -1,4 +1,4 @@
-"""Batches on the device. Each depends on the seed and its step alone, which makes resuming exact."""
+"""Batches on the device. Each depends on the seed and its step alone, so resuming is exact."""
 
 import os
 import time

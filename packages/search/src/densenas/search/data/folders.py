@@ -2,11 +2,15 @@
 
 import os
 import unicodedata
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
 
 from densenas.core.errors import DensenasError
 from densenas.core.progress import log
-from densenas.search.data.images import Data, FileStore, Images
+from densenas.search.data.images import Data, FileStore, Images, Indices
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
@@ -17,6 +21,7 @@ SPLITS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+T = TypeVar("T")
 _LITTER = (".", "__MACOSX", "@eaDir")
 # Each split's images, as (name in the store, class name).
 Listing = dict[str, list[tuple[str, str]]]
@@ -54,7 +59,7 @@ def read_folders(root: Path) -> Data:
     if not listing["train"]:
         raise DensenasError(
             f"{splits['train']} holds no class folders with images. Put each class's images "
-            f"({', '.join(IMAGE_SUFFIXES)}) in a folder named after it."
+            f"({', '.join(IMAGE_SUFFIXES)}) in a folder named after it, or name a CSV file."
         )
     for split in [split for split, items in listing.items() if not items]:
         log.warning("%s holds no class folders with images, and is left out.", splits[split])
@@ -62,23 +67,32 @@ def read_folders(root: Path) -> Data:
 
 
 def from_listing(root: Path, listing: Listing) -> Data:
-    train, test = merge_splits(listing)
-    class_names = sorted({label for _, label in train})
-    numbers = {name: number for number, name in enumerate(class_names)}
+    splits = merge_splits(listing)
+    class_names, labels = number_classes(*splits)
+    train, test = (
+        Images.of(FileStore(root, [name for name, _ in items]), numbers)
+        for items, numbers in zip(splits, labels, strict=True)
+    )
+    return Data.of(train, test, class_names)
+
+
+def merge_splits(listing: Mapping[str, list[T]]) -> tuple[list[T], list[T]]:
+    """A lone `val` is test data, as in ImageNet. Beside `test`, it joins the training images."""
+    train, val, test = (listing.get(split, []) for split in ("train", "val", "test"))
+    return (train + val, test) if test else (train, val)
+
+
+def number_classes(
+    train: Sequence[tuple[object, str]], test: Sequence[tuple[object, str]]
+) -> tuple[list[str], list[Indices]]:
+    """The class names in order, which is numeric if all are numbers, and each split's labels."""
+    names = sorted({label for _, label in train})
+    if all(name.isdecimal() for name in names):
+        names.sort(key=int)
+    numbers = {name: number for number, name in enumerate(names)}
     if unknown := sorted({label for _, label in test} - numbers.keys()):
         raise DensenasError(
             f"The test images have classes that the training images lack: {unknown[:5]}. Correct "
             "their spelling, or add training images."
         )
-
-    def images(items: list[tuple[str, str]]) -> Images:
-        store = FileStore(root, [name for name, _ in items])
-        return Images.of(store, [numbers[label] for _, label in items])
-
-    return Data.of(images(train), images(test), class_names)
-
-
-def merge_splits(listing: Listing) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
-    """A lone `val` is test data, as in ImageNet. Beside `test`, it joins the training images."""
-    train, val, test = (listing.get(split, []) for split in ("train", "val", "test"))
-    return (train + val, test) if test else (train, val)
+    return names, [np.array([numbers[label] for _, label in s], np.int64) for s in (train, test)]

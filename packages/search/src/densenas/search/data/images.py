@@ -42,7 +42,7 @@ class ArrayStore(Store):
         return Image.fromarray(values[..., 0] if values.shape[-1] == 1 else values)
 
     def identity(self, index: int) -> bytes:
-        return self.pixels[index].tobytes()
+        return bytes(self.pixels[index].tobytes())
 
 
 class FileStore(Store):

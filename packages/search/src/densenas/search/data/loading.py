@@ -6,16 +6,19 @@ from pathlib import Path
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath
 from densenas.core.space import Space
+from densenas.search.data.arrays import read_npz
 from densenas.search.data.binary import holds_cifar, holds_idx, read_cifar, read_idx
 from densenas.search.data.folders import read_folders
 from densenas.search.data.images import Data
+from densenas.search.data.lists import LIST_SUFFIXES, read_list
 from densenas.search.data.named import NAMED
+from densenas.search.data.parquet import parquet_files, read_parquet
 
 _SMALL_PX = 64
 
 
 def load_data(source: StrPath | Data) -> Data:
-    """A named set, class folders, or a folder of IDX or CIFAR files."""
+    """A named set, class folders, a list of paths and labels, Parquet, `.npz`, IDX or CIFAR."""
     if isinstance(source, Data):
         return source
     if isinstance(source, str) and source in NAMED:
@@ -29,9 +32,18 @@ def load_data(source: StrPath | Data) -> Data:
 def _read(path: Path) -> Data:
     if holds_cifar(path):
         return read_cifar(path)
+    if files := parquet_files(path):
+        return read_parquet(files)
     if path.is_dir():
         return read_idx(path) if holds_idx(path) else read_folders(path)
-    raise DensenasError(f"{path} is not a kind of data that can be read. Give its folder.")
+    if path.suffix.lower() in LIST_SUFFIXES:
+        return read_list(path)
+    if path.suffix.lower() == ".npz":
+        return read_npz(path)
+    raise DensenasError(
+        f"{path} is not a kind of data that can be read. Give a folder, or a .csv (save a "
+        "spreadsheet as one), .txt, .parquet or .npz file."
+    )
 
 
 def fit_space(space: Space, data: Data) -> Space:
@@ -40,3 +52,9 @@ def fit_space(space: Space, data: Data) -> Space:
     keep = len(set(sizes)) == 1 and max(sizes[0]) <= max(_SMALL_PX, *space.input_size)
     channels = 1 if set(modes) == {"L"} else 3
     return space.adapt(sizes[0] if keep else None, channels, len(data.class_names))
+
+
+def suitable_space(data: Data) -> str:
+    """The preset for images of this size."""
+    small = all(max(image.size) <= _SMALL_PX for image in data.train.probe())
+    return "small" if small else "mobile"
