@@ -1,0 +1,90 @@
+"""What every command does: read `densenas.toml`, report errors, and print text or JSON.
+
+Commands import the library inside their bodies, so that `--help` does not import torch.
+"""
+
+import json
+import logging
+import os
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from densenas.cli.config import defaults_for
+
+
+@dataclass(frozen=True)
+class Output:
+    """`values` is what `--json` prints. A `failure` is reported after it, as the exit status."""
+
+    values: Mapping[str, Any]
+    lines: Sequence[str]
+    next_command: Sequence[object] = ()
+    failure: str | None = None
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(printable(prefix + record.getMessage()), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """A name from the user's files must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+class Command(click.Command):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.params.append(click.Option(["--json"], is_flag=True, help="Print one JSON object."))
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not {"--help", "-h"} & set(args):
+            ctx.default_map = defaults_for(self)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> None:
+        from densenas.core.errors import DensenasError
+        from densenas.core.progress import log
+
+        as_json, leads = ctx.params.pop("json"), int(os.environ.get("RANK", 0)) == 0
+        handler, level = _Notices(), log.level
+        log.addHandler(handler)
+        log.setLevel(logging.INFO if leads else logging.ERROR)
+        try:
+            output: Output = super().invoke(ctx)
+        except DensenasError as error:
+            raise click.ClickException(printable(str(error))) from None
+        except OSError as error:
+            raise click.ClickException(f"{error}. Check the path, and the free space.") from None
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(130)
+        finally:
+            log.removeHandler(handler)
+            log.setLevel(level)
+        if leads:
+            click.echo(json.dumps(output.values) if as_json else printable("\n".join(output.lines)))
+            if output.next_command and not output.failure:
+                click.echo(f"Next: {shlex.join(map(str, output.next_command))}", err=True)
+        if output.failure:
+            raise click.ClickException(output.failure)
+
+
+class Group(click.Group):
+    command_class = Command
+    group_class = type
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        settings = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+        super().__init__(*arguments, **{**options, "context_settings": settings})
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order in which they are used."""
+        return list(self.commands)

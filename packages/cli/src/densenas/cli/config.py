@@ -1,0 +1,56 @@
+"""`densenas.toml`: any flag, in a section named after its command."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+CONFIG = Path("densenas.toml")
+_SHARED = ("data", "lut", "gpu")
+
+
+def defaults_for(command: click.Command) -> dict[str, Any]:
+    """The file's values for that command. A mistake in any section is reported."""
+    if not CONFIG.exists():
+        return {}
+    from densenas.cli.main import densenas
+    from densenas.core.errors import DensenasError
+    from densenas.core.files import read_toml
+
+    try:
+        stored = read_toml(CONFIG)
+    except DensenasError as error:
+        raise click.ClickException(str(error)) from None
+    shared = {key: stored.pop(key) for key in _SHARED if key in stored}
+    own = dict(_sections(densenas, stored, "")).get(command, {})
+    flags = _flags(command)
+    return {flags[key]: str(value) for key, value in shared.items() if key in flags} | own
+
+
+def _flags(command: click.Command) -> dict[str, str]:
+    return {flag.lstrip("-"): str(p.name) for p in command.params for flag in p.opts}
+
+
+def _sections(
+    command: click.Command, values: Mapping[str, Any], name: str
+) -> Iterator[tuple[click.Command, dict[str, Any]]]:
+    if isinstance(command, click.Group):
+        for key, inner in values.items():
+            if key not in command.commands or not isinstance(inner, dict):
+                raise click.ClickException(
+                    f"{CONFIG}: '{name}{key}' is not a command's section, such as [search.run] or "
+                    f"[latency.build-lut]. Only {', '.join(_SHARED)} stand outside one."
+                )
+            yield from _sections(command.commands[key], inner, f"{name}{key}.")
+        return
+    flags, found = _flags(command), {}
+    for key, value in values.items():
+        if (flag := key.replace("_", "-")) not in flags or isinstance(value, list | dict):
+            raise click.ClickException(
+                f"{CONFIG}: [{name[:-1]}] has no setting '{key}' of that kind. Give text, a number "
+                f"or true for one of: {', '.join(flags)}."
+            )
+        # As text, so that it is checked just as the flag is.
+        found[flags[flag]] = str(value)
+    yield command, found

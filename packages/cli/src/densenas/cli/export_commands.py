@@ -1,0 +1,70 @@
+"""The `export` command. Shells have a builtin of that name, so it is run as `densenas export`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from densenas.cli import options, text
+from densenas.cli.command import Group, Output
+
+_common = options.bundle(
+    click.argument("source", metavar="[RUN|MODEL|ARCH]", default="run"),
+    options.lut,
+    click.option("--out", metavar="FILE", help="[default: beside the source]"),
+    click.option(
+        "--max-error",
+        type=click.FloatRange(0),
+        metavar="PERCENT",
+        help="Fail unless predicted and measured latency are this close.",
+    ),
+    options.max_seconds,
+    options.force,
+)
+
+
+@click.group(cls=Group)
+def export() -> None:
+    """Write a network for deployment, check it against torch, and time it."""
+
+
+def _run(
+    function: Any, source: str, lut: str | None, max_error: float | None, **flags: Any
+) -> Output:
+    from densenas.cli import resolving
+
+    table = resolving.optional_table(lut, source)
+    settings, _ = resolving.backend(flags, table)
+    result = function(source, table=table, settings=settings, **flags)
+    failure, error = None, result.error_percent
+    if max_error is not None and error is None:
+        failure = "--max-error needs a prediction and a measurement under the table's conditions."
+    elif max_error is not None and not abs(error) <= max_error:
+        failure = f"The error of {error:+.1f}% is over --max-error. Run `latency validate`."
+    is_run = (Path(source) / "arch.json").is_file()
+    following = ["densenas", "report", source] if is_run else []
+    return Output(result.to_dict(), text.export(result), following, failure)
+
+
+@export.command()
+@_common
+@click.option("--dynamic-batch", is_flag=True, help="Accept any batch size.")
+@options.backend
+def onnx(**flags: Any) -> Output:
+    """One self-contained ONNX file, at the table's batch size and precision."""
+    from densenas.export import export_onnx
+
+    return _run(export_onnx, **flags)
+
+
+@export.command()
+@_common
+@click.option(
+    "--batch-range", type=options.Numbers("MIN:MAX", ":", int), help="Batch sizes to accept."
+)
+@options.engine
+def trt(**flags: Any) -> Output:
+    """A TensorRT engine for this card, built with the table's settings."""
+    from densenas.export import export_trt
+
+    return _run(export_trt, **flags)

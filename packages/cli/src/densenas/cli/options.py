@@ -1,0 +1,112 @@
+"""Flags that several commands share."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+POSITIVE = click.FloatRange(0, 1e15, min_open=True)
+
+
+class Numbers(click.ParamType[tuple[Any, ...]]):
+    """Numbers with a separator between them. With `pair`, one number stands for both."""
+
+    def __init__(self, name: str, separator: str, kind: type, pair: bool = True) -> None:
+        self.name, self.separator, self.kind, self.pair = name, separator, kind, pair
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return self.name
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> tuple[Any, ...]:
+        try:
+            numbers = tuple(map(self.kind, re.split(self.separator, str(value))))
+        except ValueError:
+            numbers = ()
+        if (
+            not numbers
+            or not all(0 <= n < math.inf for n in numbers)
+            or (self.pair and numbers[2:])
+        ):
+            self.fail(f"'{value}' is not of the form {self.name}.", param, ctx)
+        return (numbers[0], numbers[-1]) if self.pair else numbers
+
+
+def bundle(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return apply
+
+
+def flag(name: str, text: str) -> Callable[[F], F]:
+    """None when it is not given, so that it overrides nothing."""
+    return click.option(name, is_flag=True, default=None, help=text)
+
+
+RANGE = Numbers("X|LO:HI", ":", float)
+
+force = click.option("--force", is_flag=True, help="Replace an earlier result.")
+data = click.option(
+    "--data",
+    metavar="PATH|NAME",
+    help="Images: a path, sample, fashion-mnist, cifar10 or cifar100.",
+)
+lut = click.option("--lut", metavar="FILE", help="The table. [default: a run's own, or lut.json]")
+device = click.option("--device", help="cpu, cuda or cuda:N. [default: a GPU if there is one]")
+no_measure = click.option("--no-measure", is_flag=True, help="Rely on predicted latency.")
+tensorboard = click.option("--tensorboard", is_flag=True, help="Also write TensorBoard logs.")
+max_seconds = click.option("--max-seconds", type=POSITIVE, help="Time to spend on sampling.")
+margin = click.option("--margin", type=float, metavar="PERCENT", help="Stay this far under target.")
+space = click.option("--space", metavar="NAME|FILE", help="A preset, or a TOML file.")
+shape = bundle(
+    click.option("--input-size", type=Numbers("N|HxW", "[xX×]", int), help="Input size in pixels."),
+    click.option("--channels", type=int, help="1 for grey, 3 for colour."),
+    click.option("--classes", type=int, help="Classes of the deployed network."),
+)
+target = bundle(
+    click.option("--target-ms", type=RANGE, help="The latency budget for one batch, or a range."),
+    click.option("--target-mmacs", type=RANGE, help="The budget in million MACs, with no table."),
+)
+engine = bundle(
+    click.option(
+        "--gpu", type=Numbers("N[,N...]", ",", int, pair=False), help="Measure on this card."
+    ),
+    click.option("--batch-size", type=int, help="Images in one timed call. [default: 1]"),
+    click.option(
+        "--precision", type=click.Choice(["fp32", "tf32", "fp16"]), help="[default: fp32]"
+    ),
+    flag("--cuda-graphs", "Replay as CUDA graphs."),
+    click.option("--workspace-mb", type=int, help="TensorRT's scratch memory. [default: 2048]"),
+    click.option("--optimization-level", type=int, help="TensorRT's effort, 0 to 5. [default: 3]"),
+)
+backend = bundle(
+    click.option("--backend", metavar="NAME", help="torch, onnxruntime or tensorrt."),
+    engine,
+    click.option("--threads", type=int, help="CPU threads. [default: 1]"),
+)
+learning = bundle(
+    click.option("--preset", default="default", help="default, or paper for the published recipe."),
+    click.option(
+        "--augment", type=click.Choice(["none", "light", "paper"]), help="[default: light]"
+    ),
+    flag("--balance", "Draw every class equally often."),
+    click.option("--seed", type=int, help="[default: 0]"),
+    click.option("--accumulate", type=int, help="Split each batch into this many parts."),
+)
+recipe = bundle(
+    learning,
+    click.option("--epochs", type=int, help="[default: by the size of the data]"),
+    click.option("--steps", type=int, help="The schedule in steps, instead of epochs."),
+    click.option("--batch-size", type=int, help="The total over all ranks. [default: 64]"),
+    click.option("--lr", type=float, help="The peak learning rate."),
+    device,
+)
+max_minutes = click.option("--max-minutes", type=POSITIVE, help="Fit the schedule into this time.")
+max_classes = click.option("--max-classes", type=int, help="Search on the first N classes only.")

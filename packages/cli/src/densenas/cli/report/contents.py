@@ -1,0 +1,63 @@
+"""Whatever a run holds so far."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from densenas.core.arch import Architecture
+from densenas.core.errors import DensenasError
+from densenas.core.files import Document, StrPath
+from densenas.core.model import load_tensors
+from densenas.core.paths import Distribution, Layout
+from densenas.core.run import RunFolder
+from densenas.latency import Measurement, Table
+from densenas.search import Comparison, Front, SearchResult, TrainResult
+from densenas.search.logits import Logits
+from densenas.search.loop import History, read_checkpoint
+from densenas.search.records import SearchPlan, SupernetHeader
+from densenas.search.training import TrainPlan
+
+D = TypeVar("D", bound=Document)
+
+
+def _stored(kind: type[D], path: Path) -> D | None:
+    return kind.load(path) if path.exists() else None
+
+
+class RunContents:
+    def __init__(self, path: StrPath) -> None:
+        self.run = run = RunFolder(path)
+        self.table = _stored(Table, run.table) or _stored(Table, run.own_table)
+        self.search_plan = _stored(SearchPlan, run.search_settings)
+        self.train_plan = _stored(TrainPlan, run.train_settings)
+        if not (self.search_plan or self.train_plan or run.own_table.exists()):
+            raise DensenasError(f"{run.path} holds no run. Start one with `densenas run`.")
+        self.search = _stored(SearchResult, run.search_result)
+        self.architecture = _stored(Architecture, run.architecture)
+        self.measurement = _stored(Measurement, run.measurement)
+        self.front = _stored(Front, run.front)
+        self.comparison = _stored(Comparison, run.comparison)
+        # A training that a later search has overtaken says nothing about this network.
+        if self.train_plan and not self.train_plan.architecture.same_body(self.architecture):
+            self.train_plan = None
+        self.train = _stored(TrainResult, run.train_result) if self.train_plan else None
+        self.train_history: History = list(self.train.history) if self.train else []
+        if self.train_plan and not self.train and run.train_checkpoint.exists():
+            self.train_history = read_checkpoint(run.train_checkpoint)["history"]
+        self.search_history: History = list(self.search.history) if self.search else []
+        self.distribution = self._distribution(self.search_plan) if self.search_plan else None
+
+    def _distribution(self, plan: SearchPlan) -> Distribution:
+        layout = Layout(plan.space)
+        if self.search and self.run.supernet.exists():
+            header, _ = load_tensors(self.run.supernet, SupernetHeader)
+            return Distribution(layout, np.array(header.alpha), np.array(header.beta))
+        logits = Logits(layout, 0, 0)
+        if self.run.search_checkpoint.exists():
+            stored = read_checkpoint(self.run.search_checkpoint)
+            logits.state[:], self.search_history = (
+                stored["task"]["logits"].numpy(),
+                stored["history"],
+            )
+        return logits.distribution()

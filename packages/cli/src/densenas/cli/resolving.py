@@ -1,0 +1,72 @@
+"""From flags to the library's arguments."""
+
+from pathlib import Path
+from typing import Any
+
+from densenas.core.errors import DensenasError
+from densenas.core.progress import log
+from densenas.core.run import home_of
+from densenas.core.space import Space, load_space
+from densenas.latency.conditions import BackendSettings
+from densenas.latency.table import Table
+from densenas.search.data.images import Data
+from densenas.search.data.loading import fit_space, load_data
+
+DEFAULT_TABLE = "lut.json"
+Flags = dict[str, Any]
+
+
+def optional_table(lut: str | None, source: str | None = None) -> Table | None:
+    """The table that was named, or else the run's own, or else the one in this folder."""
+    if lut:
+        return Table.load(lut)
+    paths = [*([run.table] if source and (run := home_of(source)) else []), Path(DEFAULT_TABLE)]
+    return next((Table.load(path) for path in paths if path.is_file()), None)
+
+
+def table(lut: str | None, source: str | None = None) -> Table:
+    if found := optional_table(lut, source):
+        return found
+    raise DensenasError(
+        f"There is no {DEFAULT_TABLE} here. Make one with `latency build-lut`, or give --lut."
+    )
+
+
+def space(name: str | None, data: str | Data | None, flags: Flags) -> Space:
+    """Takes the shape flags out of `flags`. They win over the data, and that over the space."""
+    found = load_space(name or "mobile")
+    if data is not None:
+        found = fit_space(found, load_data(data))
+    found = found.adapt(flags.pop("input_size"), flags.pop("channels"), flags.pop("classes"))
+    log.info("Space %s, for %s input and %d classes.", found.name, found.input_shape, found.classes)
+    return found
+
+
+def backend(
+    flags: Flags, base: Table | None = None, shared: bool = False
+) -> tuple[BackendSettings | None, tuple[int, ...]]:
+    """Takes the backend flags out of `flags`: None without any, and the further cards."""
+    given = {key: flags.pop(key, None) for key in BackendSettings.model_fields}
+    given = {key: value for key, value in given.items() if value is not None}
+    more: tuple[int, ...] = ()
+    if "gpu" in given:
+        given["gpu"], more = given["gpu"][0], given["gpu"][1:]
+        if more and not shared:
+            log.info("Only a table is shared among cards. This uses GPU %d.", given["gpu"])
+    if not given:
+        return None, ()
+    # The table's backend and precision need not exist on another kind of device.
+    moved = base is not None and "gpu" in given and not base.conditions.on_gpu
+    inherited = base.settings.model_dump(exclude={"backend"} if moved else None) if base else {}
+    return BackendSettings.parse(inherited | given, "Settings"), more
+
+
+def target(flags: Flags, with_table: bool) -> tuple[float, float] | None:
+    """Takes the two target flags out of `flags`."""
+    ms, mmacs = flags.pop("target_ms"), flags.pop("target_mmacs", None)
+    if mmacs and with_table:
+        raise DensenasError("With a table, give --target-ms. --target-mmacs goes with --macs.")
+    if ms and not with_table:
+        raise DensenasError("--target-ms needs a table. Give --lut, or use --target-mmacs.")
+    found: tuple[float, float] | None = ms or mmacs
+    return found
