@@ -37,9 +37,7 @@ def space(name: str | None, data: str | Data | None, flags: Flags) -> Space:
     found = load_space(name or "mobile")
     if data is not None:
         found = fit_space(found, load_data(data))
-    found = found.adapt(flags.pop("input_size"), flags.pop("channels"), flags.pop("classes"))
-    log.info("Space %s, for %s input and %d classes.", found.name, found.input_shape, found.classes)
-    return found
+    return found.adapt(flags.pop("input_size"), flags.pop("channels"), flags.pop("classes"))
 
 
 def backend(

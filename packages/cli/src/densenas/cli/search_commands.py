@@ -201,7 +201,7 @@ def compare(run: str, data: str | None, **flags: Any) -> Output:
         lead = fmean(result.contenders[0].top1) - fmean(randoms)
         lines.append(f"Random networks: {spread(randoms)}. Found, less their mean: {lead:+.2f}.")
     if result.batch_size:
-        lines.append(
-            f"At batch {result.batch_size}. MobileNetV2's prediction is from its size alone."
-        )
+        lines.append(f"At batch {result.batch_size}.")
+        if result.contenders[0].measured_ms is None:
+            lines.append("Predicted only. MobileNetV2's latency is a rough estimate from its size.")
     return Output(result.to_dict(), lines, ["densenas", "report", *_named(run)])

@@ -51,7 +51,7 @@ def build_table(
     path, settings = Path(out), settings or BackendSettings()
     with open_backend(settings) as backend, exclusive(path):
         check_identical(backend, more_gpus)
-        log.info("Measuring with %s.", backend.conditions)
+        log.info("Measuring %s at %s with %s.", space.name, space.input_shape, backend.conditions)
         old = Table.load(path) if path.exists() and not force else None
         table = _continued(old, space, backend, path) if old else _empty(space, backend)
         if not table.complete:

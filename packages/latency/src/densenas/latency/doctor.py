@@ -1,5 +1,7 @@
 """Which backends work on this machine, found by running a small graph on each."""
 
+from importlib.util import find_spec
+
 import numpy as np
 
 from densenas.core.errors import DensenasError
@@ -7,7 +9,7 @@ from densenas.core.files import Record
 from densenas.core.layers import place
 from densenas.core.primitives import Shape
 from densenas.latency.backends import BACKENDS, open_backend
-from densenas.latency.backends.base import timing_input
+from densenas.latency.backends.base import UnavailableError, timing_input
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.gpu.cards import list_cards
 
@@ -44,4 +46,7 @@ def _check(name: str, gpu: int | None) -> BackendCheck:
                 raise DensenasError("It gives values that are not finite. Install it again.")
             return BackendCheck(backend=name, gpu=gpu, works=True, conditions=backend.conditions)
     except Exception as error:  # A broken install fails in any way, and that is the finding.
-        return BackendCheck(backend=name, gpu=gpu, works=False, problem=str(error))
+        problem = str(error)
+        if find_spec(name) is None and not isinstance(error, UnavailableError):
+            problem += f" {name} is not installed either: run `pip install '.[gpu]'`."
+        return BackendCheck(backend=name, gpu=gpu, works=False, problem=problem)

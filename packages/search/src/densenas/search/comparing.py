@@ -1,5 +1,6 @@
 """Training the found network beside its baselines, with one recipe."""
 
+from contextlib import ExitStack
 from functools import cache
 from typing import ClassVar, Literal
 
@@ -9,7 +10,8 @@ from densenas.core.files import Document, Record, StrPath, short_hash
 from densenas.core.paths import Layout
 from densenas.core.progress import log
 from densenas.core.run import RunFolder
-from densenas.latency.measurement import measure_under
+from densenas.latency.measurement import sitting_for, table_backend
+from densenas.latency.sitting import Sitting
 from densenas.latency.table import table_of
 from densenas.search.baselines import (
     estimator,
@@ -29,16 +31,17 @@ from densenas.search.world import World
 
 # How far a baseline's cost may be from the found network's.
 _TOLERANCE = 0.025
-_MEASURE_SECONDS = 10.0
+_MEASURE_SECONDS = 2.0
+Kind = Literal["found", "random", "mobilenet-v2"]
 
 
 class Contender(Record):
-    """`top1` holds the test accuracy for each training seed. Outside the table's space,
-    `predicted_ms` is a rough estimate from the network's size.
+    """`top1` holds the test accuracy for each training seed. The table cannot price MobileNetV2:
+    where that is not measured, its `predicted_ms` is a rough estimate from its size.
     """
 
     name: str
-    kind: Literal["found", "random", "mobilenet-v2"]
+    kind: Kind
     architecture: Architecture
     macs: int
     params: int
@@ -57,25 +60,34 @@ class Comparison(Document):
 
 
 def choose_contenders(
-    found: Architecture, pricing: Pricing, randoms: int, seed: int, measuring: bool
+    found: Architecture, pricing: Pricing, randoms: int, seed: int, sitting: Sitting | None
 ) -> list[Contender]:
+    """With a `sitting` on the table's device, MobileNetV2 is fitted by measurement."""
     table = pricing.table
     estimate = estimator(table) if table else lambda network: network.macs / 1e6
 
     @cache
     def measured_ms(network: Architecture) -> float | None:
-        if not measuring:
+        if sitting is None:
             return None
-        return measure_under(
-            table, None, lambda b: b.load(network.whole), None, _MEASURE_SECONDS
-        ).measured_ms
+        job = sitting.job(network.whole)
+        sitting.time([job], _MEASURE_SECONDS)
+        return sitting.timings([job.key])[job.key].ms
 
-    def contender(name: str, kind: str, network: Architecture) -> Contender:
-        price = table.total_ms if table and kind != "mobilenet-v2" else estimate
-        values = {"name": name, "kind": kind, "architecture": network}
-        latency = {"predicted_ms": table and price(network), "measured_ms": measured_ms(network)}
-        return Contender.parse(
-            {**values, **latency, "macs": network.macs, "params": network.params}, name
+    def contender(name: str, kind: Kind, network: Architecture) -> Contender:
+        predicted_ms = None
+        if table and kind != "mobilenet-v2":
+            predicted_ms = table.total_ms(network)
+        elif table and sitting is None:
+            predicted_ms = estimate(network)
+        return Contender(
+            name=name,
+            kind=kind,
+            architecture=network,
+            macs=network.macs,
+            params=network.params,
+            predicted_ms=predicted_ms,
+            measured_ms=measured_ms(network),
         )
 
     cost = table.total_ms(found) if table else found.macs / 1e6
@@ -134,8 +146,13 @@ def compare(
             work / f"contenders-{short_hash(f'{found} {randoms} {settings.seed} {measure}')}.json"
         )
         if force or not path.exists():
-            measuring = pricing.can_measure(measure)
-            chosen = choose_contenders(found, pricing, randoms, settings.seed, measuring)
+            with ExitStack() as stack:
+                sitting = None
+                if pricing.table and pricing.can_measure(measure):
+                    sitting = sitting_for(
+                        stack.enter_context(table_backend(pricing.table)), pricing.table
+                    )
+                chosen = choose_contenders(found, pricing, randoms, settings.seed, sitting)
             Comparison(settings=settings, contenders=tuple(chosen)).save(path)
         return Comparison.load(path)
 

@@ -31,7 +31,7 @@ NOT_FINITE = (
 )
 History = list[dict[str, float]]
 _FORMAT, _VERSION = "densenas-checkpoint", 1
-_RECORDS = 40
+_RECORDS, _LOGGED_RECORDS = 40, 8
 _SYNC_STEPS = 10
 _ESTIMATE_AFTER_S = 5.0
 # A short epoch ends without a checkpoint rather than spend more than this share on writing.
@@ -172,7 +172,11 @@ def run_schedule(
                 seen = {"loss": mean_loss, **task.observe()}
                 seen["data_wait"] = task.feed.waited_s / elapsed_s
                 history.append({"step": done, **seen})
-                bar.set_postfix({key: f"{value:.3g}" for key, value in seen.items()}, refresh=False)
+                bar.set_postfix_str(f"loss {mean_loss:.3f}", refresh=False)
+                if len(history) % _LOGGED_RECORDS == 0:
+                    log.info(
+                        "Step %d: %s", done, ", ".join(f"{k} {v:.3g}" for k, v in seen.items())
+                    )
                 show(done, seen)
                 sums.zero_()
             if not estimated and elapsed_s > _ESTIMATE_AFTER_S and done > start + 1:

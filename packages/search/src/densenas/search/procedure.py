@@ -80,7 +80,9 @@ class Search:
             rng = np.random.default_rng([seed, 4, step])
             for _ in range(before(step), before(step + 1)):
                 self.architecture_step(next(validation), rng)
-            yield self.weight_step(batch, self.settings.lr_at(step, self.total_steps), rng)
+            with self.supernet.either_end(rng):
+                loss = self.weight_step(batch, self.settings.lr_at(step, self.total_steps), rng)
+            yield loss
 
     def _draw(self, rng: np.random.Generator, count: int) -> list[Choice]:
         distribution = self.logits.distribution()

@@ -1,9 +1,11 @@
 """The supernet: every block, connection and candidate op of a space, with their weights."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -21,12 +23,14 @@ Ops = Mapping[int, Sequence[int]]
 
 class MixedLayer(nn.Module):
     """A layer's candidates. With `share`, each family holds one set of weights, and a candidate
-    uses its first channels and the centre of its kernels. Norms always use batch statistics.
+    uses the centre of its kernels, and its first channels or, while `from_end`, its last.
+    Norms always use batch statistics.
     """
 
     def __init__(self, candidates: Sequence[Layer], share: bool, affine: bool, eps: float) -> None:
         super().__init__()
         self.nodes, self.eps = [layer.nodes for layer in candidates], eps
+        self.from_end = False
         self.owners = [find_op(layer.op).family if share else layer.op for layer in candidates]
         specs: dict[str, list[Conv | Linear]] = {}
         for owner, nodes in zip(self.owners, self.nodes, strict=True):
@@ -54,9 +58,13 @@ class MixedLayer(nn.Module):
         weight: Tensor = getattr(self, f"{name}-weight")
         for axis, size in enumerate(shape):
             if spare := weight.shape[axis] - size:
-                weight = weight.narrow(axis, spare // 2 if axis > 1 else 0, size)
+                weight = weight.narrow(
+                    axis, spare // 2 if axis > 1 else spare * self.from_end, size
+                )
         scale, bias = (
-            v if v is None or len(v) == shape[0] else v[: shape[0]]
+            v
+            if v is None or len(v) == shape[0]
+            else v.narrow(0, -shape[0] * self.from_end, shape[0])
             for v in (getattr(self, f"{name}-scale", None), getattr(self, f"{name}-bias", None))
         )
         return weight, scale, bias
@@ -134,6 +142,19 @@ class Supernet(nn.Module):
         first, *others = (self.classifiers[str(width)](y) for width, y in pooled.items())
         logits: Tensor = sum(others, first)
         return logits
+
+    @contextmanager
+    def either_end(self, rng: np.random.Generator) -> Iterator[None]:
+        """Let narrow candidates train either end of the shared channels, at random.
+
+        If they always took the first, those would be the best trained, and narrow ops would win.
+        """
+        layers = [layer for layer in self.layers if isinstance(layer, MixedLayer)]
+        for layer, from_end in zip(layers, (rng.random(len(layers)) < 0.5).tolist(), strict=True):
+            layer.from_end = from_end
+        yield
+        for layer in layers:
+            layer.from_end = False
 
     def run_choice(self, images: Tensor, choice: Choice) -> Tensor:
         return self.forward(images, choice.edges, {layer: (op,) for layer, op in choice.ops})

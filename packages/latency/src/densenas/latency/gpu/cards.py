@@ -28,7 +28,7 @@ def _query_cards() -> list[Card]:
     except OSError:
         raise DensenasError(
             "No NVIDIA driver was found, so there is no GPU to use. Install the driver (in Docker, "
-            "add --gpus all), or leave out --gpu to measure on the CPU."
+            "add --gpus all), or work on the CPU: leave out --gpu, and export ONNX."
         ) from None
 
     def call(function: str, *arguments: object) -> None:

@@ -136,9 +136,10 @@ class Engines:
             write_atomic(self.timing_cache, grown)
         return bytes(engine)
 
-    def load(self, engine: bytes) -> Any:
+    def load(self, serialised: bytes) -> Any:
+        runtime = self._start(self.trt.Runtime)
         return self.checked(
-            self._start(self.trt.Runtime).deserialize_cuda_engine(engine),
+            runtime.deserialize_cuda_engine(serialised),
             "load the engine",
             "An engine only works on the TensorRT version and the kind of card that built it: "
             "build it here with `densenas export trt --force`.",

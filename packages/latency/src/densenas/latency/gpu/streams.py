@@ -140,7 +140,8 @@ class PycudaStream(Stream):
         self.index, self._driver = index, driver
         driver.init()
         # TensorRT and torch use the primary context; a second one would break their calls.
-        self._context = driver.Device(index).retain_primary_context()
+        device = driver.Device(index)
+        self._context = device.retain_primary_context()
         self._context.push()
         self._stream = driver.Stream()
         self.handle = self._stream.handle

@@ -1,0 +1,41 @@
+import shutil
+
+import pytest
+import torch
+from helpers import TINY_TOML, cli
+
+from densenas.latency import measurement
+
+
+@pytest.fixture(autouse=True)
+def alone(tmp_path, monkeypatch):
+    """Each test has a folder and a cache of its own, and does not wait for a quiet machine."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DENSENAS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(measurement, "_DEFAULT_SECONDS", 0.1)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def finished_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr(measurement, "_DEFAULT_SECONDS", 0.1)
+        torch.set_num_threads(1)
+        (folder / "tiny.toml").write_text(TINY_TOML)
+        low, high = cli("latency", "build-lut", "--space", "tiny.toml", "--max-seconds", 2)[
+            "range_ms"
+        ]
+        target = f"{0.7 * low + 0.3 * high}:{0.2 * low + 0.8 * high}"
+        cli("search", "run", "--data", "sample", "--steps", 120, "--target-ms", target)
+        cli("search", "train", "--steps", 150)
+    return folder
+
+
+@pytest.fixture
+def finished(finished_folder, tmp_path):
+    """In the test's folder: a real table in lut.json, and a searched and trained run."""
+    shutil.copytree(finished_folder, tmp_path, dirs_exist_ok=True)
+    return tmp_path

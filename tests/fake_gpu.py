@@ -1,0 +1,232 @@
+"""Strict doubles of pycuda and TensorRT. They check the calling code, and prove nothing of a card.
+
+Work is queued, and computed by ONNX Runtime when the stream is synchronised.
+"""
+
+import enum
+import weakref
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import onnx
+import onnxruntime
+
+
+class Device:
+    def __init__(self):
+        self.memory, self.queue = weakref.WeakValueDictionary(), []
+        self.current, self.clock_ms, self.next_address = 0, 0.0, 4096
+        self.allocations_left = np.inf
+
+    def synchronize(self):
+        while self.queue:
+            self.queue.pop(0)()
+
+
+def module(name, **members):
+    made = ModuleType(name)
+    made.__dict__.update(members)
+    return made
+
+
+def pycuda_driver(device):
+    class Allocation:
+        def __init__(self, size):
+            assert device.current, "no context"
+            device.allocations_left -= 1
+            if device.allocations_left < 0:
+                raise MemoryError("cuMemAlloc failed: out of memory")
+            self.address = device.next_address = device.next_address + 4096
+            self.bytes, self.written = bytearray(size), False
+            device.memory[self.address] = self
+
+        def __int__(self):
+            return self.address
+
+    class Event:
+        def record(self, stream):
+            assert stream.handle == 7
+            self.ms = None
+            device.queue.append(lambda: setattr(self, "ms", device.clock_ms))
+
+        synchronize = staticmethod(device.synchronize)
+
+        def time_till(self, end):
+            assert end.ms is not None, "an event was read before synchronisation"
+            return end.ms - self.ms
+
+    def upload(target, source, stream):
+        assert source.nbytes == len(target.bytes), "wrong size"
+        device.queue.append(lambda: vars(target).update(bytes=source.tobytes(), written=True))
+
+    def download(out, source):
+        assert not device.queue, "memory was read before synchronisation"
+        assert out.nbytes == len(source.bytes), "wrong size"
+        out[...] = np.frombuffer(source.bytes, out.dtype).reshape(out.shape)
+
+    context = SimpleNamespace(
+        push=lambda: setattr(device, "current", device.current + 1),
+        pop=lambda: setattr(device, "current", device.current - 1),
+    )
+    return module(
+        "pycuda.driver",
+        init=lambda: None,
+        Device=lambda index: SimpleNamespace(retain_primary_context=lambda: context),
+        Stream=lambda: SimpleNamespace(handle=7, synchronize=device.synchronize),
+        Event=Event,
+        mem_alloc=Allocation,
+        memcpy_htod_async=upload,
+        memcpy_dtoh=download,
+    )
+
+
+def dims_of(value):
+    return tuple(d.dim_value or -1 for d in value.type.tensor_type.shape.dim)
+
+
+class Context:
+    def __init__(self, engine, device):
+        self.engine, self.device = engine, device
+        self.addresses, self.batch, self.session = {}, None, None
+
+    def set_input_shape(self, name, dims):
+        self.batch = dims[0]
+        return self.engine.least <= dims[0] <= self.engine.most
+
+    def get_tensor_shape(self, name):
+        return (self.batch or -1, *self.engine.get_tensor_shape(name)[1:])
+
+    def set_tensor_address(self, name, address):
+        self.addresses[name] = address
+        return True
+
+    def execute_async_v3(self, handle):
+        assert handle == 7, "not the backend's own stream"
+        assert self.addresses.keys() == {"images", "logits"}, "an unbound tensor"
+        self.device.queue.append(self._compute)
+        return True
+
+    def _compute(self):
+        source, target = (self.device.memory[self.addresses[name]] for name in ("images", "logits"))
+        assert source.written, "the input was never written"
+        if self.session is None or source.bytes is not self.seen:
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads = 1
+            self.session = self.session or onnxruntime.InferenceSession(self.engine.model, options)
+            images = np.frombuffer(source.bytes, np.float32).reshape(
+                self.get_tensor_shape("images")
+            )
+            logits = self.session.run(None, {"images": images})[0]
+            assert logits.nbytes == len(target.bytes), "wrong size"
+            self.seen, target.bytes = source.bytes, logits.tobytes()
+        self.device.clock_ms += 0.5 + self.engine.ms
+
+
+def tensorrt(device, version):
+    """The module as 8.6, 10 or 11 shapes it."""
+    major = int(version.split(".")[0])
+    creation = {
+        8: ["EXPLICIT_BATCH"],
+        10: ["EXPLICIT_BATCH", "STRONGLY_TYPED"],
+        11: ["STRONGLY_TYPED"],
+    }
+    creation_flag = enum.IntEnum("Creation", creation[major], start=0)
+    builder_flag = enum.Enum("BuilderFlag", ["TF32", "FP16"] if major < 11 else ["TF32"])
+    mode, builds = enum.Enum("Mode", ["INPUT", "OUTPUT"]), []
+
+    class Engine:
+        num_io_tensors = 2
+
+        def __init__(self, least, most, model):
+            graph = onnx.load_from_string(model).graph
+            self.least, self.most, self.model = int(least), int(most), model
+            self.shapes = {value.name: dims_of(value) for value in (*graph.input, *graph.output)}
+            kernels = [t.dims for t in graph.initializer if len(t.dims) > 1]
+            self.ms = sum(0.1 + np.prod(dims) / 1e3 for dims in kernels)
+            self.get_tensor_name, self.get_tensor_shape = (
+                list(self.shapes).__getitem__,
+                self.shapes.get,
+            )
+
+        def get_tensor_mode(self, name):
+            return mode.INPUT if name == "images" else mode.OUTPUT
+
+        def get_tensor_dtype(self, name):
+            return SimpleNamespace(name="FLOAT")
+
+        def create_execution_context(self):
+            return Context(self, device)
+
+    class Config:
+        def __init__(self):
+            self.flags, self.range, self.cache = {builder_flag.TF32}, None, None
+            self.set_flag, self.clear_flag = self.flags.add, self.flags.discard
+
+        def set_memory_pool_limit(self, pool, size):
+            self.workspace = size
+
+        def add_optimization_profile(self, profile):
+            self.range = profile.range
+            return 0
+
+        def create_timing_cache(self, stored):
+            return SimpleNamespace(stored=stored, serialize=lambda: stored + b"+")
+
+        def set_timing_cache(self, cache, ignore_mismatch):
+            self.cache = cache.stored
+            return True
+
+    class Profile:
+        def set_shape(self, name, least, best, most):
+            assert least <= best <= most
+            self.range = least[0], most[0]
+
+    class Builder:
+        create_builder_config, create_optimization_profile = Config, Profile
+
+        def __init__(self, logger):
+            assert device.current, "no context"
+
+        def create_network(self, flags):
+            assert flags == 1 << creation_flag[creation[major][-1]]
+            return SimpleNamespace(num_inputs=1)
+
+        def build_serialized_network(self, network, config):
+            half = any(t.data_type == onnx.TensorProto.FLOAT16 for t in network.graph.initializer)
+            assert ("FP16" in {flag.name for flag in config.flags}) == (half and major == 8)
+            builds.append(config)
+            batch = network.get_input(0).shape[0]
+            least, most = config.range if batch < 0 else (batch, batch)
+            return f"{version} {least} {most} ".encode() + network.model
+
+    def parser(network, logger):
+        def parse(model):
+            network.model, network.graph = model, onnx.load_from_string(model).graph
+            shape = dims_of(network.graph.input[0])
+            network.get_input = lambda index: SimpleNamespace(name="images", shape=shape)
+            return True
+
+        return SimpleNamespace(parse=parse)
+
+    def runtime(logger):
+        def deserialize(engine):
+            built_by, *rest = engine.split(b" ", 3)
+            if built_by.decode() != version:
+                return logger.log(1, "Version tag does not match")
+            return Engine(*rest)
+
+        return SimpleNamespace(deserialize_cuda_engine=deserialize)
+
+    return module(
+        "tensorrt",
+        __version__=version,
+        ILogger=type("ILogger", (), {"Severity": SimpleNamespace(WARNING=2)}),
+        NetworkDefinitionCreationFlag=creation_flag,
+        BuilderFlag=builder_flag,
+        TensorIOMode=mode,
+        MemoryPoolType=SimpleNamespace(WORKSPACE=0),
+        Builder=Builder,
+        OnnxParser=parser,
+        Runtime=runtime,
+        builds=builds,
+    )

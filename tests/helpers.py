@@ -1,0 +1,135 @@
+"""Small spaces, tables and data for the tests."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+from densenas.cli.main import densenas
+from densenas.core import Space
+from densenas.core.paths import Choice, Distribution
+from densenas.latency import Table
+from densenas.latency.conditions import Conditions
+from densenas.latency.table import Entry
+from densenas.search import Data
+from densenas.search.data.images import ArrayStore, Images
+
+ROOT = Path(__file__).resolve().parent.parent
+AUTHORS = ROOT.parent / "shared" / "data"
+needs_authors = pytest.mark.skipif(not AUTHORS.exists(), reason="the authors' files are absent")
+ALL_OPS = (
+    *("mbconv_k3_t1", "mbconv_k5_t3", "mbconv_k3_t2_se", "fused_k3_t2"),
+    *("basic_block", "bottle_neck", "conv_k3"),
+)
+TINY_TOML = """
+input_size = 12
+channels = 1
+classes = 10
+max_jump = 2
+tail_width = 16
+ops = ["mbconv_k3_t1", "mbconv_k5_t2"]
+fixed = [{ op = "conv_k3", width = 8, stride = 2 }]
+blocks = [
+    { width = 8, reduction = 2, stacking = 1 },
+    { width = 12, reduction = 4, stacking = 2 },
+    { width = 16, reduction = 4, stacking = 1 },
+]
+"""
+
+
+def tiny_space(**changes):
+    import tomllib
+
+    return Space.parse({"name": "tiny", **tomllib.loads(TINY_TOML), **changes}, "tiny")
+
+
+def made_up_table(space, price=lambda part: 0.01 + part.macs / 1e5):
+    """A table for a device that is not here."""
+    conditions = Conditions(
+        device="made up",
+        on_gpu=False,
+        backend="torch",
+        versions={},
+        batch_size=1,
+        precision="fp32",
+        threads=1,
+        options={},
+    )
+    entries = {p.key: Entry(ms=price(p), spread_ms=0, samples=1) for p in space.segments()}
+    return Table(space=space, conditions=conditions, created="2026", entries=entries)
+
+
+def all_choices(layout):
+    """Every path with every combination of ops, by brute force."""
+
+    def paths(block):
+        if block == layout.tail:
+            yield ()
+        for edge, (source, target) in enumerate(layout.edges):
+            if source == block:
+                yield from ((edge, *rest) for rest in paths(target))
+
+    for edges in paths(0):
+        layers = [layer for edge in edges for layer in layout.layers_of[edge]]
+        for ops in itertools.product(*(np.flatnonzero(layout.allowed[i]).tolist() for i in layers)):
+            yield Choice(edges, tuple(zip(layers, ops, strict=True)))
+
+
+def random_distribution(layout, rng, spread=1.5):
+    alpha, beta = (
+        rng.normal(0, spread, layout.allowed.shape),
+        rng.normal(0, spread, len(layout.edges)),
+    )
+    return Distribution(layout, alpha, beta)
+
+
+def probability(distribution, choice):
+    return distribution.p[list(choice.edges)].prod() * np.prod(
+        [distribution.w[i] for i in choice.ops]
+    )
+
+
+def array_data(pixels, labels):
+    names = [str(label) for label in range(max(labels) + 1)]
+    return Data.of(Images.of(ArrayStore(pixels[..., None]), labels), None, names)
+
+
+def brightness_data(count=300, classes=3, seed=0, shares=None):
+    """Noise whose brightness is its class."""
+    rng = np.random.default_rng(seed)
+    labels = rng.choice(classes, count, p=shares)
+    pixels = rng.integers(0, 90, (count, 12, 12)) + 160 // (classes - 1) * labels[:, None, None]
+    return array_data(pixels.astype(np.uint8), labels)
+
+
+def write_folders(root, classes=("cat", "dog"), each=12, size=(14, 12)):
+    rng = np.random.default_rng(0)
+    for label, name in enumerate(classes):
+        (root / name).mkdir(parents=True)
+        for number in range(each):
+            pixels = rng.integers(0, 100, (*size, 3)) + 150 * label // (len(classes) - 1)
+            Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{number:02}.png")
+    return root
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(densenas, list(map(str, arguments)), catch_exceptions=False)
+
+
+def cli(*arguments):
+    """The command's JSON."""
+    result = invoke(*arguments, "--json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def refused(*arguments):
+    """The command's error message."""
+    result = invoke(*arguments)
+    assert result.exit_code != 0
+    assert result.stderr.count("Error:") == 1
+    return result.stderr

@@ -1,0 +1,66 @@
+"""A backend with known costs, on a clock that drifts and spikes."""
+
+import math
+
+import numpy as np
+
+from densenas.core.layers import Segment
+from densenas.latency.backends.base import Backend, Runner
+
+CALL_MS = 0.05
+
+
+def true_ms(segment):
+    """Additive over layers, and not proportional to MACs."""
+    total, shape = 0.0, segment.input
+    for layer in segment.layers:
+        part = Segment(shape, (layer,))
+        total += 0.02 + part.macs / 2e5 + part.activations / 1e4 + 0.05 * ("k5" in layer.op)
+        shape = part.output
+    return total
+
+
+class Simulated(Backend):
+    name = "torch"
+    clock_s = 0.0
+    loaded: list[str]
+    fail_after = math.inf
+
+    @staticmethod
+    def slowdown(now_s):
+        """A drift of ±8%, and 60% slower for 3 seconds in every 10."""
+        return (1 + 0.08 * math.sin(now_s / 4)) * (1.6 if now_s % 10 > 7 else 1)
+
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.rng = np.random.default_rng(0)
+
+    @property
+    def conditions(self):
+        return self.describe({"simulation": "1"}, {})
+
+    def now_s(self):
+        return type(self).clock_s
+
+    def load(self, segment):
+        if len(self.loaded) >= self.fail_after:
+            raise KeyboardInterrupt
+        self.loaded.append(segment.key)
+        return _Runner(self, true_ms(segment) + CALL_MS)
+
+    def load_onnx(self, model):
+        raise NotImplementedError
+
+
+class _Runner(Runner):
+    def __init__(self, backend, ms):
+        self.backend, self.ms = backend, ms
+
+    def time_ms(self):
+        backend, noise = self.backend, self.backend.rng.random()
+        ms = self.ms * backend.slowdown(backend.now_s()) * (5 if noise < 0.03 else 1 + 0.02 * noise)
+        type(backend).clock_s += ms / 1e3
+        return ms
+
+    def infer(self, images):
+        raise NotImplementedError

@@ -1,0 +1,83 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from helpers import cli, invoke, made_up_table, refused, tiny_space
+
+from densenas.core import load_architecture, load_model, load_space
+from densenas.export import export_onnx, onnx_file
+from densenas.latency import BackendSettings, build_table
+from densenas.search import SearchSettings, search
+
+
+def test_a_run_exports_with_its_classes_and_any_batch(finished):
+    result = cli("export", "onnx", "--dynamic-batch")
+    assert result["error_percent"] == pytest.approx(
+        100 * (result["predicted_ms"] / result["measured_ms"] - 1)
+    )
+    session, model = onnxruntime.InferenceSession("run/model.onnx"), load_model("run")
+    images = torch.randn(3, 1, 12, 12)
+    logits = session.run(None, {"images": images.numpy()})[0]
+    np.testing.assert_allclose(logits, model.network(images).detach(), atol=1e-4)
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert tuple(json.loads(metadata["class_names"])) == model.class_names
+    assert cli("export", "onnx", "--dynamic-batch") == result
+    assert "--force" in refused("export", "onnx")
+    assert cli("export", "onnx", "--force")["sha256"] != result["sha256"]
+
+
+def test_max_error_is_an_exit_status(finished):
+    assert invoke("export", "onnx", "--max-error", 1000).exit_code == 0
+    assert "over --max-error" in refused("export", "onnx", "--max-error", 0)
+    flags = ["--batch-size", 2, "--out", "b.onnx", "--max-error", 1000]
+    assert "not comparable" in refused("export", "onnx", *flags)
+
+
+def test_a_model_that_no_longer_matches_its_run_is_refused(finished):
+    load_architecture("run").replace(tail_width=24).save("run/arch.json")
+    assert "another architecture" in refused("export", "onnx")
+
+
+def test_random_weights_are_declared_and_give_way_to_trained_ones(finished):
+    Path("run/model.safetensors").rename("kept")
+    assert "weights are random" in invoke("export", "onnx").stdout
+    Path("kept").rename("run/model.safetensors")
+    assert cli("export", "onnx")["trained"]
+
+
+def test_a_file_of_the_users_is_not_replaced():
+    tiny_space().architecture([]).save("mine.json")
+    Path("mine.onnx").write_text("precious")
+    assert "--force" in refused("export", "onnx", "mine.json")
+    assert Path("mine.onnx").read_text() == "precious"
+
+
+def test_away_from_the_device_it_is_predicted_only_and_fp16_is_in_the_graph(monkeypatch):
+    space = tiny_space()
+    table, network = made_up_table(space), space.architecture([(2, ["mbconv_k5_t2"])])
+    half = table.replace(conditions=table.conditions.replace(precision="fp16"))
+    result = export_onnx(network, "half.onnx", half)
+    assert (result.predicted_ms, result.measured_ms) == (table.total_ms(network), None)
+    assert {t.data_type for t in onnx.load("half.onnx").graph.initializer} == {
+        onnx.TensorProto.FLOAT16
+    }
+    # Without ONNX Runtime, ONNX's own evaluator checks the file.
+    monkeypatch.setattr(onnx_file, "find_spec", lambda name: None)
+    assert 0 < export_onnx(network, "full.onnx", table).parity_error < 1e-4
+
+
+def test_resnet_goes_from_table_to_export():
+    space = load_space("resnet").adapt(32, classes=10)
+    table = build_table(space, settings=BackendSettings(backend="onnxruntime"), max_seconds=0.1)
+    found = search(
+        table,
+        "sample",
+        SearchSettings(steps=3, batch_size=4, validation_fraction=0.01),
+        measure=False,
+        margin_percent=0,
+    )
+    assert export_onnx("run").predicted_ms == pytest.approx(found.predicted_ms)

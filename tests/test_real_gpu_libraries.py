@@ -1,0 +1,123 @@
+"""Real GPU libraries with no card: TensorRT-RTX builds engines, and onnxruntime-gpu must refuse."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+from helpers import ALL_OPS, ROOT, tiny_space
+
+from densenas.core import DensenasError, load_architecture
+from densenas.core.onnx_graph import build_graph, timing_weights
+from densenas.latency import BackendSettings
+from densenas.latency.frames import Framed
+from densenas.latency.gpu.cards import list_cards
+from densenas.latency.gpu.engines import Engines
+
+EVERY_OP = tiny_space(input_size=32).architecture(
+    [(1, ALL_OPS), (2, ["basic_block"]), (3, ["bottle_neck"])]
+)
+ORT_GPU = ROOT / ".venv" / "onnxruntime-gpu"
+
+
+class ForNamedCard(Engines):
+    """With no card to look at, TensorRT-RTX must be told what to build for."""
+
+    def configure(self, builder, network, batch_range):
+        config = super().configure(builder, network, batch_range)
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(self.trt.ComputeCapability.SM86, 0)
+        self.types = {
+            network.get_layer(index).get_output(0).dtype.name
+            for index in range(network.num_layers)
+            if network.get_layer(index).type.name == "CONVOLUTION"
+        }
+        return config
+
+
+def engines(**settings):
+    pytest.importorskip("tensorrt_rtx_libs")
+    trt = pytest.importorskip("tensorrt_rtx_bindings")
+    return ForNamedCard(trt, BackendSettings(**settings), Path("timings"))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("batch_range", [None, (1, 8)])
+@pytest.mark.parametrize("network", [EVERY_OP, load_architecture("densenas-c")], ids=["ops", "c"])
+def test_real_engines_build(network, batch_range, precision):
+    builder = engines(precision=precision, batch_size=2)
+    graph = build_graph(
+        network.whole, timing_weights, None if batch_range else 2, half=precision == "fp16"
+    )
+    engine = builder.build(graph.SerializeToString(), batch_range)
+    assert builder.types == {"HALF" if precision == "fp16" else "FLOAT"}
+    assert len(engine) > 2 * network.params
+
+
+def test_the_graphs_of_a_table_build():
+    builder, parts = engines(), EVERY_OP.segments
+    for part in (parts[0], parts[2], *parts[-2:]):
+        graph = Framed.of(part, EVERY_OP.input_shape).graph
+        onnx.save(build_graph(graph, timing_weights, 1), "m.onnx")
+        assert builder.build(Path("m.onnx"))
+
+
+def test_failures_carry_tensorrts_log():
+    builder = engines()
+    graph = build_graph(EVERY_OP.whole, timing_weights, 1)
+    graph.graph.node[1].op_type = "NoSuchOp"
+    with pytest.raises(DensenasError, match=r"could not read the graph.*NoSuchOp"):
+        builder.build(graph.SerializeToString())
+    with pytest.raises(DensenasError, match=r"could not load the engine. Its log: [^(].*--force"):
+        builder.load(b"not an engine")
+
+    class NoProfile(ForNamedCard):
+        def configure(self, builder, network, batch_range):
+            return builder.create_builder_config()
+
+    dynamic = build_graph(EVERY_OP.whole, timing_weights, None).SerializeToString()
+    with pytest.raises(DensenasError, match=r"could not build the engine. Its log: [^(]"):
+        NoProfile(builder.trt, builder.settings, Path("timings")).build(dynamic)
+
+
+# The card and its stream are doubles, so that the real provider is reached.
+PAST_THE_DRIVER = """
+import sys, fake_gpu, onnxruntime
+from densenas.latency.gpu import cards
+assert "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+cards._query_cards = lambda: [cards.Card(0, "RTX 5090", (12, 0), "CUDA 13.0", "")]
+sys.modules["pycuda.driver"] = fake_gpu.pycuda_driver(fake_gpu.Device())
+from densenas.cli.main import densenas
+densenas()
+"""
+
+
+@pytest.mark.skipif(
+    not ORT_GPU.exists() or bool(list_cards()), reason="needs onnxruntime-gpu, and no card"
+)
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [(["-m", "densenas"], "No NVIDIA driver"), (["-c", PAST_THE_DRIVER], "onnxruntime-gpu")],
+)
+def test_onnxruntime_gpu_never_times_the_cpu_instead(start, message):
+    environment = {**os.environ, "PYTHONPATH": f"{ORT_GPU}{os.pathsep}{ROOT / 'tests'}"}
+    arguments = [
+        "latency",
+        "build-lut",
+        "--gpu",
+        "0",
+        "--backend",
+        "onnxruntime",
+        "--space",
+        "small",
+        "--json",
+    ]
+    done = subprocess.run(
+        [sys.executable, *start, *arguments], env=environment, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (1, "")
+    assert message in done.stderr.partition("Error: ")[2]
+    assert "Traceback" not in done.stderr
+    assert not Path("lut.json").exists()

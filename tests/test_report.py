@@ -1,0 +1,54 @@
+import html
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import cli, invoke, write_folders
+
+HOSTILE = ("<img src=x onerror=alert(1)>", "$a_{ & \x1b[31m")
+
+
+def test_the_report_opens_with_the_verdict_and_its_commands_repeat_the_run(finished):
+    cli("search", "derive", "--points", 2, "--no-measure", "--margin", 0)
+    cli("search", "compare", "--randoms", 1, "--steps", 2, "--no-measure")
+    page = Path(cli("report")["path"]).read_text()
+    assert re.search(r"<h1[^>]*>The (budget is met|network measures)", page)
+    assert page.count("data:image/svg+xml") == 8
+    for command in html.unescape(re.search(r"<pre>(.*?)</pre>", page, re.S)[1]).splitlines():
+        cli(*shlex.split(command.removeprefix("densenas ")))
+    assert (
+        Path("again/model.safetensors").read_bytes() == Path("run/model.safetensors").read_bytes()
+    )
+
+
+def test_names_stay_text_in_the_terminal_and_in_a_browser(finished):
+    write_folders(Path("<b>data"), HOSTILE)
+    printed = invoke(
+        "search", "train", "run/arch.json", "--data", "<b>data", "--steps", 2, "--out", "<i>run"
+    ).stdout
+    assert "\x1b" not in printed
+    report = Path(cli("report", "<i>run")["path"])
+    assert not re.search(r"<b>data|<i>run|<img src=x|(src|href)=\"(?!data:)", report.read_text())
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed")
+    flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"]
+    flags += [
+        "--disable-component-update",
+        "--disable-sync",
+        "--disable-quic",
+        "--enable-logging=stderr",
+    ]
+    flags += [
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        f"--user-data-dir={Path('profile').resolve()}",
+    ]
+    flags += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+    for page in (report, Path(cli("report")["path"])):
+        command = [chromium, *flags, "--dump-dom", page.resolve().as_uri()]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        assert "CONSOLE" not in done.stderr
+        assert (html.escape(HOSTILE[0]) if page == report else "Ankle boot") in done.stdout

@@ -1,0 +1,163 @@
+"""Runs in real processes: killed, stopped, and shared among ranks."""
+
+import errno
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import brightness_data, cli, made_up_table, refused, tiny_space, write_folders
+
+from densenas.core import DensenasError
+from densenas.core.files import exclusive
+from densenas.search import SearchSettings, TrainSettings, load_data, search, train
+from densenas.search.data.images import FileStore
+from densenas.search.loop import read_checkpoint
+
+CHILD = Path(__file__).with_name("child.py")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+TORCHRUN += [
+    "--rdzv-backend",
+    "c10d",
+    "--rdzv-endpoint",
+    "127.0.0.1:0",
+    "--local-addr",
+    "127.0.0.1",
+]
+NETWORK = tiny_space().architecture([(2, ["mbconv_k5_t2"])])
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition() and process.poll() is None:
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def stamp(folder):
+    try:
+        return max((f.stat().st_mtime_ns for f in Path(folder).glob("*checkpoint.pt")), default=0)
+    except FileNotFoundError:
+        return 0
+
+
+def test_a_run_killed_at_random_ends_as_one_left_alone():
+    subprocess.run([sys.executable, CHILD, "pipeline", "alone"], check=True)
+    rng, kills = random.Random(0), 0
+    killed_in_write = subprocess.run([sys.executable, CHILD, "die-in-write", "killed"])
+    assert killed_in_write.returncode == -signal.SIGKILL
+    for stage in ("search", "search", "train", "train"):
+        process = subprocess.Popen([sys.executable, CHILD, "pipeline", "killed"])
+        wait_for(Path(f"killed/{stage}-checkpoint.pt").exists, process)
+        before = stamp("killed")
+        wait_for(lambda before=before: stamp("killed") != before, process)
+        time.sleep(rng.uniform(0, 0.1))
+        process.kill()
+        kills += process.wait() == -signal.SIGKILL
+    assert kills >= 3
+    subprocess.run([sys.executable, CHILD, "pipeline", "killed"], check=True)
+    for name in ("arch.json", "supernet.safetensors", "model.safetensors"):
+        assert Path("killed", name).read_bytes() == Path("alone", name).read_bytes(), name
+    assert not list(Path("killed").glob("*.tmp"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_step_and_the_report_shows_it(number):
+    made_up_table(tiny_space()).save("lut.json")
+    arguments = ["search", "run", "--data", "sample", "--steps", "100000"]
+    process = subprocess.Popen(
+        [sys.executable, "-m", "densenas", *arguments], stderr=subprocess.PIPE, text=True
+    )
+    wait_for(Path("run/search-checkpoint.pt").exists, process)
+    assert "Another process" in refused(*arguments)
+    process.send_signal(number)
+    errors = process.communicate(timeout=60)[1]
+    assert process.returncode == 130
+    assert f"Saved at step {read_checkpoint(Path('run/search-checkpoint.pt'))['step']}." in errors
+    assert "Traceback" not in errors
+    assert "unfinished" in Path(cli("report")["path"]).read_text()
+
+
+def test_changed_settings_data_or_table_are_named():
+    table, data, settings = made_up_table(tiny_space()), brightness_data(), SearchSettings(steps=4)
+    first = search(table, data, settings)
+    for arguments, change in [
+        ((table, data, settings.replace(seed=1)), "seed was 0, now 1"),
+        ((table, brightness_data(seed=1), settings), "train_fingerprint was"),
+        ((made_up_table(tiny_space(), lambda part: 1.0), data, settings), "table_hash was"),
+    ]:
+        with pytest.raises(DensenasError, match=change):
+            search(*arguments)
+    assert search(table, data, settings) == first
+    with exclusive(Path("run/run")), pytest.raises(DensenasError, match="Another process"):
+        train("run", data)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(monkeypatch):
+    real, writes = os.fsync, iter(range(1000))
+
+    def fsync(descriptor):
+        if next(writes) > 5:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        real(descriptor)
+
+    arguments = NETWORK, brightness_data(), TrainSettings(steps=12)
+    with monkeypatch.context() as patch, pytest.raises(DensenasError, match="No space left"):
+        patch.setattr(os, "fsync", fsync)
+        train(*arguments, checkpoint_seconds=0)
+    assert read_checkpoint(Path("run/train-checkpoint.pt"))["step"] == 4
+    train(*arguments)
+    train(*arguments, "alone")
+    assert (
+        Path("run/model.safetensors").read_bytes() == Path("alone/model.safetensors").read_bytes()
+    )
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_dead_data_worker_is_an_error_and_not_a_hang(monkeypatch):
+    real, parent = FileStore.open, os.getpid()
+
+    def open_or_die(store, *arguments):
+        if os.getpid() != parent and Path("run/train-checkpoint.pt").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(store, *arguments)
+
+    monkeypatch.setattr(FileStore, "open", open_or_die)
+    data, settings = load_data(write_folders(Path("d"))), TrainSettings(steps=200, batch_size=4)
+    with pytest.raises(DensenasError, match="data worker died"):
+        train(NETWORK.replace(input_size=72), data, settings, checkpoint_seconds=0)
+    assert read_checkpoint(Path("run/train-checkpoint.pt"))["step"] >= 1
+
+
+def test_two_ranks_keep_identical_parameters_and_count_each_image_once():
+    subprocess.run([*TORCHRUN, CHILD, "ranks", "run"], check=True, timeout=300)
+    for stage in ("Search", "Training"):
+        first, second = (torch.load(f"{stage}-{rank}.pt", weights_only=True) for rank in (0, 1))
+        torch.testing.assert_close(first, second, atol=0, rtol=0)
+    result = json.loads(Path("run/train.json").read_text())
+    assert result["images"] == len(brightness_data().test)
+    assert result["top1"] > 90
+
+
+def test_a_dead_rank_ends_the_run_and_one_process_continues_it():
+    done = subprocess.run(
+        [*TORCHRUN, CHILD, "lose-rank", "run"], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode != 0
+    assert "Another rank died" in done.stderr
+    assert read_checkpoint(Path("run/search-checkpoint.pt"))["step"] >= 20
+    subprocess.run([sys.executable, CHILD, "pipeline", "run"], check=True)
+    assert json.loads(Path("run/train.json").read_text())["top1"] > 90
+
+
+def test_the_command_prints_once_under_torchrun():
+    made_up_table(tiny_space()).save("lut.json")
+    command = [*TORCHRUN, "-m", "densenas", "search", "run", "--steps", "6", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert json.loads(done.stdout)["history"][-1]["step"] == 6

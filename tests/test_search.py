@@ -1,0 +1,180 @@
+"""Whole searches on made-up tasks."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import array_data, brightness_data, cli, made_up_table, refused, tiny_space
+
+from densenas.core import DensenasError, load_architecture
+from densenas.core.paths import Layout
+from densenas.search import SearchSettings, TrainSettings, budget, derive, search, train
+from densenas.search.baselines import mobilenet_for, stride_patterns
+
+
+def ops_of(result):
+    return [op for block in result.architecture.blocks for op in block.ops]
+
+
+def distant_pairs(count=1500):
+    """Two dots, 6 pixels apart across or down. No kernel under 7 sees both."""
+    rng = np.random.default_rng(0)
+    labels, pixels = rng.integers(0, 2, count), np.zeros((count, 16, 16), np.uint8)
+    for image, label, (y, x) in zip(pixels, labels, rng.integers(3, 7, (count, 2)), strict=True):
+        image[y, x] = image[y + 6 * label, x + 6 * (1 - label)] = 255
+    return array_data(pixels, labels)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_search_pays_for_the_only_kernel_that_solves_the_task(seed):
+    space = tiny_space(
+        input_size=16,
+        ops=["mbconv_k1_t2", "mbconv_k3_t2", "mbconv_k7_t2"],
+        fixed=[{"op": "conv_k1", "width": 4}],
+        blocks=[{"width": 8, "reduction": 1, "stacking": 0}],
+        max_jump=1,
+    )
+    settings = SearchSettings(steps=240, batch_size=32, cost_weight=0.05, augment="none", seed=seed)
+    result = search(space, distant_pairs(), settings)
+    assert ops_of(result) == ["mbconv_k7_t2"]
+    assert result.supernet_top1 > 90
+    # Where any kernel will do, the same cost weight takes the cheapest.
+    assert ops_of(search(space, brightness_data(classes=2), settings, "easy")) == ["mbconv_k1_t2"]
+
+
+def test_beta_learns_from_the_data_to_take_the_dearer_path():
+    """Each block adds 2 pixels to the field of view, and only the longest path reaches 7."""
+    blocks = [{"width": width, "reduction": 1, "stacking": 0} for width in (8, 10, 12)]
+    fixed = [{"op": "conv_k1", "width": 4}]
+    space = tiny_space(input_size=16, ops=["conv_k3"], fixed=fixed, blocks=blocks)
+    settings = SearchSettings(steps=450, batch_size=32, cost_weight=0.02, augment="none")
+    assert search(space, distant_pairs(), settings).blocks == (0, 1, 2, 3)
+
+
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_opposite_tables_give_opposite_networks(preset):
+    space, data = tiny_space(), brightness_data()
+    settings = SearchSettings.preset(preset, steps=60, batch_size=16, cost_weight=3, arch_lr=0.2)
+    for dear, cheap in (("k5", "k3"), ("k3", "k5")):
+        table = made_up_table(space, lambda p, dear=dear: 5 if f"mbconv_{dear}" in p.key else 0.1)
+        result = search(table, data, settings, dear)
+        assert ops_of(result)
+        assert all(cheap in op for op in ops_of(result))
+
+
+def test_a_supernet_near_chance_says_so_even_when_that_is_90_percent():
+    rng = np.random.default_rng(0)
+    noise = array_data(
+        rng.integers(0, 255, (400, 12, 12), np.uint8), (rng.random(400) < 0.1).astype(int)
+    )
+    result = search(tiny_space(), noise, SearchSettings(steps=30))
+    assert result.supernet_top1 > 70
+    assert any("means nothing" in warning for warning in result.warnings)
+
+
+def test_a_collapse_and_an_undecided_search_are_named():
+    settings = SearchSettings(steps=90, batch_size=16, cost_weight=300)
+    warnings = " ".join(search(tiny_space(), brightness_data(), settings).warnings)
+    assert "collapsed" in warnings
+    assert "cost alone" in warnings
+    settings = SearchSettings.preset("paper", steps=12, batch_size=16)
+    assert "undecided" in " ".join(search(tiny_space(), brightness_data(), settings, "b").warnings)
+
+
+def test_one_search_gives_a_network_for_any_budget():
+    space = tiny_space(ops=["mbconv_k3_t1", "mbconv_k3_t3", "mbconv_k5_t2"])
+    table, data = made_up_table(space), brightness_data()
+    layout = Layout(space)
+    low, high = layout.cost_range(layout.costs(table.cost_ms))
+    found = search(
+        table, data, SearchSettings(steps=40, batch_size=16, target=(2 * low, 0.9 * high))
+    )
+    assert found.measured_ms is None
+    for target in np.linspace(2.5 * low, 0.9 * high, 5):
+        result = derive("run", target, margin_percent=4, data=data)
+        assert (
+            0.95 * 0.96 * target <= table.total_ms(load_architecture(result.path)) <= 0.96 * target
+        )
+    free = derive("run", high / 2, data=data)
+    assert derive("run", high / 2, max_params=free.params - 1, data=data).params < free.params
+    other = made_up_table(space, lambda part: 1 + part.params / 300)
+    assert 0.95 * 11 <= other.total_ms(derive("run", 11, other, data=data).architecture) <= 11
+    lonely = derive("run", 1.08 * low, data=data)
+    assert lonely.predicted_ms == pytest.approx(low)
+    assert "slowest one below" in lonely.warnings[0]
+    with pytest.raises(DensenasError, match=f"outside this space's range, {low:.4g} to {high:.4g}"):
+        derive("run", 2 * high, data=data)
+    with pytest.raises(DensenasError, match="not those"):
+        derive("run", 0.6 * high, data=brightness_data(seed=1))
+
+
+def test_a_winner_that_measures_over_is_derived_again(monkeypatch):
+    from densenas.latency.measurement import predicted_only
+
+    table = made_up_table(tiny_space())
+
+    def slower(network, table):
+        ms = table.total_ms(network)
+        return predicted_only(table, ms).replace(measured_ms=1.1 * ms)
+
+    monkeypatch.setattr(budget, "at_hand", lambda table: True)
+    monkeypatch.setattr(budget, "measure", slower)
+    result = search(table, brightness_data(), SearchSettings(steps=10, target=0.45))
+    assert 0.9 * 0.45 <= result.measured_ms <= 0.45
+    assert result.margin_percent > 9
+
+
+def test_without_a_measurement_the_margin_is_the_tables_stated_error(finished):
+    target = json.loads(Path("run/search.json").read_text())["target"]
+    result = cli("search", "derive", "--target-ms", target, "--no-measure")
+    assert result["measured_ms"] is None
+    assert result["margin_percent"] == min(cli("latency", "show")["error"]["bound_percent"], 50)
+
+
+def test_a_target_out_of_range_is_refused_before_any_work(finished):
+    assert "outside this space's range" in refused(
+        "search", "run", "--target-ms", 900, "--out", "b"
+    )
+    assert not Path("b").exists()
+
+
+def test_test_images_steer_nothing():
+    from dataclasses import replace
+
+    data, settings = brightness_data(), SearchSettings(steps=20, batch_size=16)
+    other = replace(data, test=brightness_data(seed=5).test)
+    first, second = (
+        search(tiny_space(), data, settings, "a"),
+        search(tiny_space(), other, settings, "b"),
+    )
+    assert first.architecture == second.architecture
+    assert (
+        Path("a/supernet.safetensors").read_bytes() == Path("b/supernet.safetensors").read_bytes()
+    )
+
+
+def test_training_does_not_inherit_the_searchs_subset_of_classes():
+    data = brightness_data(classes=4)
+    search(tiny_space(), data, SearchSettings(steps=5, max_classes=2))
+    assert len(train("run", data, TrainSettings(steps=5)).recall) == 4
+
+
+def test_compare_trains_every_contender_alike(finished):
+    result = cli("search", "compare", "--randoms", 2, "--seeds", 2, "--steps", 3, "--no-measure")
+    found, *others = result["contenders"]
+    assert found["architecture"] == load_architecture("run").model_dump(mode="json")
+    assert {one["kind"] for one in others} == {"random", "mobilenet-v2"}
+    assert all(len(one["top1"]) == 2 for one in result["contenders"])
+    for one in others:
+        assert one["kind"] != "random" or one["predicted_ms"] == pytest.approx(
+            found["predicted_ms"], 0.03
+        )
+
+
+def test_mobilenets_strides_suit_the_input():
+    assert stride_patterns((28, 28)) == [(1, 1, 2, 2, 2), (2, 1, 1, 2, 2), (2, 2, 2, 1, 1)]
+    [strides] = stride_patterns((224, 224))
+    assert mobilenet_for(load_architecture("densenas-a"), strides, 1) == load_architecture(
+        "mobilenet-v2"
+    )

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import torch
+from helpers import ALL_OPS, brightness_data, tiny_space
+
+from densenas.core import load_space
+from densenas.core.paths import Distribution, Layout
+from densenas.search import SearchSettings, load_data
+from densenas.search.data.feed import preprocessing_for
+from densenas.search.procedure import Search
+from densenas.search.searching import SearchData
+from densenas.search.supernet import Supernet
+from densenas.search.world import World
+
+
+def make_search(space, data, settings, steps=30):
+    split = SearchData(data, space, settings)
+    feeds = split.feeds(
+        preprocessing_for(split.training, space.input_shape, "none"), World.join("cpu")
+    )
+    costs = Layout(space).costs(lambda part: part.macs / 1e6)
+    return Search(split.layout, costs, feeds, settings, settings.target, steps)
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_path_computes_what_its_inherited_network_does(share, seed):
+    layout = Layout(tiny_space(ops=(*ALL_OPS, "mbconv_k7_t4_se", "fused_k5_t1")))
+    torch.manual_seed(seed)
+    supernet, images = Supernet(layout, share, affine=share), torch.randn(6, 1, 12, 12)
+    for parameter in supernet.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    choice = Distribution(layout).sample(np.random.default_rng(seed))
+    expected = supernet.inherit(choice).train()(images)
+    torch.testing.assert_close(supernet.run_choice(images, choice), expected, atol=1e-4, rtol=1e-4)
+    # With all of its probability on that path, the dense supernet is the same network.
+    p = torch.zeros(len(layout.edges))
+    p[list(choice.edges)] = 1
+    ops = dict.fromkeys(range(len(layout.candidates)), (0,)) | {i: (op,) for i, op in choice.ops}
+    torch.testing.assert_close(
+        supernet(images, range(len(p)), ops, p=p), expected, atol=1e-4, rtol=1e-4
+    )
+
+
+def test_either_end_of_shared_channels_is_a_whole_candidate():
+    layer = Supernet(Layout(tiny_space(ops=["mbconv_k3_t2", "mbconv_k5_t4"])), True, True).layers[0]
+    for parameter in layer.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    x = torch.randn(4, 8, 6, 6)
+    layer.from_end = True
+    last = layer(x, 0)
+    for parameter in layer.parameters():
+        for axis in [axis for axis, size in enumerate(parameter.shape) if size == 32]:
+            parameter.data = parameter.data.roll(16, axis)
+    layer.from_end = False
+    torch.testing.assert_close(layer(x, 0), last)
+
+
+@pytest.mark.parametrize("preset", ["paper", "default"])
+def test_a_real_step_leaves_unsampled_probabilities_alone(preset):
+    settings = SearchSettings.preset(preset, batch_size=16, arch_lr=0.1, cost_weight=0.15)
+    task = make_search(tiny_space(ops=ALL_OPS[:5]), brightness_data(), settings)
+    batches = task.validation.shuffled(16, 0)
+    # Later steps are the ones in which Adam's momentum would move what was not sampled.
+    for step in range(5):
+        before, pairs = (
+            task.logits.distribution(),
+            task.logits.draw_pairs(np.random.default_rng(step)),
+        )
+        task.architecture_step(next(batches), np.random.default_rng(step))
+        after, sampled = task.logits.distribution(), np.zeros_like(task.layout.allowed)
+        np.put_along_axis(sampled, pairs, True, 1)
+        np.testing.assert_allclose(after.w[~sampled], before.w[~sampled], atol=1e-12)
+        assert np.abs(after.w - before.w)[sampled].max() > 1e-3
+        assert np.abs(after.p - before.p).max() > 1e-3
+    assert all(parameter.grad is None for parameter in task.supernet.parameters())
+
+
+def test_the_first_third_trains_weights_only():
+    settings = SearchSettings.preset("paper", batch_size=16)
+    task = make_search(tiny_space(), brightness_data(), settings, steps=36)
+    moved = [bool(task.logits.state[0].any()) for _ in zip(range(36), task.steps(0), strict=False)]
+    assert moved == [False] * 12 + [True] * 24
+
+
+def test_mobile_takes_real_steps_at_224_px():
+    task = make_search(
+        load_space("mobile"), load_data("sample"), SearchSettings(batch_size=2, target=300), 3
+    )
+    beta = task.logits.beta.copy()
+    losses = [float(loss) for _, loss in zip(range(3), task.steps(0), strict=False)]
+    assert np.isfinite(losses).all()
+    assert not np.allclose(task.logits.beta, beta)

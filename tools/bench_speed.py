@@ -1,0 +1,113 @@
+"""Images a second and peak memory on `mobile` at 224 px, each variant in a process of its own.
+
+A search runs a whole miniature schedule: weights-only steps, architecture steps, derivation and
+candidate selection. Set-up, logging and checkpoints do not grow with a schedule, and are left out.
+"""
+
+import argparse
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
+from multiprocessing import get_context
+
+import numpy as np
+import torch
+from harness import RESULTS, Results
+
+from densenas.core import load_architecture, load_space, network
+from densenas.core.devices import float32_math
+from densenas.core.paths import Layout
+from densenas.latency import Table
+from densenas.search import Data, SearchSettings, TrainSettings, procedure, supernet
+from densenas.search.budget import Pricing
+from densenas.search.data import feed
+from densenas.search.data.images import ArrayStore, Images
+from densenas.search.searching import SearchData
+from densenas.search.selection import Judge
+from densenas.search.training import Training
+from densenas.search.viterbi import WINDOW, best_within
+from densenas.search.world import World
+
+VARIANTS = ("paper, float32 NCHW", "default search", "training densenas-c")
+CLASSES = 100
+
+
+def plain_torch():
+    """Take the fast path out, to time the published procedure as it is usually run."""
+
+    def convolve(x, weight, bias, stride, groups):
+        return torch.conv2d(x, weight, bias, stride, weight.shape[-1] // 2, 1, groups)
+
+    supernet.convolve = network.convolve = convolve
+    procedure.to_device = lambda module, device: module.to(device)
+    feed._channels_last = torch.Tensor.contiguous
+
+
+def make_task(variant, lut, batch_size, steps, world):
+    space, winner = load_space("mobile"), load_architecture("densenas-c")
+    rng, paper = np.random.default_rng(0), variant.startswith("paper")
+    # The paper alternates whole epochs, so its miniature has three of them.
+    count = 5 * batch_size * (steps // 3 if paper else steps) // 4
+    store = ArrayStore(rng.integers(0, 256, (64, 224, 224, 3), np.uint8))
+    images = Images(store, np.arange(count) % 64, np.arange(count) % 4)
+    data = Data(images, images, tuple(map(str, range(CLASSES))))
+    preprocessing = feed.preprocessing_for(images, space.input_shape, "paper")
+    common = {"batch_size": batch_size, "augment": "paper", "lr": 0.01}
+    if variant.startswith("training"):
+        batches = feed.Feed(images, preprocessing, world, "paper")
+        return Training(winner.replace(classes=CLASSES), batches, TrainSettings(**common), steps)
+    table = Table.load(lut) if lut else None
+    target = table.total_ms(winner) if table else winner.macs / 1e6
+    settings = SearchSettings(target=target, **common)
+    if paper:
+        plain_torch()
+        settings = SearchSettings.preset("paper", mixed_precision=False, **common)
+    split, costs = SearchData(data, space, settings), Pricing(Layout(space), table).costs
+    feeds = split.feeds(preprocessing, world)
+    return procedure.Search(split.layout, costs, feeds, settings, settings.target, steps)
+
+
+def time_variant(variant, lut, batch_size, steps, device):
+    world, idle_mb = World.join(device), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    with float32_math(tf32=not variant.startswith("paper"), tune=variant.startswith("training")):
+        task = make_task(variant, lut, batch_size, steps, world)
+        float(sum(islice(task.steps(0), 2)))  # Warm-up.
+        began = time.perf_counter()
+        float(sum(islice(task.steps(0), steps)))
+        if variant == "default search":
+            high = task.target[1]
+            found = best_within(task.logits.distribution(), task.costs, WINDOW * high, high, 100)
+            Judge(task.supernet, task.feed, task.validation, (), steps * batch_size).best(found)
+        seconds = time.perf_counter() - began
+    peak_mb = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10) - idle_mb
+    if world.device.type == "cuda":
+        peak_mb = torch.cuda.max_memory_allocated() >> 20
+    row = {"images_per_s": steps * batch_size / seconds, "peak_mb": peak_mb}
+    return {**row, "batch_size": batch_size, "steps": steps, "device": str(world.device)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lut", help="a table of mobile; without one, MACs set the target")
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--steps", type=int, nargs=3, default=[12, 150, 60], help="of each variant")
+    parser.add_argument("--device")
+    parser.add_argument("--out", default=RESULTS / "speed.json")
+    arguments = parser.parse_args()
+    results = Results(arguments.out)
+    for variant, steps in zip(VARIANTS, arguments.steps, strict=True):
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            job = (variant, arguments.lut, arguments.batch_size, steps, arguments.device)
+            results.record(variant, pool.submit(time_variant, *job).result())
+    paper, default, training = (results[variant] for variant in VARIANTS)
+    ratios = {
+        "speed_over_paper": default["images_per_s"] / paper["images_per_s"],
+        "memory_over_paper": default["peak_mb"] / paper["peak_mb"],
+        "image_cost_over_training": training["images_per_s"] / default["images_per_s"],
+    }
+    results.record("ratios", ratios)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""What the benchmarks share: running a command, and recording results as they come."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "docs" / "results"
+WORK = ROOT / "benchmark-runs"
+
+
+def machine():
+    from densenas.latency.backends.base import cpu_name
+
+    return {"cpu": cpu_name(), "cores": os.cpu_count(), "torch": version("torch")}
+
+
+def densenas(*arguments, cwd=None):
+    """Run a command in a process of its own. Its JSON gains `seconds` and `peak_mb`."""
+    command = [sys.executable, "-m", "densenas", *map(str, arguments), "--json"]
+    began = time.perf_counter()
+    with tempfile.TemporaryFile() as out:
+        process = subprocess.Popen(command, stdout=out, cwd=cwd)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise SystemExit(f"Failed: {' '.join(command)}")
+        out.seek(0)
+        seconds = round(time.perf_counter() - began, 1)
+        return {**json.load(out), "seconds": seconds, "peak_mb": usage.ru_maxrss >> 10}
+
+
+def pick(values, *keys):
+    return {key: values[key] for key in keys}
+
+
+class Results(dict):
+    """A JSON file of named rows. Rows that it has are not run again: delete it to start afresh."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+        super().__init__(json.loads(self.path.read_text()) if self.path.exists() else {})
+        self.setdefault("machine", machine())
+
+    def record(self, name, row):
+        self[name] = row
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        rows = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in self.items())
+        self.path.write_text(f"{{\n{rows}\n}}\n")
+        print(name, json.dumps(row), flush=True)
