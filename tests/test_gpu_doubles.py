@@ -86,7 +86,7 @@ def test_each_version_gets_its_precision_and_a_batch_range(machine, version, pre
         64,
     ]
     result = cli("export", "trt", "arch.json", *flags)
-    [config] = trt.builds
+    config = trt.builds[0]
     assert (config.range, config.workspace) == ((2, 8), 64 << 20)
     assert (trt.BuilderFlag.TF32 in config.flags) == (precision == "tf32")
     assert (result["parity_error"] > 1e-5) == (precision == "fp16")

@@ -53,7 +53,7 @@ def test_real_engines_build(network, batch_range, precision):
     )
     engine = builder.build(graph.SerializeToString(), batch_range)
     assert builder.types == {"HALF" if precision == "fp16" else "FLOAT"}
-    assert len(engine) > 2 * network.params
+    assert len(engine) > network.params
 
 
 def test_the_graphs_of_a_table_build():

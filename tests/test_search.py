@@ -74,7 +74,7 @@ def test_a_supernet_near_chance_says_so_even_when_that_is_90_percent():
 
 
 def test_a_collapse_and_an_undecided_search_are_named():
-    settings = SearchSettings(steps=90, batch_size=16, cost_weight=300)
+    settings = SearchSettings(steps=120, batch_size=16, cost_weight=300, arch_every=1)
     warnings = " ".join(search(tiny_space(), brightness_data(), settings).warnings)
     assert "collapsed" in warnings
     assert "cost alone" in warnings

@@ -4,8 +4,10 @@ import torch
 from helpers import ALL_OPS, brightness_data, tiny_space
 
 from densenas.core import load_space
+from densenas.core.layers import Layer
 from densenas.core.paths import Distribution, Layout
 from densenas.search import SearchSettings, load_data
+from densenas.search.banks import Bank
 from densenas.search.data.feed import preprocessing_for
 from densenas.search.procedure import Search
 from densenas.search.searching import SearchData
@@ -22,17 +24,21 @@ def make_search(space, data, settings, steps=30):
     return Search(split.layout, costs, feeds, settings, settings.target, steps)
 
 
-@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize(
+    "changes", [{}, {"paths": "all"}, {"share_weights": False, "affine_norm": False}]
+)
 @pytest.mark.parametrize("seed", range(4))
-def test_a_path_computes_what_its_inherited_network_does(share, seed):
+def test_a_path_computes_what_its_inherited_network_does(changes, seed):
     layout = Layout(tiny_space(ops=(*ALL_OPS, "mbconv_k7_t4_se", "fused_k5_t1")))
     torch.manual_seed(seed)
-    supernet, images = Supernet(layout, share, affine=share), torch.randn(6, 1, 12, 12)
+    supernet, images = Supernet(layout, SearchSettings(**changes)), torch.randn(6, 1, 12, 12)
     for parameter in supernet.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
     choice = Distribution(layout).sample(np.random.default_rng(seed))
     expected = supernet.inherit(choice).train()(images)
     torch.testing.assert_close(supernet.run_choice(images, choice), expected, atol=1e-4, rtol=1e-4)
+    if not changes:
+        return
     # With all of its probability on that path, the dense supernet is the same network.
     p = torch.zeros(len(layout.edges))
     p[list(choice.edges)] = 1
@@ -43,17 +49,21 @@ def test_a_path_computes_what_its_inherited_network_does(share, seed):
 
 
 def test_either_end_of_shared_channels_is_a_whole_candidate():
-    layer = Supernet(Layout(tiny_space(ops=["mbconv_k3_t2", "mbconv_k5_t4"])), True, True).layers[0]
-    for parameter in layer.parameters():
+    narrow = Layer("mbconv_k3_t2_se", 8, 16)
+    bank, x = (
+        Bank([narrow, Layer("mbconv_k5_t4_se", 10, 24)], True, True, 1e-5),
+        torch.randn(4, 8, 6, 6),
+    )
+    for parameter in bank.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
-    x = torch.randn(4, 8, 6, 6)
-    layer.from_end = True
-    last = layer(x, 0)
-    for parameter in layer.parameters():
-        for axis in [axis for axis, size in enumerate(parameter.shape) if size == 32]:
+    first, bank.from_end = bank(x, narrow), True
+    last = bank(x, narrow)
+    assert not torch.allclose(first, last)
+    for parameter in bank.parameters():
+        for axis in [axis for axis, size in enumerate(parameter.shape) if size == 40]:
             parameter.data = parameter.data.roll(16, axis)
-    layer.from_end = False
-    torch.testing.assert_close(layer(x, 0), last)
+    bank.from_end = False
+    torch.testing.assert_close(bank(x, narrow), last)
 
 
 @pytest.mark.parametrize("preset", ["paper", "default"])

@@ -31,7 +31,7 @@ DATA = "fashion-mnist"
 # Shares of the latency of the space's average network.
 BUDGETS = {"tight": 0.5, "middling": 1.0}
 SEARCH_SEEDS, RANDOMS = (0, 1, 2), 8
-LAMBDAS = (0.03, 0.1, 0.3, 0.6, 1.2)
+LAMBDAS = (0.05, 0.15, 0.4, 1.0)
 MOBILENET_WIDTHS = (0.5, 1.0)
 COLOURS = {"found": "#1f63b5", "random": "#8a929c", "paper": "#17703a", "MobileNetV2": "#d9600f"}
 
@@ -78,7 +78,7 @@ class Benchmark:
             for budget, ms in self.targets.items()
         ]
         self.side_by_side(run_search, jobs)
-        # The published procedure, with what it needs to learn in the same time as our slower search.
+        # The published procedure, with shared weights and as much time as our slower search.
         seconds = max(
             fmean(self.results[f"search {b} {s}"]["seconds"] for s in SEARCH_SEEDS) for b in BUDGETS
         )
@@ -175,7 +175,7 @@ class Benchmark:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--search-epochs", type=int, default=3)
+    parser.add_argument("--search-epochs", type=int, help="by default, the search's own")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--seeds", type=int, default=1, help="trainings of each network")
     parser.add_argument("--workers", type=int, default=2)

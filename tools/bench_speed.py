@@ -16,6 +16,7 @@ import torch
 from harness import RESULTS, Results
 
 from densenas.core import load_architecture, load_space, network
+from densenas.core.allocator import keeping_freed_memory
 from densenas.core.devices import float32_math
 from densenas.core.paths import Layout
 from densenas.latency import Table
@@ -34,7 +35,7 @@ CLASSES = 100
 
 
 def plain_torch():
-    """Take the fast path out, to time the published procedure as it is usually run."""
+    """NCHW, and torch's own depthwise gradient."""
 
     def convolve(x, weight, bias, stride, groups):
         return torch.conv2d(x, weight, bias, stride, weight.shape[-1] // 2, 1, groups)
@@ -70,7 +71,10 @@ def make_task(variant, lut, batch_size, steps, world):
 
 def time_variant(variant, lut, batch_size, steps, device):
     world, idle_mb = World.join(device), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-    with float32_math(tf32=not variant.startswith("paper"), tune=variant.startswith("training")):
+    with (
+        float32_math(tf32=not variant.startswith("paper"), tune=variant.startswith("training")),
+        keeping_freed_memory(),
+    ):
         task = make_task(variant, lut, batch_size, steps, world)
         float(sum(islice(task.steps(0), 2)))  # Warm-up.
         began = time.perf_counter()
@@ -91,7 +95,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lut", help="a table of mobile; without one, MACs set the target")
     parser.add_argument("--batch-size", type=int, default=16)
-    parser.add_argument("--steps", type=int, nargs=3, default=[12, 150, 60], help="of each variant")
+    parser.add_argument("--steps", type=int, nargs=3, default=[9, 105, 40], help="of each variant")
     parser.add_argument("--device")
     parser.add_argument("--out", default=RESULTS / "speed.json")
     arguments = parser.parse_args()

@@ -215,13 +215,16 @@ def spread_networks(
     rng: np.random.Generator,
     exclude: Iterable[Architecture] = (),
 ) -> list[Architecture]:
-    """Distinct random networks spread evenly over the range of costs; fewer in a tiny space."""
+    """Distinct random networks spread over the range of costs, evenly by ratio.
+
+    A tiny space gives fewer.
+    """
     low, high = layout.cost_range(costs)
     uniform, seen, found = Distribution(layout), set(exclude), []
     for index in range(count):
         for attempt in range(20):
             share = (index + rng.random()) / count if attempt < 3 else rng.random()
-            [choice] = uniform.sample_near(costs, low + share * (high - low), rng)
+            [choice] = uniform.sample_near(costs, low * (high / low) ** share, rng)
             if (network := layout.architecture(choice)) not in seen:
                 seen.add(network)
                 found.append(network)

@@ -25,8 +25,8 @@ from densenas.latency.table import Table, TimedNetwork
 
 # Networks to fit and to hold out: in a new table, and added when its space is widened.
 _NEW_NETWORKS, _ADDED_NETWORKS = (28, 16), (6, 6)
-# Where in the range of MACs the reference networks lie.
-_REFERENCE_SHARES = (0.03, 0.1, 0.2, 0.35, 0.55)
+# Where in the range of MACs the reference networks lie, on a logarithmic scale.
+_REFERENCE_SHARES = (0.15, 0.3, 0.45, 0.6, 0.75)
 _RETIMING_SHARE = 0.1
 # Set apart from the seeds that users give `validate`.
 _SEED = (0xCA11B, 1)
@@ -74,7 +74,7 @@ def _empty(space: Space, backend: Backend) -> Table:
     macs = layout.costs(lambda segment: segment.macs)
     low, high = layout.cost_range(macs)
     choices = [
-        Distribution(layout).sample_near(macs, low + share * (high - low), rng)[0]
+        Distribution(layout).sample_near(macs, low * (high / low) ** share, rng)[0]
         for share in _REFERENCE_SHARES
     ]
     return Table(

@@ -14,6 +14,8 @@ from densenas.latency.table import Table
 
 _STRIDES = 5
 _SMALLEST_MAP_PX = 4
+# Beyond this multiple of its rival's MACs, a network is not worth timing.
+_MOST_MACS = 8
 _WIDTHS = np.geomspace(0.02, 4, 160)
 
 
@@ -71,11 +73,14 @@ def mobilenet_for(stem: Stem, strides: tuple[int, ...], width: float) -> Archite
 
 
 def widest_mobilenet(
-    stem: Stem, strides: tuple[int, ...], cost_of: Callable[[Architecture], float], most: float
+    rival: Architecture,
+    strides: tuple[int, ...],
+    cost_of: Callable[[Architecture], float],
+    most: float,
 ) -> tuple[Architecture, float] | None:
     """The widest that costs at most `most`, and its width multiplier."""
-    widths = {mobilenet_for(stem, strides, width): float(width) for width in _WIDTHS}
-    networks = list(widths)
+    widths = {mobilenet_for(rival, strides, width): float(width) for width in _WIDTHS}
+    networks = [network for network in widths if network.macs <= _MOST_MACS * rival.macs]
     fitting = bisect(networks, most, key=cost_of)
     return (networks[fitting - 1], widths[networks[fitting - 1]]) if fitting else None
 
@@ -88,6 +93,15 @@ def estimator(table: Table) -> Callable[[Architecture], float]:
 
     parts = table.space.segments()
     design = np.array([np.array(sizes(part)) / max(table.cost_ms(part), 1e-9) for part in parts])
-    units = design.mean(axis=0)
-    weights = np.linalg.lstsq(design / units, np.ones(len(parts)), rcond=None)[0] / units
+    units, used = design.mean(axis=0), np.ones(design.shape[1])
+    # A negative weight would make a large enough network free, so such terms are dropped.
+    while True:
+        weights = (
+            used
+            * np.linalg.lstsq(used * design / units, np.ones(len(parts)), rcond=None)[0]
+            / units
+        )
+        if weights.min() >= 0:
+            break
+        used[np.argmin(weights * units)] = 0
     return lambda network: float(weights @ sizes(network.whole))

@@ -98,9 +98,7 @@ def choose_contenders(
     most = (1 + 2 * _TOLERANCE) * (measured_ms(found) or cost)
 
     def cost_of(network: Architecture) -> float:
-        # What is far too slow need not be timed.
-        rough = estimate(network)
-        return rough if rough > 4 * most else measured_ms(network) or rough
+        return measured_ms(network) or estimate(network)
 
     patterns = stride_patterns(found.input_size)
     fitting = {s: widest for s in patterns if (widest := widest_mobilenet(found, s, cost_of, most))}

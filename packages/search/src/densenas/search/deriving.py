@@ -49,7 +49,7 @@ class _Finished:
                 "--data the same images."
             )
         split, world = SearchData(data, plan.space, settings), World.join(device).alone
-        supernet = Supernet(split.layout, settings.share_weights, settings.affine_norm)
+        supernet = Supernet(split.layout, settings)
         supernet.load_state_dict(self.weights)
         to_device(supernet, world.device)
         feeds = split.feeds(self.header.preprocessing, world)

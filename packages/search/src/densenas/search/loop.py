@@ -182,9 +182,7 @@ def run_schedule(
             if not estimated and elapsed_s > _ESTIMATE_AFTER_S and done > start + 1:
                 estimated = True
                 step_s = elapsed_s / (done - start) * (1 if start else task.relative_work)
-                log.info(
-                    "The %s should take about %.1f minutes.", name, step_s * (total - start) / 60
-                )
+                log.info("Expected duration: %.1f minutes.", step_s * (total - start) / 60)
             since_s = time.perf_counter() - saved_s
             due = since_s > checkpoint_seconds or done == total
             due = due or (ends_epoch and saving_s < _MAX_SAVING_SHARE * since_s)

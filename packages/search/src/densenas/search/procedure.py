@@ -22,8 +22,8 @@ from densenas.search.stepping import Stepper
 from densenas.search.supernet import Ops, Supernet
 from densenas.search.viterbi import WINDOW, best_within, viterbi
 
-# Two paths of two ops a layer, without weight gradients, in units of one weight step.
-_ARCHITECTURE_STEP_WORK = 2.5
+# Two ops a layer, without weight gradients, in units of one weight step.
+_ARCHITECTURE_STEP_WORK = 1.4
 
 
 class Search:
@@ -44,7 +44,7 @@ class Search:
         self.steps_per_epoch = self.feed.steps_per_epoch(settings.batch_size)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
-            self.supernet = Supernet(layout, settings.share_weights, settings.affine_norm)
+            self.supernet = Supernet(layout, settings)
         to_device(self.supernet, self.world.device)
         self.stepper = Stepper(self.supernet, settings, self.world)
         architecture_steps = self._architecture_steps_before(total_steps)
@@ -68,13 +68,23 @@ class Search:
             return epochs * per_epoch + math.ceil(per_epoch * rest / self.steps_per_epoch)
         return math.ceil(alternating / self.steps_per_epoch) * per_epoch
 
+    @property
+    def _architecture_batch_size(self) -> int:
+        """Two ops a layer take twice the memory, so a sampled path's step takes half a batch."""
+        settings = self.settings
+        parts = settings.accumulate * self.world.size
+        half = parts * max(2, settings.batch_size // parts // 2)
+        return half if settings.paths == "sampled" else settings.batch_size
+
     def steps(self, start: int) -> Iterator[Tensor]:
         size, seed, before = (
             self.settings.batch_size,
             self.settings.seed,
             self._architecture_steps_before,
         )
-        validation = self.validation.shuffled(size, seed + 1, before(start))
+        validation = self.validation.shuffled(
+            self._architecture_batch_size, seed + 1, before(start)
+        )
         for step, batch in enumerate(self.feed.shuffled(size, seed, start), start):
             # Seeded by the step alone, so that ranks agree and a resumed run draws the same.
             rng = np.random.default_rng([seed, 4, step])

@@ -1,5 +1,6 @@
 """A search from start to finish, in its run folder."""
 
+from densenas.core.allocator import keeping_freed_memory
 from densenas.core.files import StrPath, write_atomic
 from densenas.core.model import Preprocessing, tensor_bytes
 from densenas.core.paths import Distribution, Layout
@@ -87,7 +88,7 @@ def search(
     def make_task(steps: int) -> Search:
         return Search(split.layout, pricing.costs, feeds, settings, target, steps)
 
-    with hold(run, world), explained_failures():
+    with hold(run, world), explained_failures(), keeping_freed_memory():
         table_hash = table.content_hash if table else None
         plan = settle_plan(
             SearchPlan(data=data.record(), space=space, table_hash=table_hash, settings=settings),

@@ -1,7 +1,7 @@
 """A stage's place in a run folder: what it was started with, and whether it may go on."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar
@@ -37,8 +37,13 @@ def data_of_run(run: RunFolder | None) -> str:
     raise DensenasError("No data is named. Give --data, for instance --data sample.")
 
 
-def hold(run: RunFolder, world: World) -> AbstractContextManager[None]:
-    return exclusive(run.path / "run") if world.leads else nullcontext()
+@contextmanager
+def hold(run: RunFolder, world: World) -> Iterator[None]:
+    with exclusive(run.path / "run") if world.leads else nullcontext():
+        # Left by a process that was killed while it wrote.
+        for scratch in run.path.glob(".*.tmp") if world.leads else ():
+            scratch.unlink()
+        yield
 
 
 def settle_plan(

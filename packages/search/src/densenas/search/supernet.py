@@ -1,110 +1,87 @@
 """The supernet: every block, connection and candidate op of a space, with their weights."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from densenas.core.convolution import convolve
 from densenas.core.layers import Layer
-from densenas.core.network import build_network, run_nodes
-from densenas.core.ops import find_op
+from densenas.core.network import build_network
 from densenas.core.paths import Choice, Layout
-from densenas.core.primitives import Conv, Linear, Node
+from densenas.search.banks import Bank
+from densenas.search.settings import SearchSettings
 
 # For each layer that runs, one op column or a pair.
 Ops = Mapping[int, Sequence[int]]
 
 
-class MixedLayer(nn.Module):
-    """A layer's candidates. With `share`, each family holds one set of weights, and a candidate
-    uses the centre of its kernels, and its first channels or, while `from_end`, its last.
-    Norms always use batch statistics.
+class Supernet(nn.Module):
+    """When one path runs at a time, blocks that differ only in width share their weights too.
+
+    Otherwise a path that is drawn more often is better trained, wins, and is drawn more often
+    still. A path's n-th block at a resolution takes that resolution's n-th set of banks.
     """
 
-    def __init__(self, candidates: Sequence[Layer], share: bool, affine: bool, eps: float) -> None:
-        super().__init__()
-        self.nodes, self.eps = [layer.nodes for layer in candidates], eps
-        self.from_end = False
-        self.owners = [find_op(layer.op).family if share else layer.op for layer in candidates]
-        specs: dict[str, list[Conv | Linear]] = {}
-        for owner, nodes in zip(self.owners, self.nodes, strict=True):
-            for node in nodes:
-                if isinstance(node.primitive, Conv | Linear):
-                    specs.setdefault(f"{owner}-{node.name}", []).append(node.primitive)
-        for name, users in specs.items():
-            shape = [max(sizes) for sizes in zip(*(s.weight_shape for s in users), strict=True)]
-            bound = math.prod(shape[1:]) ** -0.5
-            self._add(f"{name}-weight", torch.empty(shape).uniform_(-bound, bound))
-            spec = users[0]
-            normed = isinstance(spec, Conv) and spec.norm
-            if affine or not normed:
-                self._add(f"{name}-bias", torch.zeros(shape[0]))
-            if affine and isinstance(spec, Conv) and normed:
-                self._add(f"{name}-scale", torch.full(shape[:1], 0.0 if spec.ends_branch else 1.0))
-
-    def _add(self, name: str, values: Tensor) -> None:
-        self.register_parameter(name, nn.Parameter(values))
-
-    def weights(self, op: int, node: Node) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Views of the weight, the norm's scale and the bias that `node` uses."""
-        assert isinstance(node.primitive, Conv | Linear)
-        name, shape = f"{self.owners[op]}-{node.name}", node.primitive.weight_shape
-        weight: Tensor = getattr(self, f"{name}-weight")
-        for axis, size in enumerate(shape):
-            if spare := weight.shape[axis] - size:
-                weight = weight.narrow(
-                    axis, spare // 2 if axis > 1 else spare * self.from_end, size
-                )
-        scale, bias = (
-            v
-            if v is None or len(v) == shape[0]
-            else v.narrow(0, -shape[0] * self.from_end, shape[0])
-            for v in (getattr(self, f"{name}-scale", None), getattr(self, f"{name}-bias", None))
-        )
-        return weight, scale, bias
-
-    def _weighted(self, op: int, node: Node, x: Tensor) -> Tensor:
-        weight, scale, bias = self.weights(op, node)
-        if not isinstance(spec := node.primitive, Conv):
-            return functional.linear(x.flatten(1), weight, bias)
-        x = convolve(x, weight, None if spec.norm else bias, spec.stride, spec.groups)
-        if spec.norm:
-            x = functional.batch_norm(x, None, None, scale, bias, training=True, eps=self.eps)
-        return x
-
-    def forward(self, x: Tensor, op: int = 0) -> Tensor:
-        """The column after the last candidate is skip."""
-        if op == len(self.nodes):
-            return x
-        return run_nodes(self.nodes[op], x, partial(self._weighted, op))
-
-
-class Supernet(nn.Module):
-    def __init__(self, layout: Layout, share: bool, affine: bool) -> None:
+    def __init__(self, layout: Layout, settings: SearchSettings) -> None:
         super().__init__()
         self.layout, space = layout, layout.space
-        make = partial(MixedLayer, share=share, affine=affine, eps=space.norm_eps)
-        self.fixed = nn.ModuleList(make([layer]) for layer in space.fixed_segment.layers)
-        self.layers = nn.ModuleList(
-            make([segment.layers[0] for segment in row]) for row in layout.candidates
-        )
-        self.tails, self.classifiers = nn.ModuleDict(), nn.ModuleDict()
-        for source, target in layout.edges:
+        self._nested = settings.share_weights and settings.paths == "sampled"
+        self._reductions = [0, *(block.reduction for block in space.blocks)]
+        self._fixed = [(f"fixed{n}", layer) for n, layer in enumerate(space.fixed_segment.layers)]
+        self._closing: dict[int, list[tuple[str, Layer]]] = {}
+        users: dict[str, list[Layer]] = defaultdict(list)
+        visits: dict[int, set[int]] = defaultdict(set, {0: {-1}})
+        for edge, (source, target) in enumerate(layout.edges):
             if target == layout.tail:
-                tail, classifier = space.closing_segments(space.shape(source))
-                self.tails[str(source)] = make(tail.layers)
-                self.classifiers[str(tail.output.channels)] = make(classifier.layers)
+                tail, last = (
+                    part.layers[0] for part in space.closing_segments(space.shape(source))
+                )
+                place = self._reductions[source] if self._nested else source
+                self._closing[source] = [
+                    (f"tail{place}", tail),
+                    (f"classifier{last.in_channels}", last),
+                ]
+                continue
+            for visit in {self._next_visit(edge, before) for before in visits[source]}:
+                visits[target].add(visit)
+                for layer, name in self._bank_names(edge, visit):
+                    users[name] += [part.layers[0] for part in layout.candidates[layer]]
+        for name, one in (
+            *self._fixed,
+            *(pair for pairs in self._closing.values() for pair in pairs),
+        ):
+            users[name].append(one)
+        how = settings.share_weights, settings.affine_norm, space.norm_eps
+        self._banks = {name: Bank(dict.fromkeys(users[name]), *how) for name in sorted(users)}
+        self.banks = nn.ModuleDict(self._banks)
+
+    def _next_visit(self, edge: int, visit: int) -> int:
+        return 0 if self.layout.space.stride(*self.layout.edges[edge]) == 2 else visit + 1
+
+    def _bank_names(self, edge: int, visit: int) -> Iterator[tuple[int, str]]:
+        layout = self.layout
+        reduction = self._reductions[layout.edges[edge][1]]
+        for slot, layer in enumerate(layout.layers_of[edge]):
+            part = layout.candidates[layer][0]
+            # A residual branch starts at zero, so it cannot serve as a plain head.
+            kind = "same" if part.input == part.output else "new"
+            yield layer, f"{reduction}-{visit}-{slot}-{kind}" if self._nested else f"layer{layer}"
+
+    def _banks_along(self, edges: Sequence[int]) -> dict[int, Bank]:
+        found, visit = {}, -1
+        for edge in edges:
+            if edge in self.layout.heads:
+                visit = self._next_visit(edge, visit)
+                found |= {layer: self._banks[name] for layer, name in self._bank_names(edge, visit)}
+        return found
 
     def forward(
         self,
         images: Tensor,
-        edges: Iterable[int],
+        edges: Sequence[int],
         ops: Ops,
         mix: Tensor | None = None,
         p: Tensor | None = None,
@@ -113,20 +90,27 @@ class Supernet(nn.Module):
 
         `mix` [layer] is the weight of the first op in each layer's pair.
         """
-        layout = self.layout
+        layout, banks = self.layout, self._banks_along(edges)
         firsts, edge_weights = (() if t is None else t.unbind() for t in (mix, p))
 
         def run(layer: int, x: Tensor) -> Tensor:
-            outputs: list[Tensor] = [self.layers[layer](x, op) for op in ops[layer]]
+            outputs: list[Tensor] = [
+                x if op == layout.skip else banks[layer](x, layout.candidates[layer][op].layers[0])
+                for op in ops[layer]
+            ]
             if len(outputs) == 1:
                 return outputs[0]
             return torch.addcmul(outputs[1], outputs[0] - outputs[1], firsts[layer])
 
+        def run_given(use: tuple[str, Layer], x: Tensor) -> Tensor:
+            result: Tensor = self._banks[use[0]](x, use[1])
+            return result
+
         x, block = images, 0
-        for layer in self.fixed:
-            x = layer(x)
-        arriving: dict[int, Tensor] = {}
-        pooled: dict[int, Tensor] = {}
+        for use in self._fixed:
+            x = run_given(use, x)
+        # What has arrived at a block, or at a classifier.
+        arriving: dict[int | tuple[str, Layer], Tensor] = {}
         for edge in edges:
             source, target = layout.edges[edge]
             if source != block:
@@ -134,14 +118,13 @@ class Supernet(nn.Module):
                 for index in layout.stacks[source]:
                     x = run(index, x)
             ends = target == layout.tail
-            y = self.tails[str(source)](x) if ends else run(layout.heads[edge], x)
+            y = run_given(self._closing[source][0], x) if ends else run(layout.heads[edge], x)
             # p is normalised at the source and applied at the destination.
             y = y * edge_weights[edge] if edge_weights else y
-            sums, key = (pooled, y.shape[1]) if ends else (arriving, target)
-            sums[key] = sums[key] + y if key in sums else y
-        first, *others = (self.classifiers[str(width)](y) for width, y in pooled.items())
-        logits: Tensor = sum(others, first)
-        return logits
+            key = self._closing[source][1] if ends else target
+            arriving[key] = arriving[key] + y if key in arriving else y
+        first, *others = (run_given(k, y) for k, y in arriving.items() if isinstance(k, tuple))
+        return sum(others, first)
 
     @contextmanager
     def either_end(self, rng: np.random.Generator) -> Iterator[None]:
@@ -149,12 +132,12 @@ class Supernet(nn.Module):
 
         If they always took the first, those would be the best trained, and narrow ops would win.
         """
-        layers = [layer for layer in self.layers if isinstance(layer, MixedLayer)]
-        for layer, from_end in zip(layers, (rng.random(len(layers)) < 0.5).tolist(), strict=True):
-            layer.from_end = from_end
+        banks = self._banks.values()
+        for bank, from_end in zip(banks, (rng.random(len(banks)) < 0.5).tolist(), strict=True):
+            bank.from_end = from_end
         yield
-        for layer in layers:
-            layer.from_end = False
+        for bank in banks:
+            bank.from_end = False
 
     def run_choice(self, images: Tensor, choice: Choice) -> Tensor:
         return self.forward(images, choice.edges, {layer: (op,) for layer, op in choice.ops})
@@ -162,23 +145,21 @@ class Supernet(nn.Module):
     @torch.no_grad()
     def inherit(self, choice: Choice) -> nn.Sequential:
         """The chosen network with the supernet's weights. Its norm statistics are still unset."""
-        layout = self.layout
+        layout, banks = self.layout, self._banks_along(choice.edges)
         architecture = layout.architecture(choice)
-        last_block = layout.edges[choice.edges[-1]][0]
         donors = [
-            *((layer, 0) for layer in self.fixed),
-            *((self.layers[layer], op) for layer, op in choice.ops if op != layout.skip),
-            (self.tails[str(last_block)], 0),
-            (self.classifiers[str(architecture.segments[-1].input.channels)], 0),
+            *(self._banks[name] for name, _ in self._fixed),
+            *(banks[layer] for layer, op in choice.ops if op != layout.skip),
+            *(self._banks[name] for name, _ in self._closing[layout.edges[choice.edges[-1]][0]]),
         ]
         with torch.random.fork_rng(devices=[]):
             network = build_network(architecture)
-        for index, (donor, op) in enumerate(donors):
-            assert isinstance(donor, MixedLayer)
-            for node in donor.nodes[op]:
+        layers = architecture.whole.layers
+        for index, (donor, layer) in enumerate(zip(donors, layers, strict=True)):
+            for node in layer.nodes:
                 if isinstance(node.primitive, str):
                     continue
-                weight, scale, bias = donor.weights(op, node)
+                weight, scale, bias = donor.weights(layer, node)
                 own_weight, *vectors = network.get_submodule(f"{index}.{node.name}").parameters()
                 own_weight.copy_(weight)
                 vectors[-1].copy_(torch.zeros(1) if bias is None else bias)

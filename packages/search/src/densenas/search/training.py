@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from densenas.core.allocator import keeping_freed_memory
 from densenas.core.arch import Architecture
 from densenas.core.errors import DensenasError
 from densenas.core.files import Document, StrPath, write_atomic
@@ -120,7 +121,7 @@ def train(
     architecture = found.architecture.replace(classes=len(data.class_names))
     donor = _donor(init, architecture, run) if init else None
     world = World.join(device)
-    with hold(run, world), explained_failures():
+    with hold(run, world), explained_failures(), keeping_freed_memory():
         replaces = run.architecture.exists() and not architecture.same_body(
             Architecture.load(run.architecture)
         )

@@ -4,6 +4,7 @@ import atexit
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -16,6 +17,8 @@ from densenas.core.progress import log
 from densenas.latency.gpu.cards import list_cards
 
 T = TypeVar("T")
+# Ranks wait while the leader measures a table. A dead rank is noticed at once, by its connection.
+_PATIENCE = timedelta(hours=12)
 
 
 def choose_device(name: str | None, local_rank: int = 0) -> torch.device:
@@ -42,7 +45,7 @@ def choose_device(name: str | None, local_rank: int = 0) -> torch.device:
 @cache
 def _connect(on_gpu: bool) -> None:
     # Objects travel over gloo, so that a rank which waits keeps off its GPU.
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=_PATIENCE)
     atexit.register(distributed.destroy_process_group)
 
 

@@ -1,6 +1,8 @@
 """ONNX Runtime, on the CPU or, with IO binding, on CUDA."""
 
+import sys
 import time
+from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -47,7 +49,8 @@ class OnnxRuntimeBackend(Backend):
         if self.card:
             if _CUDA not in self.ort.get_available_providers():
                 raise UnavailableError(f"This onnxruntime is the CPU build. {_INSTALL_GPU}")
-            self.ort.preload_dlls()
+            with redirect_stdout(sys.stderr):  # It prints what it cannot find.
+                self.ort.preload_dlls()
             self.stream = self.resources.enter_context(open_stream(self.card))
         else:
             _share_one_arena(self.ort)

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from densenas.core.allocator import keeping_freed_memory
 from densenas.core.devices import float32_math, torch_problem
 from densenas.core.errors import DensenasError
 from densenas.core.layers import Segment
@@ -27,6 +28,7 @@ class TorchBackend(Backend):
                 raise UnavailableError(problem)
             self.stream = self.resources.enter_context(TorchStream(self.card.index))
             self.resources.enter_context(float32_math(tf32=settings.precision == "tf32"))
+        self._keeps_memory = not self.card and self.resources.enter_context(keeping_freed_memory())
         self.resources.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(settings.threads)
 
@@ -37,6 +39,8 @@ class TorchBackend(Backend):
         if self.card:
             versions["cudnn"] = str(torch.backends.cudnn.version())
             options["cudnn_benchmark"] = True
+        else:
+            options["keeps_freed_memory"] = self._keeps_memory
         return self.describe(versions, options)
 
     def load_onnx(self, model: bytes | Path) -> Runner:

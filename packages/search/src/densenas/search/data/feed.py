@@ -1,6 +1,7 @@
 """Batches on the device. Each depends on the seed and its step alone, so resuming is exact."""
 
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
@@ -75,6 +76,12 @@ class _Decoder(Dataset[_Raw]):
         return torch.from_numpy(pixels), torch.from_numpy(labels), problems
 
 
+def _leave_process_group(worker: int) -> None:
+    """A signal to the whole group must leave the workers alive until the checkpoint is written."""
+    if sys.platform != "win32":
+        os.setpgrp()
+
+
 class Feed:
     """Small images wait on the device, decoded; others are decoded by workers as they are due."""
 
@@ -123,6 +130,7 @@ class Feed:
             batch_size=None,
             sampler=orders,
             num_workers=workers,
+            worker_init_fn=_leave_process_group,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),
         )

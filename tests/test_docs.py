@@ -1,0 +1,85 @@
+"""Every command and Python example in the manual, at a tiny size."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import AUTHORS, ROOT, TINY_TOML, brightness_data, cli, tiny_space, write_folders
+
+from densenas.cli.main import densenas
+from densenas.core import space
+from densenas.export import export_onnx
+from densenas.latency.sitting import Sitting
+from densenas.search import classify, comparing
+from densenas.search.budget import Pricing
+from densenas.search.data.named import NAMED
+from densenas.search.settings import Recipe
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture
+def tiny(monkeypatch, request):
+    """Tiny spaces and data, two steps a schedule, and any target."""
+    Path("presets").mkdir()
+    for name in space.preset_names():
+        Path("presets", f"{name}.toml").write_text(TINY_TOML)
+    if request.node.callspec.params["page"].stem != "imagenet":
+        monkeypatch.setattr(space, "_PRESETS", Path("presets"))
+    for name in ("photos", "other-photos"):
+        write_folders(Path(name))
+    for name in ("sample", "fashion-mnist"):
+        monkeypatch.setitem(NAMED, name, lambda: brightness_data(60))
+    monkeypatch.setattr(Recipe, "total_steps", lambda *_: 2)
+    monkeypatch.setattr(Sitting, "default_budget_s", lambda *_: 0.1)
+    monkeypatch.setattr(comparing, "_MEASURE_SECONDS", 0.01)
+    monkeypatch.setattr(Pricing, "check_target", lambda *_: None)
+    export_onnx(tiny_space().architecture([]), "current.onnx")
+
+
+def run_line(line):
+    words = shlex.split(line, comments=True)
+    elsewhere = words[:1] == ["torchrun"] or {"--gpu", "trt"} & set(words)
+    if "densenas" in words:
+        words = words[words.index("densenas") + 1 :]
+    elif words[:1] not in (["latency"], ["search"]):
+        return
+    if elsewhere:
+        # These need a card or several ranks, so only their flags are checked.
+        command = densenas
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context("it", words)
+        if command.name == "build-lut":
+            cli("latency", "build-lut")
+    else:
+        cli(*words)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_examples_run_and_the_links_lead_somewhere(page, tiny):
+    text, names = page.read_text(), {}
+    for link in re.findall(r"\]\(([^)#]+)", text):
+        assert (page.parent / link).exists()
+    if page.stem == "imagenet":
+        if not AUTHORS.exists():
+            pytest.skip("the authors' files are absent")
+        shutil.copy(AUTHORS / "lat_list_densenas_mbv2_xp32", ".")
+    for kind, code in re.findall(r"```(\w+)\n(.*?)```", text, re.S):
+        if kind == "python":
+            exec(code, names)
+        elif kind == "toml":
+            Path("densenas.toml").write_text(code)
+            assert cli("data", "check")["classes"] == 2
+        elif kind == "sh":
+            for line in code.replace("\\\n", " ").splitlines():
+                run_line(line)
+    if "scores" in names:
+        [ours] = classify("run", ["photos/cat/00.png"])
+        theirs = torch.tensor(names["scores"]).softmax(0).tolist()
+        assert dict(zip(names["names"], theirs, strict=True)) == pytest.approx(
+            ours.probabilities, abs=1e-4
+        )
