@@ -26,7 +26,7 @@ from densenas.latency.table import Table, TimedNetwork
 # Networks to fit and to hold out: in a new table, and added when its space is widened.
 _NEW_NETWORKS, _ADDED_NETWORKS = (28, 16), (6, 6)
 # Where in the range of MACs the reference networks lie, on a logarithmic scale.
-_REFERENCE_SHARES = (0.15, 0.3, 0.45, 0.6, 0.75)
+_REFERENCE_SHARES = (0.03, 0.2, 0.4, 0.6, 0.82)
 _RETIMING_SHARE = 0.1
 # Set apart from the seeds that users give `validate`.
 _SEED = (0xCA11B, 1)

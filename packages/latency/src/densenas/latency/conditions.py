@@ -8,7 +8,7 @@ from densenas.core.files import Record, differences
 
 BackendName = Literal["torch", "onnxruntime", "tensorrt"]
 Precision = Literal["fp32", "tf32", "fp16"]
-METHOD = "interleaved-bursts/quiet-lower-quartile/framed-ops/1"
+METHOD = "interleaved-bursts/quiet-10th-percentile/framed-ops/1"
 
 
 class BackendSettings(Record):

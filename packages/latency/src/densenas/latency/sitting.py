@@ -67,12 +67,26 @@ class _Samples:
 
 
 def _statistic(values: NDArray[np.float64]) -> float:
-    return float(np.quantile(values, 0.25))
+    return float(np.quantile(values, 0.1))
 
 
 def _spread(values: NDArray[np.float64]) -> float:
     low, high = np.quantile(values, [0.1, 0.6])
     return float(high - low)
+
+
+def _slowdown_at(ms: float, references_ms: NDArray[np.float64], slowdowns: list[float]) -> float:
+    """A disturbance slows small and large networks differently, so this follows the trend."""
+    if not slowdowns:
+        return 1.0
+    mean = float(np.mean(slowdowns))
+    sizes = np.log(references_ms)
+    size, spread = math.log(ms / mean), sizes - sizes.mean()
+    # A single op, or a network far outside the references, says nothing of its place on the line.
+    if not sizes.min() - 1 < size < sizes.max() + 1:
+        return mean
+    slope = spread @ slowdowns / (spread @ spread + 0.05)
+    return mean + float(slope * (np.clip(size, sizes.min(), sizes.max()) - sizes.mean()))
 
 
 class Sitting:
@@ -237,9 +251,7 @@ class Sitting:
             for ratios, gauges_ms in references:
                 calm = rounds[gauges_ms[rounds] <= limit_ms]
                 slowdowns.append(_statistic(ratios[calm if len(calm) > 1 else rounds]))
-            # A disturbance slows small and large networks differently.
-            likeness = 1 / (1 + np.log(expected_ms / _statistic(usable_ms)) ** 2)
-            slowdown = float(np.average(slowdowns, weights=likeness)) if slowdowns else 1.0
+            slowdown = _slowdown_at(_statistic(usable_ms), expected_ms, slowdowns)
             found[key] = Timing(
                 ms=_statistic(usable_ms) / slowdown,
                 uncorrected_ms=_statistic(usable_ms),
