@@ -1,7 +1,5 @@
 """The table's estimator against a simulated device, whose true costs are known."""
 
-import logging
-
 import numpy as np
 import pytest
 from helpers import tiny_space
@@ -88,8 +86,7 @@ def test_an_interrupted_rebuild_keeps_the_finished_table(device):
     assert Table.load("lut.json") == table
 
 
-def test_validation_times_only_networks_that_the_table_has_not_seen(device, caplog):
-    caplog.set_level(logging.WARNING)
+def test_validation_times_only_networks_that_the_table_has_not_seen(device):
     table = build_table(SPACE)
     device.loaded.clear()
     validate(table, 20)
@@ -101,3 +98,10 @@ def test_scores_by_hand():
     assert scores.mape_percent == pytest.approx((4 + 8 + 20 + 42.5) / 4)
     assert (scores.within_5_percent, scores.within_10_percent) == (0.25, 0.5)
     assert scores.spearman == pytest.approx(0.8)
+
+
+def test_a_table_grows_to_another_tail_and_class_count(device):
+    first = build_table(SPACE).networks[0].architecture
+    table = build_table(SPACE.replace(tail_width=24, classes=500))
+    assert table.error.mean_percent < 2
+    assert table.raw_ms(first.segments[-1]) == table.entries[first.segments[-1].key].ms

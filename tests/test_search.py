@@ -178,3 +178,10 @@ def test_mobilenets_strides_suit_the_input():
     assert mobilenet_for(load_architecture("densenas-a"), strides, 1) == load_architecture(
         "mobilenet-v2"
     )
+
+
+def test_a_search_does_not_replace_the_users_table():
+    made_up_table(tiny_space()).save("lut.json")
+    before = Path("lut.json").read_bytes()
+    assert "another table" in refused("search", "run", "--macs", "--space", "small", "--out", ".")
+    assert Path("lut.json").read_bytes() == before

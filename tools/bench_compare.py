@@ -78,7 +78,8 @@ class Benchmark:
             for budget, ms in self.targets.items()
         ]
         self.side_by_side(run_search, jobs)
-        # The published procedure, with shared weights and as much time as our slower search.
+        # The published procedure, with shared weights, for as long as our slower search. Only 80%
+        # of a time limit goes on the schedule.
         seconds = max(
             fmean(self.results[f"search {b} {s}"]["seconds"] for s in SEARCH_SEEDS) for b in BUDGETS
         )

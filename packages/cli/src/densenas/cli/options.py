@@ -8,7 +8,20 @@ from typing import Any, TypeVar
 import click
 
 F = TypeVar("F", bound=Callable[..., Any])
-POSITIVE = click.FloatRange(0, 1e15, min_open=True)
+
+
+class _Positive(click.ParamType[float]):
+    name = "number"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        if not 0 < (number := click.FLOAT.convert(value, param, ctx)) < math.inf:
+            self.fail(f"'{value}' is not a positive, finite number.", param, ctx)
+        return number
+
+
+POSITIVE = _Positive()
 
 
 class Numbers(click.ParamType[tuple[Any, ...]]):

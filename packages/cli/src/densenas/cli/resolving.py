@@ -10,7 +10,7 @@ from densenas.core.space import Space, load_space
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.table import Table
 from densenas.search.data.images import Data
-from densenas.search.data.loading import fit_space, load_data
+from densenas.search.data.loading import fit_space, load_data, suitable_space
 
 DEFAULT_TABLE = "lut.json"
 Flags = dict[str, Any]
@@ -36,7 +36,9 @@ def space(name: str | None, data: str | Data | None, flags: Flags) -> Space:
     """Takes the shape flags out of `flags`. They win over the data, and that over the space."""
     found = load_space(name or "mobile")
     if data is not None:
-        found = fit_space(found, load_data(data))
+        found = fit_space(found, images := load_data(data))
+        if name is None and (suitable := suitable_space(images)) != found.name:
+            log.warning("The default space is for large images. These suit --space %s.", suitable)
     return found.adapt(flags.pop("input_size"), flags.pop("channels"), flags.pop("classes"))
 
 

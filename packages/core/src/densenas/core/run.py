@@ -31,6 +31,12 @@ class RunFolder:
         self.measurement = self.path / "measurement.json"
         self.report = self.path / "report.html"
 
+    @property
+    def search_products(self) -> list[Path]:
+        """What a new search in this folder makes untrue."""
+        found = [self.search_result, self.architecture, self.supernet, self.search_checkpoint]
+        return [*found, self.measurement, self.front, self.comparison]
+
 
 @dataclass(frozen=True)
 class Source:

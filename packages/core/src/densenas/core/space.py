@@ -1,11 +1,11 @@
 """A densely connected search space, and the TOML files that describe one."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from functools import cached_property
 from importlib.resources import as_file, files
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -57,7 +57,7 @@ class Space(Stem):
                 raise ValueError(f"{what} leads nowhere. {rule}")
         return self
 
-    def __iter__(self):  # type: ignore[no-untyped-def]
+    def __iter__(self) -> Generator[tuple[str, Any], None, None]:
         # Leave out cached properties, which pydantic would pass on to `replace`.
         return ((name, getattr(self, name)) for name in type(self).model_fields)
 

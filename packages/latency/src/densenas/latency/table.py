@@ -149,7 +149,7 @@ class Table(Document):
             )
 
     def _priced_as(self, segment: Segment) -> Segment:
-        if segment.layers[0].op == "classifier":
+        if segment.layers[0].op == "classifier" and segment.key not in self.entries:
             segment = place("classifier", segment.input, self.space.classes)
         if segment.key not in self.entries:
             raise DensenasError(

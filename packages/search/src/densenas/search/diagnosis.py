@@ -1,9 +1,7 @@
 """Signs that a search's architecture should not be trusted."""
 
-from densenas.core.paths import Distribution
 from densenas.search.budget import Pricing
 from densenas.search.evaluation import Evaluation
-from densenas.search.logits import decidedness
 
 _CHANCE_MARGIN = 0.1
 _UNDECIDED = 0.01
@@ -23,7 +21,7 @@ def near_chance(scores: Evaluation, balanced: bool) -> bool:
 def diagnose(
     scores: Evaluation,
     balanced: bool,
-    distribution: Distribution,
+    decided: tuple[float, float],
     pricing: Pricing,
     unbudgeted_cost: float | None,
     cost_share: float,
@@ -35,9 +33,9 @@ def diagnose(
             f"largest class is {scores.largest_class_percent:.1f}%), so this architecture means "
             "nothing. Search for more --epochs, and check the labels."
         )
-    if max(decidedness(distribution)) < _UNDECIDED:
+    if max(decided) < _UNDECIDED:
         found.append(
-            "The search stayed undecided: α and β are still nearly uniform. Search for more "
+            "The search stayed undecided: α and β have hardly moved. Search for more "
             "--epochs, or raise --arch-lr."
         )
     bottom = pricing.lowest + _COLLAPSED * (pricing.highest - pricing.lowest)

@@ -54,6 +54,7 @@ class Search:
         # How far the data and the cost have each pulled on α, for the diagnosis.
         self.pulls = np.zeros((2, *layout.allowed.shape))
         self._steer()
+        self._decided_at_start = np.array(decidedness(self.logits.distribution()))
 
     def _architecture_steps_before(self, step: int) -> int:
         settings = self.settings
@@ -187,6 +188,13 @@ class Search:
             self.logits.steer(self.costs, math.sqrt(self.target[0] * self.target[1]))
 
     @property
+    def decided(self) -> tuple[float, float]:
+        """The share of entropy that α and β have lost. What the target took is left out."""
+        now, start = np.array(decidedness(self.logits.distribution())), self._decided_at_start
+        of_ops, of_edges = np.where(start < 1, (now - start) / (1 - start + 1e-12), 0).clip(0)
+        return float(of_ops), float(of_edges)
+
+    @property
     def cost_share(self) -> float:
         """The cost's part in all that moved α."""
         by_data, by_cost = np.abs(self.pulls).sum((1, 2))
@@ -206,7 +214,7 @@ class Search:
         with self.stepper.autocast():
             hits = (self.supernet.run_choice(images, derived).argmax(1) == labels).float().mean()
         self.world.average([hits])
-        of_ops, of_edges = decidedness(distribution)
+        of_ops, of_edges = self.decided
         return {
             "top1": 100 * float(hits),
             "expected_cost": distribution.mean(self.costs),

@@ -1,13 +1,14 @@
 """A search from start to finish, in its run folder."""
 
 from densenas.core.allocator import keeping_freed_memory
+from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, write_atomic
 from densenas.core.model import Preprocessing, tensor_bytes
 from densenas.core.paths import Distribution, Layout
 from densenas.core.progress import log
 from densenas.core.run import RunFolder
 from densenas.core.space import Space
-from densenas.latency.table import Table
+from densenas.latency.table import Table, table_of
 from densenas.search.budget import Deriver, Pricing
 from densenas.search.data.feed import Feed, preprocessing_for
 from densenas.search.data.images import Data
@@ -90,18 +91,12 @@ def search(
 
     with hold(run, world), explained_failures(), keeping_freed_memory():
         table_hash = table.content_hash if table else None
+        if world.leads and not force:
+            _protect_table(run, table_hash)
         plan = settle_plan(
             SearchPlan(data=data.record(), space=space, table_hash=table_hash, settings=settings),
             run.search_settings,
-            [
-                run.search_result,
-                run.architecture,
-                run.supernet,
-                run.search_checkpoint,
-                run.measurement,
-                run.front,
-                run.comparison,
-            ],
+            run.search_products,
             force,
             lambda: count_steps(settings, feeds[0], make_task),
             world,
@@ -110,6 +105,11 @@ def search(
             lambda: run.search_result.exists() and SearchResult.load(run.search_result)
         ):
             result = finished
+            if (margin_percent or 0) > result.margin_percent and result.target:
+                raise DensenasError(
+                    f"{run.path} is finished, with a margin of {result.margin_percent:.1f}%. For "
+                    "another, run `search derive --margin`."
+                )
         else:
             if world.leads and table:
                 table.save(run.table)
@@ -133,6 +133,13 @@ def search(
     for warning in result.warnings:
         log.warning("%s", warning)
     return result
+
+
+def _protect_table(run: RunFolder, table_hash: str | None) -> None:
+    """A table in a folder that holds no search is the user's own, and no run's copy."""
+    found = None if run.search_settings.exists() else table_of(run)
+    if found and found.content_hash != table_hash:
+        raise DensenasError(f"{run.table} is another table. Choose another --out, or use --force.")
 
 
 def _resolve_target(
@@ -175,7 +182,7 @@ def _conclude(
         scores = deriver.judge.dense(distribution)
     plain_cost = None if target else deriver.pricing.costs.of(viterbi(distribution))
     signs = diagnose(
-        scores, settings.balance, distribution, deriver.pricing, plain_cost, task.cost_share
+        scores, settings.balance, task.decided, deriver.pricing, plain_cost, task.cost_share
     )
     derived = derived.replace(warnings=(*signs, *derived.warnings))
     result = SearchResult(**dict(derived), supernet_top1=scores.top1, history=tuple(history))

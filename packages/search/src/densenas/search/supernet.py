@@ -71,7 +71,8 @@ class Supernet(nn.Module):
             yield layer, f"{reduction}-{visit}-{slot}-{kind}" if self._nested else f"layer{layer}"
 
     def _banks_along(self, edges: Sequence[int]) -> dict[int, Bank]:
-        found, visit = {}, -1
+        found: dict[int, Bank] = {}
+        visit = -1
         for edge in edges:
             if edge in self.layout.heads:
                 visit = self._next_visit(edge, visit)

@@ -47,6 +47,8 @@ def _curves(title: str, history: History, y_label: str, series: Mapping[str, str
     for (key, label), colour in zip(series.items(), (_BLUE, _ORANGE), strict=False):
         steps, values = zip(*((row["step"], row[key]) for row in history), strict=True)
         axes.plot(steps, values, ".-", color=colour, markersize=3, label=label)
+    if len(series) > 1:
+        axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
     return _finished(title, axes)
 
 
@@ -61,7 +63,7 @@ def learning(contents: RunContents) -> Iterator[Chart]:
             "Cost", history, unit, {"expected_cost": "Expected", "derived_cost": "Derived"}
         )
         decided = {"alpha_decided": "Ops (α)", "beta_decided": "Connections (β)"}
-        yield _curves("How decided the search is", history, "0 uniform, 1 certain", decided)
+        yield _curves("How decided the search is", history, "0 as at the start, 1 certain", decided)
     if contents.train_history:
         yield _curves("Training", contents.train_history, "Training loss", {"loss": ""})
 
@@ -104,4 +106,4 @@ def evidence(contents: RunContents) -> Iterator[Chart]:
             networks = [network for network in table.networks if network.held_out == held_out]
             predicted = [table.total_ms(network.architecture) for network in networks]
             axes.scatter([n.ms for n in networks], predicted, s=14, color=colour, label=label)
-        yield _finished("Whole networks, predicted against measured", axes)
+        yield _finished("Predicted against measured", axes)

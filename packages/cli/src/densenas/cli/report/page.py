@@ -47,7 +47,7 @@ def write_report(run: StrPath = "run") -> Path:
     prediction, distribution = _prediction(contents), contents.distribution
     plans = {"search": contents.search_plan, "train": contents.train_plan}
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters["ms"] = text.ms
+    environment.filters["ms"] = lambda ms: text.ms(ms).replace(" ", "\N{NO-BREAK SPACE}")
     template = files("densenas.cli.report").joinpath("report.html.jinja").read_text("utf-8")
     html = environment.from_string(template).render(
         **vars(contents),
