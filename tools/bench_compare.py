@@ -31,7 +31,7 @@ DATA = "fashion-mnist"
 # Shares of the latency of the space's average network.
 BUDGETS = {"tight": 0.5, "middling": 1.0}
 SEARCH_SEEDS, RANDOMS = (0, 1, 2), 8
-LAMBDAS = (0.05, 0.2, 0.8)
+LAMBDAS = (0.005, 0.02, 0.05, 0.2)
 MOBILENET_WIDTHS = (0.5, 0.75)
 COLOURS = {"found": "#1f63b5", "random": "#8a929c", "paper": "#17703a", "MobileNetV2": "#d9600f"}
 
