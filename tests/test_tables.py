@@ -12,6 +12,7 @@ from onnx import helper
 from densenas.core import write_space
 from densenas.core.files import exclusive
 from densenas.latency import Table
+from densenas.latency.backends.base import cpu_name
 from densenas.latency.gpu.cards import list_cards
 
 
@@ -137,3 +138,14 @@ def test_any_onnx_file_can_be_timed():
     assert "fixed image size" in refused("latency", "measure", "m.onnx")
     Path("m.onnx").write_text("not a model")
     assert "valid ONNX" in refused("latency", "measure", "m.onnx")
+
+
+def test_two_generations_under_one_name_are_two_devices(tmp_path):
+    def named(text):
+        (tmp_path / "cpuinfo").write_text(text)
+        return cpu_name(tmp_path / "cpuinfo")
+
+    virtual = "cpu family\t: {}\nmodel\t\t: 1\nmodel name\t: AMD  EPYC\n\n"
+    assert named(2 * virtual.format(25)) == "AMD EPYC (family 25, model 1)"
+    assert named(virtual.format(26)) == "AMD EPYC (family 26, model 1)"
+    assert named("CPU part\t: 0xd42\n\nCPU part\t: 0xd05\n") == "0xd42"

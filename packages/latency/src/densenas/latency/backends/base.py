@@ -93,12 +93,15 @@ def require(module: str, install: str) -> Any:
         raise UnavailableError(f"Cannot import {module} ({error}). {install}") from None
 
 
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else []:
-        if line.startswith(("model name", "CPU part")):
-            return " ".join(line.partition(":")[2].split())
-    return platform.processor() or platform.machine()
+def cpu_name(info: Path = Path("/proc/cpuinfo")) -> str:
+    lines = info.read_text().splitlines() if info.exists() else []
+    pairs = (line.partition(":") for line in reversed(lines))
+    first = {key.strip(): " ".join(value.split()) for key, _, value in pairs}
+    name = first.get("model name") or first.get("CPU part")
+    if name and "cpu family" in first:
+        # A virtual machine may give every generation one name, such as "AMD EPYC".
+        return f"{name} (family {first['cpu family']}, model {first['model']})"
+    return name or platform.processor() or platform.machine()
 
 
 def timing_input(dims: tuple[int, ...], dtype: Any = np.float32) -> Floats:
