@@ -10,7 +10,7 @@ from densenas.cli.export_commands import export
 from densenas.cli.latency_commands import latency
 from densenas.cli.search_commands import search
 
-_DEMO_SEARCH_EPOCHS, _DEMO_TRAIN_EPOCHS = 6, 12
+_DEMO_SEARCH_EPOCHS, _DEMO_TRAIN_EPOCHS = 10, 12
 # The share of --max-minutes that the search takes; training takes the rest.
 _SEARCH_SHARE = 0.4
 
