@@ -1,6 +1,7 @@
 """Whole searches on made-up tasks."""
 
 import json
+from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from helpers import array_data, brightness_data, cli, made_up_table, refused, ti
 
 from densenas.core import DensenasError, load_architecture
 from densenas.core.paths import Layout
+from densenas.latency.measurement import predicted_only
 from densenas.search import SearchSettings, TrainSettings, budget, derive, search, train
 from densenas.search.baselines import mobilenet_for, stride_patterns
 
@@ -109,20 +111,39 @@ def test_one_search_gives_a_network_for_any_budget():
         derive("run", 0.6 * high, data=brightness_data(seed=1))
 
 
-def test_a_winner_that_measures_over_is_derived_again(monkeypatch):
-    from densenas.latency.measurement import predicted_only
+def search_on_a_device_off_by(factors, monkeypatch):
+    """Searches for 0.45 ms. Each timing is the prediction times the next factor."""
+    table, factors = made_up_table(tiny_space()), iter(factors)
 
-    table = made_up_table(tiny_space())
-
-    def slower(network, table):
+    def timed(network, table):
         ms = table.total_ms(network)
-        return predicted_only(table, ms).replace(measured_ms=1.1 * ms)
+        return predicted_only(table, ms).replace(measured_ms=next(factors) * ms)
 
     monkeypatch.setattr(budget, "at_hand", lambda table: True)
-    monkeypatch.setattr(budget, "measure", slower)
-    result = search(table, brightness_data(), SearchSettings(steps=10, target=0.45))
+    monkeypatch.setattr(budget, "measure", timed)
+    return search(table, brightness_data(), SearchSettings(steps=10, target=0.45))
+
+
+def test_a_winner_that_measures_over_is_derived_again(monkeypatch):
+    result = search_on_a_device_off_by(repeat(1.1), monkeypatch)
     assert 0.9 * 0.45 <= result.measured_ms <= 0.45
     assert result.margin_percent > 9
+
+
+def test_one_slow_winner_does_not_waste_the_budget(monkeypatch):
+    result = search_on_a_device_off_by(chain([1.2], repeat(1.0)), monkeypatch)
+    assert 0.9 * 0.45 <= result.measured_ms <= 0.45
+
+
+def test_narrowing_the_margin_never_ends_over_the_target(monkeypatch):
+    result = search_on_a_device_off_by(chain([1.2, 1.0], repeat(1.5)), monkeypatch)
+    assert result.measured_ms == result.predicted_ms <= 0.45 / 1.2
+
+
+def test_a_winner_that_stays_over_says_so(monkeypatch):
+    result = search_on_a_device_off_by([1.1, 1.25, 1.4, 1.6], monkeypatch)
+    assert result.measured_ms > 0.45
+    assert any("over the target" in warning for warning in result.warnings)
 
 
 def test_without_a_measurement_the_margin_is_the_tables_stated_error(finished):

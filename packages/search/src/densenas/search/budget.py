@@ -12,7 +12,9 @@ from densenas.search.records import Derived
 from densenas.search.selection import Judge
 from densenas.search.viterbi import WINDOW, Limits, best_within, dearest_below, viterbi
 
-_ATTEMPTS = 4
+_WIDENINGS = 3
+_NARROWINGS = 3
+_USED_SHARE = 0.9
 _MAX_MARGIN_PERCENT = 50.0
 
 
@@ -55,6 +57,26 @@ class Pricing:
 
 
 @dataclass
+class _Winner:
+    """The best of the candidates at one margin."""
+
+    choice: Choice
+    cost: float
+    margin_percent: float
+    candidates: int
+    measurement: Measurement | None
+    warnings: list[str]
+
+    @property
+    def ms(self) -> float:
+        """As measured, or 0 if it was not."""
+        return (self.measurement and self.measurement.measured_ms) or 0.0
+
+    def exceeds(self, target: float) -> bool:
+        return self.ms > target
+
+
+@dataclass
 class Deriver:
     distribution: Distribution
     pricing: Pricing
@@ -66,43 +88,71 @@ class Deriver:
         self, target: float | None, margin: float = 0.0, limits: Limits = ()
     ) -> tuple[Derived, Evaluation]:
         """`margin` is in percent of the target. Without a target or limits, plain Viterbi."""
-        pricing, layout, table = self.pricing, self.pricing.layout, self.pricing.table
-        measurement: Measurement | None = None
-        for attempt in range(1, _ATTEMPTS + 1):
-            found, warnings = self._candidates(target, margin, limits)
-            choice = self.judge.best(found)
-            architecture, cost = layout.architecture(choice), pricing.costs.of(choice)
-            measurement = measure(architecture, table) if self.measuring else None
-            measured_ms = measurement.measured_ms if measurement else None
-            if target is None or measured_ms is None or measured_ms <= target:
-                break
-            # Its neighbours share most of its layers, and so most of its error.
-            wider = max(100 * (1 - cost / measured_ms), margin) + 0.5
-            if attempt == _ATTEMPTS or target * (1 - wider / 100) < pricing.lowest:
-                warnings.append(
-                    f"The network measures {measured_ms:.4g} ms, which is over the target. Check "
-                    "the table with `latency validate`, or derive with a larger --margin."
-                )
-                break
-            log.info("Measured %.4g ms, over the target: deriving again.", measured_ms)
-            margin = wider
-        scores = self.judge.inherited(choice)
+        layout, table = self.pricing.layout, self.pricing.table
+        winner = self._winner(target, margin, limits)
+        if target is not None and winner.exceeds(target):
+            winner = self._brought_under(winner, target, limits)
+        architecture, scores = (
+            layout.architecture(winner.choice),
+            self.judge.inherited(winner.choice),
+        )
         derived = Derived(
             architecture=architecture,
-            blocks=tuple(layout.edges[edge][0] for edge in choice.edges),
+            blocks=tuple(layout.edges[edge][0] for edge in winner.choice.edges),
             macs=architecture.macs,
             params=architecture.params,
             target=target,
-            margin_percent=margin,
-            candidates=len(found),
+            margin_percent=winner.margin_percent,
+            candidates=winner.candidates,
             inherited_top1=scores.top1,
             batch_size=table.conditions.batch_size if table else None,
-            predicted_ms=cost if table else None,
-            measured_ms=measured_ms,
-            measurement=measurement,
-            warnings=tuple(warnings),
+            predicted_ms=winner.cost if table else None,
+            measured_ms=winner.measurement.measured_ms if winner.measurement else None,
+            measurement=winner.measurement,
+            warnings=tuple(winner.warnings),
         )
         return derived, scores
+
+    def _winner(self, target: float | None, margin_percent: float, limits: Limits) -> _Winner:
+        pricing = self.pricing
+        found, warnings = self._candidates(target, margin_percent, limits)
+        choice = self.judge.best(found)
+        architecture = pricing.layout.architecture(choice)
+        measurement = measure(architecture, pricing.table) if self.measuring else None
+        cost = pricing.costs.of(choice)
+        return _Winner(choice, cost, margin_percent, len(found), measurement, warnings)
+
+    def _brought_under(self, winner: _Winner, target: float, limits: Limits) -> _Winner:
+        """Widens the margin until the winner measures under the target."""
+        for _ in range(_WIDENINGS):
+            over = winner.margin_percent
+            # Its neighbours share most of its layers, and so most of its error.
+            wider = max(100 * (1 - winner.cost / winner.ms), over) + 0.5
+            if target * (1 - wider / 100) < self.pricing.lowest:
+                break
+            log.info("Measured %.4g ms, over the target: deriving again.", winner.ms)
+            winner = self._winner(target, wider, limits)
+            if not winner.exceeds(target):
+                return self._brought_closer(winner, over, target, limits)
+        winner.warnings.append(
+            f"The network measures {winner.ms:.4g} ms, which is over the target. Check "
+            "the table with `latency validate`, or derive with a larger --margin."
+        )
+        return winner
+
+    def _brought_closer(self, best: _Winner, over: float, target: float, limits: Limits) -> _Winner:
+        """One network's error can widen the margin too far: bisects back towards `over`."""
+        under = best.margin_percent
+        for _ in range(_NARROWINGS):
+            if best.ms >= _USED_SHARE * target:
+                break
+            log.info("Measured %.4g ms, far under the target: deriving again.", best.ms)
+            winner = self._winner(target, (over + under) / 2, limits)
+            if winner.exceeds(target):
+                over = winner.margin_percent
+            else:
+                under, best = winner.margin_percent, max(best, winner, key=lambda each: each.ms)
+        return best
 
     def _candidates(
         self, target: float | None, margin_percent: float, limits: Limits
