@@ -8,7 +8,9 @@ import signal
 import subprocess
 import sys
 import time
+from multiprocessing import active_children, resource_sharer
 from pathlib import Path
+from threading import Timer
 
 import pytest
 import torch
@@ -133,6 +135,22 @@ def test_a_dead_data_worker_is_an_error_and_not_a_hang(monkeypatch):
     with pytest.raises(DensenasError, match="data worker died"):
         train(NETWORK.replace(input_size=72), data, settings, checkpoint_seconds=0)
     assert read_checkpoint(Path("run/train-checkpoint.pt"))["step"] >= 1
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_data_worker_that_dies_while_handing_over_a_batch_is_explained(monkeypatch):
+    others = set(active_children())
+
+    def hang_up(descriptor):
+        # The connection drops a moment before the worker's death is known.
+        (worker,) = set(active_children()) - others
+        Timer(0.1, worker.kill).start()
+        raise ConnectionResetError
+
+    monkeypatch.setattr(resource_sharer.DupFd, "detach", hang_up)
+    data, settings = load_data(write_folders(Path("d"))), TrainSettings(steps=20, batch_size=4)
+    with pytest.raises(DensenasError, match="data worker died"):
+        train(NETWORK.replace(input_size=72), data, settings)
 
 
 def test_two_ranks_keep_identical_parameters_and_count_each_image_once():

@@ -33,6 +33,7 @@ _Raw = tuple[Tensor, Tensor, list[str]]
 _SMALL_PIXELS = 64 * 64
 _MAX_CACHED_BYTES = 256 * 2**20
 _MAX_WORKERS = 8
+_WORKER_DEATH_S = 5.0
 
 
 def preprocessing_for(images: Images, shape: Shape, augment: Augment) -> Preprocessing:
@@ -80,6 +81,15 @@ def _leave_process_group(worker: int) -> None:
     """A signal to the whole group must leave the workers alive until the checkpoint is written."""
     if sys.platform != "win32":
         os.setpgrp()
+
+
+def _received(loader: Iterable[_Raw]) -> Iterator[_Raw]:
+    try:
+        yield from loader
+    except (ConnectionError, EOFError):
+        # A worker died while handing over a batch. torch's report of that interrupts this wait.
+        time.sleep(_WORKER_DEATH_S)
+        raise
 
 
 class Feed:
@@ -134,7 +144,7 @@ class Feed:
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),
         )
-        for pixels, labels, problems in loader:
+        for pixels, labels, problems in _received(loader):
             for problem in sorted(set(problems) - self.unreadable):
                 self.unreadable.add(problem)
                 log.warning("%s It is left out (%d so far).", problem, len(self.unreadable))
