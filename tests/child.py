@@ -40,8 +40,11 @@ if __name__ == "__main__":
     mode, folder = sys.argv[1:]
     if mode == "die-in-write":
         die_at(25, os, "fsync")
-    if mode == "lose-rank" and os.environ["RANK"] == "1":
-        die_at(30, Search, "weight_step")
+    if mode == "lose-rank":
+        # The survivor must notice by itself, as on another machine: torchrun may stop it first.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if os.environ["RANK"] == "1":
+            die_at(30, Search, "weight_step")
     if mode == "ranks":
         dump_parameters(Search)
         dump_parameters(Training)
