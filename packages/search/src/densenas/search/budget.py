@@ -92,10 +92,8 @@ class Deriver:
         winner = self._winner(target, margin, limits)
         if target is not None and winner.exceeds(target):
             winner = self._brought_under(winner, target, limits)
-        architecture, scores = (
-            layout.architecture(winner.choice),
-            self.judge.inherited(winner.choice),
-        )
+        architecture = layout.architecture(winner.choice)
+        scores = self.judge.inherited(winner.choice)
         derived = Derived(
             architecture=architecture,
             blocks=tuple(layout.edges[edge][0] for edge in winner.choice.edges),
