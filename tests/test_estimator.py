@@ -51,6 +51,30 @@ def test_a_slow_sitting_is_put_on_the_tables_scale_with_a_warning(device, caplog
     assert "running slower" in caplog.text
 
 
+def test_validation_warns_of_a_slow_device_and_not_of_ordinary_drift(device, caplog):
+    table = build_table(SPACE)
+    validate(table, 20)
+    assert not caplog.text
+    device.slowdown = staticmethod(lambda now_s: 1.5)
+    assert validate(table, 20, max_seconds=2).mape_percent < 2
+    assert "running slower" in caplog.text
+
+
+def test_validation_warns_when_its_own_timings_do_not_repeat(device, caplog):
+    table = build_table(SPACE)
+    steady_load = device.load
+
+    def load(backend, segment):
+        runner = steady_load(backend, segment)
+        runner.ms *= 1.2 if segment.key in seen else 1
+        seen.append(segment.key)
+        return runner
+
+    seen, device.load = [], load
+    assert validate(table, 20).repeatability_percent == pytest.approx(19, abs=3)
+    assert "too unsteady" in caplog.text
+
+
 def test_a_build_that_is_mostly_disturbed_holds_or_says_so(device, caplog):
     device.slowdown = staticmethod(lambda now_s: 1 if now_s < 3 else 2 + np.sin(9 * now_s))
     table = build_table(SPACE)

@@ -97,6 +97,15 @@ def sitting_for(backend: Backend, table: Table | None) -> Sitting:
     return Sitting(backend, [network.whole for network in table.references], table.scale)
 
 
+def warn_of_drift(correction: float) -> None:
+    if abs(correction) > _MAX_CORRECTION:
+        log.warning(
+            "The device is running %s than when the table was built, so measured_ms was corrected "
+            "by %+.0f%%. Stop other work on it, and measure again.",
+            *("slower" if correction < 0 else "faster", 100 * correction),
+        )
+
+
 def measure_runner(
     backend: Backend,
     runner: Runner,
@@ -113,13 +122,7 @@ def measure_runner(
             at_least=0.05 if sitting.references else 0.3,
         )
     timing = sitting.timings(["it"])["it"]
-    correction = timing.ms / timing.uncorrected_ms - 1
-    if abs(correction) > _MAX_CORRECTION:
-        log.warning(
-            "The device is running %s than when the table was built, so measured_ms was corrected "
-            "by %+.0f%%. Stop other work on it, and measure again.",
-            *("slower" if correction < 0 else "faster", 100 * correction),
-        )
+    warn_of_drift(timing.ms / timing.uncorrected_ms - 1)
     comparable = bool(sitting.references)
     return Measurement(
         predicted_ms=predicted_ms,

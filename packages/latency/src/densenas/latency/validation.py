@@ -8,14 +8,15 @@ import numpy as np
 from densenas.core.errors import DensenasError
 from densenas.core.files import Record, StrPath, write_atomic
 from densenas.core.paths import Array, Layout, spread_networks
-from densenas.core.progress import progress_bar
+from densenas.core.progress import log, progress_bar
 from densenas.latency.conditions import Conditions
 from densenas.latency.gpu.monitor import Monitor
-from densenas.latency.measurement import AwayError, sitting_for, table_backend
+from densenas.latency.measurement import AwayError, sitting_for, table_backend, warn_of_drift
 from densenas.latency.sitting import Job
 from densenas.latency.table import Table
 
 _MIN_NETWORKS, _MAX_NETWORKS = 3, 2000
+_MAX_REPEAT_ERROR_PERCENT = 5.0
 
 
 class Scores(Record):
@@ -103,12 +104,20 @@ def validate(
     raw = np.array([sum(map(table.raw_ms, network.segments)) for network in networks])
     line = np.polynomial.Polynomial.fit(macs, measured, 1, w=1 / measured)
     repeats = [abs(timings[twin].ms / timings[key].ms - 1) for key, twin in twins.items()]
+    repeatability_percent = 100 * float(np.mean(repeats))
+    warn_of_drift(float(np.mean(measured / uncorrected)) - 1)
+    if repeatability_percent > _MAX_REPEAT_ERROR_PERCENT:
+        log.warning(
+            "The device is too unsteady to score the table: two timings of one network differ by "
+            "%.0f%% on average. Stop other work on it, and validate again.",
+            repeatability_percent,
+        )
     return Validation(
         **dict(score(predicted, measured)),
         uncorrected=score(predicted, uncorrected),
         raw_sum=score(raw, measured),
         mac_baseline=score(line(macs), measured),
-        repeatability_percent=100 * float(np.mean(repeats)),
+        repeatability_percent=repeatability_percent,
         conditions=conditions,
         differences=tuple(table.conditions.differences(conditions)),
         points=tuple(points),
