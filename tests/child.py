@@ -10,8 +10,8 @@ from helpers import brightness_data, made_up_table, tiny_space
 
 from densenas.core import DensenasError
 from densenas.search import SearchSettings, TrainSettings, search, train
-from densenas.search.procedure import Search
-from densenas.search.training import Training
+from densenas.search.supernet.trainer import Search
+from densenas.search.training.trainer import Training
 
 
 def die_at(call, owner, name):
@@ -29,8 +29,10 @@ def dump_parameters(kind):
     real = kind.observe
 
     def observe(task):
-        logits = [torch.from_numpy(task.logits.state)] if kind is Search else []
-        torch.save([*task.stepper.parameters, *logits], f"{kind.__name__}-{os.environ['RANK']}.pt")
+        logits = [torch.from_numpy(task.arch_params.state)] if kind is Search else []
+        torch.save(
+            [*task.optimizer.parameters, *logits], f"{kind.__name__}-{os.environ['RANK']}.pt"
+        )
         return real(task)
 
     kind.observe = observe

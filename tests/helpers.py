@@ -11,7 +11,8 @@ from PIL import Image
 
 from densenas.cli.main import densenas
 from densenas.core import Space
-from densenas.core.paths import Choice, Distribution
+from densenas.core.distribution import Distribution
+from densenas.core.layout import Choice
 from densenas.latency import Table
 from densenas.latency.conditions import Conditions
 from densenas.latency.table import Entry

@@ -8,9 +8,10 @@ from helpers import AUTHORS, cli, needs_authors, refused
 from torch import nn
 
 from densenas.core import load_architecture, load_model
-from densenas.core.paths import Distribution, Layout
+from densenas.core.distribution import Distribution
+from densenas.core.layout import Layout
 from densenas.latency import import_table
-from densenas.search.viterbi import best_within
+from densenas.search.derivation.viterbi import best_within
 
 LIST = AUTHORS / "lat_list_densenas_mbv2_xp32"
 RES = "[[32, 8], 'bottle_neck', ['skip_connect'], 1, 2]|\r\n"

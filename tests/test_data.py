@@ -21,15 +21,15 @@ from PIL import Image
 from densenas.core import DensenasError
 from densenas.core.model import Preprocessing
 from densenas.search import TrainSettings, data_from_datasets, load_data, train
-from densenas.search.data import named
 from densenas.search.data.augmentation import augment_batch
 from densenas.search.data.feed import Feed
-from densenas.search.world import World
+from densenas.search.data.readers import named
+from densenas.search.engine.distributed import Distributed
 
 
 def tensors(images, size=(14, 12)):
     settings = Preprocessing(input_size=size, mean=(0,) * 3, std=(1 / 255,) * 3)
-    pixels, labels = zip(*Feed(images, settings, World.join("cpu")).once(1000), strict=True)
+    pixels, labels = zip(*Feed(images, settings, Distributed.join("cpu")).once(1000), strict=True)
     return torch.cat(pixels), torch.cat(labels)
 
 
@@ -206,7 +206,7 @@ def test_parquet_npz_and_datasets_read_as_the_folder_does():
 
 
 def test_the_sample_is_small_credited_and_part_of_fashion_mnist():
-    folder = Path(named.__file__).with_name("sample")
+    folder = named.SAMPLE
     assert sum(file.stat().st_size for file in folder.iterdir()) <= 5_000_000
     assert "Zalando" in (folder / "LICENSE").read_text()
     if not named.DEBIAN_FASHION_MNIST.exists():
@@ -223,7 +223,7 @@ def test_the_sample_is_small_credited_and_part_of_fashion_mnist():
 
 
 def test_a_truncated_idx_file_and_missing_data():
-    shutil.copytree(Path(named.__file__).with_name("sample"), "d")
+    shutil.copytree(named.SAMPLE, "d")
     path = Path("d/train-labels-idx1-ubyte.gz")
     path.write_bytes(gzip.compress(gzip.decompress(path.read_bytes())[:-1]))
     assert "truncated" in refused("data", "check", "d")

@@ -6,10 +6,11 @@ import torch
 from helpers import all_choices, probability, random_distribution, tiny_space
 
 from densenas.core import load_space
-from densenas.core.paths import Costs, Layout
-from densenas.search.logits import Logits
-from densenas.search.objective import chained_cost, local_cost, log_probabilities
-from densenas.search.viterbi import best_within, dearest_below, viterbi
+from densenas.core.distribution import chained_cost
+from densenas.core.layout import Costs, Layout
+from densenas.search.derivation.viterbi import best_within, dearest_below, viterbi
+from densenas.search.supernet.arch_params import ArchParams
+from densenas.search.supernet.objective import local_cost, log_probabilities
 
 LAYOUT = Layout(tiny_space())
 CHOICES = list(all_choices(LAYOUT))
@@ -106,7 +107,7 @@ def test_samples_follow_the_distribution():
 
 @pytest.mark.parametrize("share", [0.02, 0.3, 0.7, 0.98])
 def test_steering_brings_the_expected_cost_to_the_target(share):
-    costs, logits = random_costs(np.random.default_rng(0)), Logits(LAYOUT, 0.1, 0)
+    costs, logits = random_costs(np.random.default_rng(0)), ArchParams(LAYOUT, 0.1, 0)
     low, high = LAYOUT.cost_range(costs)
     logits.steer(costs, low + share * (high - low))
     assert logits.distribution().mean(costs) == pytest.approx(low + share * (high - low), 0.003)

@@ -12,11 +12,12 @@ from helpers import AUTHORS, ROOT, TINY_TOML, brightness_data, cli, tiny_space, 
 from densenas.cli.main import densenas
 from densenas.core import space
 from densenas.export import export_onnx
-from densenas.latency.sitting import Sitting
-from densenas.search import classify, comparing
-from densenas.search.budget import Pricing
-from densenas.search.data.named import NAMED
-from densenas.search.settings import Recipe
+from densenas.latency.timer import Timer
+from densenas.search import classify
+from densenas.search.comparison import comparing
+from densenas.search.data.readers.named import NAMED
+from densenas.search.derivation.pricing import Pricing
+from densenas.search.engine.recipe import Recipe
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -34,7 +35,7 @@ def tiny(monkeypatch, request):
     for name in ("sample", "fashion-mnist"):
         monkeypatch.setitem(NAMED, name, lambda: brightness_data(60))
     monkeypatch.setattr(Recipe, "total_steps", lambda *_: 2)
-    monkeypatch.setattr(Sitting, "default_budget_s", lambda *_: 0.1)
+    monkeypatch.setattr(Timer, "default_budget_s", lambda *_: 0.1)
     monkeypatch.setattr(comparing, "_MEASURE_SECONDS", 0.01)
     monkeypatch.setattr(Pricing, "check_target", lambda *_: None)
     export_onnx(tiny_space().architecture([]), "current.onnx")
@@ -52,7 +53,7 @@ def run_line(line):
         command = densenas
         while hasattr(command, "commands"):
             command = command.commands[words.pop(0)]
-        command.make_context("it", words)
+        command.make_context("it", words, obj=densenas)
         if command.name == "build-lut":
             cli("latency", "build-lut")
     else:

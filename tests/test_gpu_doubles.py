@@ -20,7 +20,7 @@ from densenas.latency.backends import BACKENDS
 from densenas.latency.gpu import cards, streams
 from densenas.latency.gpu.cards import Card
 from densenas.latency.gpu.monitor import Monitor
-from densenas.search import world
+from densenas.search.engine import distributed
 
 TITAN = Card(0, "TITAN Xp", (6, 1), "CUDA 12.6", "0000:01:00.0")
 CURRENT = Card(0, "RTX 5090", (12, 0), "CUDA 13.0", "0000:01:00.0")
@@ -47,7 +47,7 @@ def machine(monkeypatch):
 
 def test_the_three_commands_on_a_titan_xp_after_running_out_of_memory(machine, monkeypatch):
     device, trt = machine(TITAN, "8.6.1")
-    monkeypatch.setattr(world, "torch_problem", lambda index: "No kernels.")
+    monkeypatch.setattr(distributed, "torch_problem", lambda index: "No kernels.")
     device.allocations_left = 100
     assert "ran out of memory. Lower --batch-size" in refused(*BUILD)
     kept = Table.load("lut.json").entries

@@ -12,10 +12,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from densenas.core import Architecture, DensenasError, Model, load_architecture, load_model
 from densenas.core.convolution import convolve
+from densenas.core.distribution import Distribution
+from densenas.core.layout import Layout
 from densenas.core.model import Preprocessing
 from densenas.core.network import probe_images, random_network
 from densenas.core.onnx_graph import build_graph, folded_weights
-from densenas.core.paths import Distribution, Layout
 from densenas.export.parity import check_parity
 
 

@@ -20,7 +20,7 @@ from densenas.core import DensenasError
 from densenas.core.files import exclusive
 from densenas.search import SearchSettings, TrainSettings, load_data, search, train
 from densenas.search.data.images import FileStore
-from densenas.search.loop import read_checkpoint
+from densenas.search.engine.checkpoints import read_checkpoint
 
 CHILD = Path(__file__).with_name("child.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]

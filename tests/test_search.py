@@ -9,10 +9,11 @@ import pytest
 from helpers import array_data, brightness_data, cli, made_up_table, refused, tiny_space
 
 from densenas.core import DensenasError, load_architecture
-from densenas.core.paths import Layout
+from densenas.core.layout import Layout
 from densenas.latency.measurement import predicted_only
-from densenas.search import SearchSettings, TrainSettings, budget, derive, search, train
-from densenas.search.baselines import mobilenet_for, stride_patterns
+from densenas.search import SearchSettings, TrainSettings, derive, search, train
+from densenas.search.comparison.baselines import mobilenet_for, stride_patterns
+from densenas.search.derivation import budget, pricing
 
 
 def ops_of(result):
@@ -119,7 +120,7 @@ def search_on_a_device_off_by(factors, monkeypatch):
         ms = table.total_ms(network)
         return predicted_only(table, ms).replace(measured_ms=next(factors) * ms)
 
-    monkeypatch.setattr(budget, "at_hand", lambda table: True)
+    monkeypatch.setattr(pricing, "at_hand", lambda table: True)
     monkeypatch.setattr(budget, "measure", timed)
     return search(table, brightness_data(), SearchSettings(steps=10, target=0.45))
 

@@ -5,7 +5,7 @@ import pytest
 from helpers import TINY_TOML, all_choices, cli, refused, tiny_space
 
 from densenas.core import DensenasError, load_architecture, load_space, write_space
-from densenas.core.paths import Layout
+from densenas.core.layout import Layout
 from densenas.core.space import preset_names
 
 

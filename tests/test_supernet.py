@@ -4,24 +4,26 @@ import torch
 from helpers import ALL_OPS, brightness_data, tiny_space
 
 from densenas.core import load_space
+from densenas.core.distribution import Distribution
 from densenas.core.layers import Layer
-from densenas.core.paths import Distribution, Layout
+from densenas.core.layout import Layout
 from densenas.search import SearchSettings, load_data
-from densenas.search.banks import Bank
 from densenas.search.data.feed import preprocessing_for
-from densenas.search.procedure import Search
-from densenas.search.searching import SearchData
-from densenas.search.supernet import Supernet
-from densenas.search.world import World
+from densenas.search.derivation.viterbi import likeliest
+from densenas.search.engine.distributed import Distributed
+from densenas.search.supernet.model import Supernet
+from densenas.search.supernet.search_data import SearchData
+from densenas.search.supernet.shared_weights import SharedWeights
+from densenas.search.supernet.trainer import Search
 
 
 def make_search(space, data, settings, steps=30):
     split = SearchData(data, space, settings)
     feeds = split.feeds(
-        preprocessing_for(split.training, space.input_shape, "none"), World.join("cpu")
+        preprocessing_for(split.training, space.input_shape, "none"), Distributed.join("cpu")
     )
     costs = Layout(space).costs(lambda part: part.macs / 1e6)
-    return Search(split.layout, costs, feeds, settings, settings.target, steps)
+    return Search(split.layout, costs, feeds, settings, settings.target, steps, likeliest)
 
 
 @pytest.mark.parametrize(
@@ -50,20 +52,20 @@ def test_a_path_computes_what_its_inherited_network_does(changes, seed):
 
 def test_either_end_of_shared_channels_is_a_whole_candidate():
     narrow = Layer("mbconv_k3_t2_se", 8, 16)
-    bank, x = (
-        Bank([narrow, Layer("mbconv_k5_t4_se", 10, 24)], True, True, 1e-5),
+    weights, x = (
+        SharedWeights([narrow, Layer("mbconv_k5_t4_se", 10, 24)], True, True, 1e-5),
         torch.randn(4, 8, 6, 6),
     )
-    for parameter in bank.parameters():
+    for parameter in weights.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
-    first, bank.from_end = bank(x, narrow), True
-    last = bank(x, narrow)
+    first, weights.from_end = weights(x, narrow), True
+    last = weights(x, narrow)
     assert not torch.allclose(first, last)
-    for parameter in bank.parameters():
+    for parameter in weights.parameters():
         for axis in [axis for axis, size in enumerate(parameter.shape) if size == 40]:
             parameter.data = parameter.data.roll(16, axis)
-    bank.from_end = False
-    torch.testing.assert_close(bank(x, narrow), last)
+    weights.from_end = False
+    torch.testing.assert_close(weights(x, narrow), last)
 
 
 @pytest.mark.parametrize("preset", ["paper", "default"])
@@ -74,11 +76,11 @@ def test_a_real_step_leaves_unsampled_probabilities_alone(preset):
     # Later steps are the ones in which Adam's momentum would move what was not sampled.
     for step in range(5):
         before, pairs = (
-            task.logits.distribution(),
-            task.logits.draw_pairs(np.random.default_rng(step)),
+            task.arch_params.distribution(),
+            task.arch_params.draw_pairs(np.random.default_rng(step)),
         )
         task.architecture_step(next(batches), np.random.default_rng(step))
-        after, sampled = task.logits.distribution(), np.zeros_like(task.layout.allowed)
+        after, sampled = task.arch_params.distribution(), np.zeros_like(task.layout.allowed)
         np.put_along_axis(sampled, pairs, True, 1)
         np.testing.assert_allclose(after.w[~sampled], before.w[~sampled], atol=1e-12)
         assert np.abs(after.w - before.w)[sampled].max() > 1e-3
@@ -89,7 +91,9 @@ def test_a_real_step_leaves_unsampled_probabilities_alone(preset):
 def test_the_first_third_trains_weights_only():
     settings = SearchSettings.preset("paper", batch_size=16)
     task = make_search(tiny_space(), brightness_data(), settings, steps=36)
-    moved = [bool(task.logits.state[0].any()) for _ in zip(range(36), task.steps(0), strict=False)]
+    moved = [
+        bool(task.arch_params.state[0].any()) for _ in zip(range(36), task.steps(0), strict=False)
+    ]
     assert moved == [False] * 12 + [True] * 24
 
 
@@ -97,7 +101,7 @@ def test_mobile_takes_real_steps_at_224_px():
     task = make_search(
         load_space("mobile"), load_data("sample"), SearchSettings(batch_size=2, target=300), 3
     )
-    beta = task.logits.beta.copy()
+    beta = task.arch_params.beta.copy()
     losses = [float(loss) for _, loss in zip(range(3), task.steps(0), strict=False)]
     assert np.isfinite(losses).all()
-    assert not np.allclose(task.logits.beta, beta)
+    assert not np.allclose(task.arch_params.beta, beta)

@@ -10,16 +10,16 @@ from densenas.core import DensenasError, load_model
 from densenas.core.network import build_network
 from densenas.search import TrainSettings, train
 from densenas.search.data.feed import Feed, preprocessing_for
-from densenas.search.evaluation import score_network
-from densenas.search.stepping import Stepper
-from densenas.search.world import World
+from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.optimizer import WeightOptimizer
+from densenas.search.engine.scoring import score_network
 
 NETWORK = tiny_space().architecture([(2, ["mbconv_k5_t2"])])
 
 
 def feed_of(images, **options):
     preprocessing = preprocessing_for(images, NETWORK.input_shape, "none")
-    return Feed(images, preprocessing, World.join("cpu"), **options)
+    return Feed(images, preprocessing, Distributed.join("cpu"), **options)
 
 
 def test_the_pipeline_learns_real_images_and_eval_agrees(finished):
@@ -59,11 +59,13 @@ def test_accumulated_parts_make_the_same_step_as_one_batch():
         torch.manual_seed(0)
         module = torch.nn.Linear(5, 3)
         recipe = TrainSettings(batch_size=8, accumulate=parts)
-        Stepper(module, recipe, World.join("cpu")).step(module, batch, 0.1)
+        WeightOptimizer(module, recipe, Distributed.join("cpu")).step(module, batch, 0.1)
         weights.append(module.weight)
     torch.testing.assert_close(*weights)
     with pytest.raises(DensenasError, match="does not split"):
-        Stepper(build_network(NETWORK), TrainSettings(accumulate=5), World.join("cpu"))
+        WeightOptimizer(
+            build_network(NETWORK), TrainSettings(accumulate=5), Distributed.join("cpu")
+        )
 
 
 def test_the_papers_schedule_is_a_cosine_from_half():

@@ -15,16 +15,17 @@ from harness import RESULTS, WORK, Results
 from matplotlib.figure import Figure
 
 from densenas.core import Architecture, load_space
+from densenas.core.distribution import Distribution
 from densenas.core.files import short_hash
-from densenas.core.paths import Distribution, Layout
+from densenas.core.layout import Layout
 from densenas.latency import Table, build_table, measure
-from densenas.latency.measurement import sitting_for, table_backend
+from densenas.latency.measurement import table_backend, timer_for
 from densenas.search import SearchSettings, TrainSettings, fit_space, load_data, search, train
-from densenas.search.baselines import mobilenet_for, random_networks, stride_patterns
-from densenas.search.budget import Pricing
-from densenas.search.comparing import choose_contenders
-from densenas.search.logits import scaled_lr
-from densenas.search.viterbi import WINDOW
+from densenas.search.comparison.baselines import mobilenet_for, random_networks, stride_patterns
+from densenas.search.comparison.comparing import choose_contenders
+from densenas.search.derivation.pricing import Pricing
+from densenas.search.derivation.viterbi import WINDOW
+from densenas.search.supernet.arch_params import scaled_lr
 
 FOLDER = WORK / "compare"
 DATA = "fashion-mnist"
@@ -108,8 +109,8 @@ class Benchmark:
                 drawn = random_networks(layout, costs, (WINDOW * ms, ms), RANDOMS, 0)
                 networks |= {f"random {budget} {n}": network for n, network in enumerate(drawn)}
                 with table_backend(self.table) as backend:
-                    sitting, found = sitting_for(backend, self.table), networks[f"found {budget} 0"]
-                    for one in choose_contenders(found, self.pricing, 0, 0, sitting)[1:]:
+                    timer, found = timer_for(backend, self.table), networks[f"found {budget} 0"]
+                    for one in choose_contenders(found, self.pricing, 0, 0, timer)[1:]:
                         networks[f"MobileNetV2 {budget} {one.name.partition(' ')[2]}"] = (
                             one.architecture
                         )

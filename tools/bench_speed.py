@@ -10,25 +10,27 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from multiprocessing import get_context
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from harness import RESULTS, Results
 
-from densenas.core import load_architecture, load_space, network
+from densenas.core import load_architecture, load_space
 from densenas.core.allocator import keeping_freed_memory
 from densenas.core.devices import float32_math
-from densenas.core.paths import Layout
+from densenas.core.layout import Layout
 from densenas.latency import Table
-from densenas.search import Data, SearchSettings, TrainSettings, procedure, supernet
-from densenas.search.budget import Pricing
+from densenas.search import Data, SearchSettings, TrainSettings
 from densenas.search.data import feed
 from densenas.search.data.images import ArrayStore, Images
-from densenas.search.searching import SearchData
-from densenas.search.selection import Judge
-from densenas.search.training import Training
-from densenas.search.viterbi import WINDOW, best_within
-from densenas.search.world import World
+from densenas.search.derivation.pricing import Pricing
+from densenas.search.derivation.ranking import CandidateRanker
+from densenas.search.derivation.viterbi import WINDOW, best_within, likeliest
+from densenas.search.engine.distributed import Distributed
+from densenas.search.supernet import shared_weights, trainer
+from densenas.search.supernet.search_data import SearchData
+from densenas.search.training.trainer import Training
 
 VARIANTS = ("paper, float32 NCHW", "default search", "training densenas-c")
 CLASSES = 100
@@ -40,12 +42,13 @@ def plain_torch():
     def convolve(x, weight, bias, stride, groups):
         return torch.conv2d(x, weight, bias, stride, weight.shape[-1] // 2, 1, groups)
 
-    supernet.convolve = network.convolve = convolve
-    procedure.to_device = lambda module, device: module.to(device)
-    feed._channels_last = torch.Tensor.contiguous
+    # `patch` refuses a name that does not exist, which plain assignment would create.
+    patch.object(shared_weights, "convolve", convolve).start()
+    patch.object(trainer, "to_device", lambda module, device: module.to(device)).start()
+    patch.object(feed, "_channels_last", torch.Tensor.contiguous).start()
 
 
-def make_task(variant, lut, batch_size, steps, world):
+def make_task(variant, lut, batch_size, steps, ranks):
     space, winner = load_space("mobile"), load_architecture("densenas-c")
     rng, paper = np.random.default_rng(0), variant.startswith("paper")
     # The paper alternates whole epochs, so its miniature has three of them.
@@ -56,7 +59,7 @@ def make_task(variant, lut, batch_size, steps, world):
     preprocessing = feed.preprocessing_for(images, space.input_shape, "paper")
     common = {"batch_size": batch_size, "augment": "paper", "lr": 0.01}
     if variant.startswith("training"):
-        batches = feed.Feed(images, preprocessing, world, "paper")
+        batches = feed.Feed(images, preprocessing, ranks, "paper")
         return Training(winner.replace(classes=CLASSES), batches, TrainSettings(**common), steps)
     table = Table.load(lut) if lut else None
     target = table.total_ms(winner) if table else winner.macs / 1e6
@@ -65,30 +68,37 @@ def make_task(variant, lut, batch_size, steps, world):
         plain_torch()
         settings = SearchSettings.preset("paper", mixed_precision=False, **common)
     split, costs = SearchData(data, space, settings), Pricing(Layout(space), table).costs
-    feeds = split.feeds(preprocessing, world)
-    return procedure.Search(split.layout, costs, feeds, settings, settings.target, steps)
+    feeds = split.feeds(preprocessing, ranks)
+    return trainer.Search(split.layout, costs, feeds, settings, settings.target, steps, likeliest)
 
 
 def time_variant(variant, lut, batch_size, steps, device):
-    world, idle_mb = World.join(device), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    ranks, idle_mb = (
+        Distributed.join(device),
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
+    )
     with (
         float32_math(tf32=not variant.startswith("paper"), tune=variant.startswith("training")),
         keeping_freed_memory(),
     ):
-        task = make_task(variant, lut, batch_size, steps, world)
+        task = make_task(variant, lut, batch_size, steps, ranks)
         float(sum(islice(task.steps(0), 2)))  # Warm-up.
         began = time.perf_counter()
         float(sum(islice(task.steps(0), steps)))
         if variant == "default search":
             high = task.target[1]
-            found = best_within(task.logits.distribution(), task.costs, WINDOW * high, high, 100)
-            Judge(task.supernet, task.feed, task.validation, (), steps * batch_size).best(found)
+            found = best_within(
+                task.arch_params.distribution(), task.costs, WINDOW * high, high, 100
+            )
+            CandidateRanker(task.supernet, task.feed, task.validation, (), steps * batch_size).best(
+                found
+            )
         seconds = time.perf_counter() - began
     peak_mb = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10) - idle_mb
-    if world.device.type == "cuda":
+    if ranks.device.type == "cuda":
         peak_mb = torch.cuda.max_memory_allocated() >> 20
     row = {"images_per_s": steps * batch_size / seconds, "peak_mb": peak_mb}
-    return {**row, "batch_size": batch_size, "steps": steps, "device": str(world.device)}
+    return {**row, "batch_size": batch_size, "steps": steps, "device": str(ranks.device)}
 
 
 def main():

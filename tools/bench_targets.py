@@ -6,10 +6,11 @@ import time
 import numpy as np
 from harness import RESULTS, WORK, Results, densenas
 
-from densenas.core.paths import Distribution, Layout
+from densenas.core.distribution import Distribution
+from densenas.core.layout import Layout
 from densenas.latency import Table, import_table
 from densenas.search import derive
-from densenas.search.viterbi import WINDOW, best_within
+from densenas.search.derivation.viterbi import WINDOW, best_within
 
 
 def on_small(results):

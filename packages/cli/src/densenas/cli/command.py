@@ -46,7 +46,7 @@ class Command(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if not {"--help", "-h"} & set(args):
-            ctx.default_map = defaults_for(self)
+            ctx.default_map = defaults_for(self, ctx.obj)
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> None:

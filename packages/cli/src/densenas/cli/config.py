@@ -10,11 +10,10 @@ CONFIG = Path("densenas.toml")
 _SHARED = ("data", "lut", "gpu")
 
 
-def defaults_for(command: click.Command) -> dict[str, Any]:
-    """The file's values for that command. A mistake in any section is reported."""
+def defaults_for(command: click.Command, root: click.Group) -> dict[str, Any]:
+    """The file's values for that command. A mistake in any section under `root` is reported."""
     if not CONFIG.exists():
         return {}
-    from densenas.cli.main import densenas
     from densenas.core.errors import DensenasError
     from densenas.core.files import read_toml
 
@@ -23,7 +22,7 @@ def defaults_for(command: click.Command) -> dict[str, Any]:
     except DensenasError as error:
         raise click.ClickException(str(error)) from None
     shared = {key: stored.pop(key) for key in _SHARED if key in stored}
-    own = dict(_sections(densenas, stored, "")).get(command, {})
+    own = dict(_sections(root, stored, "")).get(command, {})
     flags = _flags(command)
     return {flags[key]: str(value) for key, value in shared.items() if key in flags} | own
 

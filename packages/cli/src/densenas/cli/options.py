@@ -1,8 +1,10 @@
 """Flags that several commands share."""
 
+import json
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import click
@@ -47,6 +49,20 @@ class Numbers(click.ParamType[tuple[Any, ...]]):
         ):
             self.fail(f"'{value}' is not of the form {self.name}.", param, ctx)
         return (numbers[0], numbers[-1]) if self.pair else numbers
+
+
+class _JsonObject(click.ParamType[dict[str, Any]]):
+    name = "json"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> dict[str, Any]:
+        found = None
+        with suppress(ValueError, RecursionError):
+            found = json.loads(value)
+        if not isinstance(found, dict):
+            self.fail("""Give a JSON object, such as '{"momentum": 0.8}'.""", param, ctx)
+        return found
 
 
 def bundle(*options: Callable[[F], F]) -> Callable[[F], F]:
@@ -119,6 +135,7 @@ recipe = bundle(
     click.option("--steps", type=int, help="The schedule in steps, instead of epochs."),
     click.option("--batch-size", type=int, help="The total over all ranks. [default: 64]"),
     click.option("--lr", type=float, help="The peak learning rate."),
+    click.option("--settings", type=_JsonObject(), help="Settings that have no flag, by name."),
     device,
 )
 max_minutes = click.option("--max-minutes", type=POSITIVE, help="Fit the schedule into this time.")

@@ -20,7 +20,7 @@ from densenas.search import (
     search,
     train,
 )
-from densenas.search.world import World
+from densenas.search.engine.distributed import Distributed
 
 
 class PipelineResult(Record):
@@ -48,7 +48,7 @@ def run_pipeline(
     force: bool = False,
 ) -> PipelineResult:
     """A space is first measured with `backend`. The same call continues an interrupted run."""
-    run, data, world = RunFolder(out), load_data(data), World.join(device)
+    run, data, ranks = RunFolder(out), load_data(data), Distributed.join(device)
 
     def measured(space: Space) -> Table:
         # Not the run's copy, which must stay as it is if the search refuses this table.
@@ -56,7 +56,7 @@ def run_pipeline(
             space, run.own_table, backend, more_gpus=more_gpus, max_seconds=max_seconds, force=force
         )
 
-    table = costs if isinstance(costs, Table) else world.decide(lambda: measured(costs))
+    table = costs if isinstance(costs, Table) else ranks.decide(lambda: measured(costs))
     found = search(
         table,
         data,
@@ -78,4 +78,4 @@ def run_pipeline(
         files = tuple(map(str, written))
         return PipelineResult(search=found, train=trained, export=exports[-1], files=files)
 
-    return world.decide(finish)
+    return ranks.decide(finish)

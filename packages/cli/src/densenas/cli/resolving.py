@@ -1,7 +1,7 @@
 """From flags to the library's arguments."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from densenas.core.errors import DensenasError
 from densenas.core.progress import log
@@ -11,9 +11,11 @@ from densenas.latency.conditions import BackendSettings
 from densenas.latency.table import Table
 from densenas.search.data.images import Data
 from densenas.search.data.loading import fit_space, load_data, suitable_space
+from densenas.search.engine.recipe import Recipe
 
 DEFAULT_TABLE = "lut.json"
 Flags = dict[str, Any]
+R = TypeVar("R", bound=Recipe)
 
 
 def optional_table(lut: str | None, source: str | None = None) -> Table | None:
@@ -59,6 +61,13 @@ def backend(
     moved = base is not None and "gpu" in given and not base.conditions.on_gpu
     inherited = base.settings.model_dump(exclude={"backend"} if moved else None) if base else {}
     return BackendSettings.parse(inherited | given, "Settings"), more
+
+
+def recipe(kind: type[R], preset: str, flags: Flags) -> R:
+    """The preset, changed by --settings, and then by the other flags."""
+    named = flags.pop("settings") or {}
+    given = {key: value for key, value in flags.items() if value is not None}
+    return kind.parse({**dict(kind.preset(preset, **given)), **named, **given}, "--settings")
 
 
 def target(flags: Flags, with_table: bool) -> tuple[float, float] | None:

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from densenas.export.record import Export
     from densenas.latency.measurement import Measurement
     from densenas.latency.table import Table
-    from densenas.search.evaluation import Evaluation
-    from densenas.search.records import Derived
+    from densenas.search.derivation.records import Derived
+    from densenas.search.engine.scoring import Evaluation
 
 _LISTED_CLASSES = 20
 

@@ -1,5 +1,19 @@
-"""The one error that users are meant to see."""
+"""The errors that users are meant to see."""
+
+import importlib
+from typing import Any
 
 
 class DensenasError(Exception):
     """A problem that the user can fix. The message names the cause and the fix."""
+
+
+class UnavailableError(DensenasError):
+    """A library is not installed, or does not work on this machine."""
+
+
+def require(module: str, install: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:
+        raise UnavailableError(f"Cannot import {module} ({error}). {install}") from None

@@ -111,19 +111,9 @@ def to_device(module: nn.Module, device: torch.device) -> None:
     module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-@torch.no_grad()
 def recompute_norm_statistics(module: nn.Module, batches: Iterable[Tensor]) -> None:
     """Set every norm's statistics to their mean over `batches`, and enter evaluation mode."""
-    norms = [m for m in module.modules() if isinstance(m, nn.BatchNorm2d)]
-    momenta = [norm.momentum for norm in norms]
-    module.train()
-    for count, images in enumerate(batches, 1):
-        for norm in norms:
-            norm.momentum = 1 / count
-        module(images)
-    for norm, momentum in zip(norms, momenta, strict=True):
-        norm.momentum = momentum
-    module.eval()
+    torch.optim.swa_utils.update_bn(batches, module.eval())
 
 
 def probe_images(architecture: Architecture, count: int, seed: int) -> Tensor:

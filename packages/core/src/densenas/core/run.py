@@ -21,6 +21,7 @@ class RunFolder:
         self.supernet = self.path / "supernet.safetensors"
         self.search_result = self.path / "search.json"
         self.architecture = self.path / "arch.json"
+        self.space = self.path / "searched-space.toml"
         self.derived = self.path / "derived"
         self.front = self.path / "front.json"
         self.comparison = self.path / "comparison.json"

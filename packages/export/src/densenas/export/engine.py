@@ -9,7 +9,7 @@ from densenas.core.files import StrPath
 from densenas.core.progress import log
 from densenas.export.parity import check_parity
 from densenas.export.record import Export, Origin, earlier_export, sha256
-from densenas.export.subject import Subject
+from densenas.export.source import ExportSource
 from densenas.latency.backends.tensorrt import TensorRTBackend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.measurement import measure_runner, predicted_if_priced
@@ -31,8 +31,8 @@ def export_trt(
     It is built with `settings`, or else the table's. It accepts any batch size in `batch_range`,
     and is tuned and timed for the one in the settings.
     """
-    subject = Subject(source, table)
-    table, path = subject.table, Path(out) if out else subject.default_path(".engine")
+    exported = ExportSource(source, table)
+    table, path = exported.table, Path(out) if out else exported.default_path(".engine")
     settings = settings or (table.settings if table else BackendSettings())
     settings = settings.replace(backend="tensorrt", gpu=settings.gpu or 0)
     batch_size, precision = settings.batch_size, settings.precision
@@ -43,7 +43,7 @@ def export_trt(
         )
     with TensorRTBackend(settings) as backend:
         assert backend.card is not None
-        graph = subject.graph(None if batch_range else batch_size, precision)
+        graph = exported.graph(None if batch_range else batch_size, precision)
         origin = Origin(
             graph_sha256=sha256(graph),
             batch_range=batch_range,
@@ -52,14 +52,14 @@ def export_trt(
             platform=f"{platform.system()} {platform.machine()}",
         )
         old = earlier_export(path, origin, force)
-        if old and old.table_hash == subject.table_hash:
+        if old and old.table_hash == exported.table_hash:
             return old.replace(path=str(path))
         log.info("Building the engine with %s.", backend.conditions)
         engine = path.read_bytes() if old else backend.engines.build(graph, batch_range)
         runner = backend.load_engine(engine)
-        architecture = subject.architecture
-        error = check_parity(architecture, subject.network, runner.infer, batch_size, precision)
+        architecture = exported.architecture
+        error = check_parity(architecture, exported.network, runner.infer, batch_size, precision)
         predicted_ms = predicted_if_priced(architecture, table)
         measurement = measure_runner(backend, runner, table, predicted_ms, max_seconds)
         del runner  # Its memory must go while the card's context is still current.
-    return subject.store(path, engine, origin, error, measurement)
+    return exported.store(path, engine, origin, error, measurement)

@@ -12,7 +12,7 @@ from densenas.core.files import StrPath
 from densenas.core.onnx_graph import INPUT_NAME, Floats
 from densenas.export.parity import check_parity
 from densenas.export.record import Export, Origin, earlier_export, sha256
-from densenas.export.subject import Subject
+from densenas.export.source import ExportSource
 from densenas.latency.backends import open_backend
 from densenas.latency.backends.base import Backend, Runner
 from densenas.latency.conditions import BackendSettings
@@ -34,28 +34,30 @@ def export_onnx(
 
     Batch size, precision and backend are those of `settings`, or else of the table.
     """
-    subject = Subject(source, table)
-    table, path = subject.table, Path(out) if out else subject.default_path(".onnx")
+    exported = ExportSource(source, table)
+    table, path = exported.table, Path(out) if out else exported.default_path(".onnx")
     wanted = settings or (table.conditions if table else BackendSettings())
-    graph = subject.graph(None if dynamic_batch else wanted.batch_size, wanted.precision)
+    graph = exported.graph(None if dynamic_batch else wanted.batch_size, wanted.precision)
     origin = Origin(graph_sha256=sha256(graph))
     old = earlier_export(path, origin, force)
-    if old and old.table_hash == subject.table_hash and old.measured_ms and settings is None:
+    if old and old.table_hash == exported.table_hash and old.measured_ms and settings is None:
         return old.replace(path=str(path))
     onnx.checker.check_model(graph)
     # The CPU has no TF32, so such a file must meet the tolerance of FP32 there.
     precision = "fp16" if wanted.precision == "fp16" else "fp32"
     infer = _on_cpu(graph, wanted.batch_size)
-    error = check_parity(subject.architecture, subject.network, infer, wanted.batch_size, precision)
+    error = check_parity(
+        exported.architecture, exported.network, infer, wanted.batch_size, precision
+    )
     del infer
 
     def load(backend: Backend) -> Runner:
         torch_only = backend.name == "torch"
-        return backend.load(subject.architecture.whole) if torch_only else backend.load_onnx(graph)
+        return backend.load(exported.architecture.whole) if torch_only else backend.load_onnx(graph)
 
-    predicted_ms = predicted_if_priced(subject.architecture, table)
+    predicted_ms = predicted_if_priced(exported.architecture, table)
     measurement = measure_under(table, settings, load, predicted_ms, max_seconds)
-    return subject.store(path, graph, origin, error, measurement)
+    return exported.store(path, graph, origin, error, measurement)
 
 
 def _on_cpu(graph: bytes, batch_size: int) -> Callable[[Floats], Floats]:

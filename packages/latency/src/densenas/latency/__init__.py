@@ -6,9 +6,10 @@ from densenas.latency.doctor import BackendCheck, check_backends
 from densenas.latency.importing import import_table
 from densenas.latency.inspection import TableDiff, diff_tables, write_csv
 from densenas.latency.measurement import Measurement, measure
+from densenas.latency.plots import plot_validation
 from densenas.latency.prediction import Prediction, predict
 from densenas.latency.table import Table
-from densenas.latency.validation import Validation, plot_validation, validate
+from densenas.latency.validation import Validation, validate
 
 __all__ = [
     "BackendCheck",

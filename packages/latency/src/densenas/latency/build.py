@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from densenas.core.arch import Architecture
+from densenas.core.distribution import Distribution, spread_networks
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, exclusive
 from densenas.core.layers import Segment
-from densenas.core.paths import Distribution, Layout, spread_networks
+from densenas.core.layout import Layout
 from densenas.core.progress import log, progress_bar
 from densenas.core.space import Space
 from densenas.latency.backends import open_backend
@@ -19,9 +20,10 @@ from densenas.latency.calibration import calibrate
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.frames import Framed
 from densenas.latency.gpu.monitor import Monitor
-from densenas.latency.sharing import check_identical, time_on_cards
-from densenas.latency.sitting import Scale, Sitting, Timing
+from densenas.latency.multi_gpu import check_identical, time_on_cards
+from densenas.latency.size_model import fit_to_sizes
 from densenas.latency.table import Table, TimedNetwork
+from densenas.latency.timer import Scale, Timer, Timing
 
 # Networks to fit and to hold out: in a new table, and added when its space is widened.
 _NEW_NETWORKS, _ADDED_NETWORKS = (28, 16), (6, 6)
@@ -158,25 +160,25 @@ def _fill(
             table.save(draft)
             bar.update(len(timings) - bar.n)
 
-        sitting = Sitting(backend, [network.whole for network in start.references], start.scale)
-        budget_s = max_seconds or sitting.default_budget_s(graphs)
+        timer = Timer(backend, [network.whole for network in start.references], start.scale)
+        budget_s = max_seconds or timer.default_budget_s(graphs)
         bar.set_postfix_str(f"sampling for up to {budget_s:.0f} s")
         if more_gpus:
-            time_on_cards(sitting, graphs, more_gpus, budget_s, save)
+            time_on_cards(timer, graphs, more_gpus, budget_s, save)
         else:
-            _time_here(sitting, graphs, budget_s, save)
+            _time_here(timer, graphs, budget_s, save)
     return calibrate(table.replace(complete=True))
 
 
-def _time_here(sitting: Sitting, graphs: list[Segment], budget_s: float, save: Save) -> None:
+def _time_here(timer: Timer, graphs: list[Segment], budget_s: float, save: Save) -> None:
     keys = [graph.key for graph in graphs]
 
     def report() -> None:
-        save(sitting.scale, sitting.timings(keys))
+        save(timer.scale, timer.timings(keys))
 
-    sitting.time(list(map(sitting.job, graphs)), (1 - _RETIMING_SHARE) * budget_s, report)
-    suspects = _outliers(graphs, sitting.timings(keys))
-    sitting.time(list(map(sitting.job, suspects)), _RETIMING_SHARE * budget_s, report)
+    timer.time(list(map(timer.job, graphs)), (1 - _RETIMING_SHARE) * budget_s, report)
+    suspects = _outliers(graphs, timer.timings(keys))
+    timer.time(list(map(timer.job, suspects)), _RETIMING_SHARE * budget_s, report)
     report()
 
 
@@ -184,8 +186,7 @@ def _outliers(graphs: list[Segment], timings: Mapping[str, Timing]) -> list[Segm
     """Graphs far slower than their size suggests. They may be right: they are only timed again."""
     if len(graphs) < 10:
         return []
-    sizes = np.array([[1, len(g.layers), g.macs, g.activations, g.params] for g in graphs], float)
-    design = sizes / sizes.mean(axis=0) / np.array([[timings[g.key].ms] for g in graphs])
-    excess = 1 - design @ np.linalg.lstsq(design, np.ones(len(graphs)), rcond=None)[0]
+    times_ms = [timings[graph.key].ms for graph in graphs]
+    excess = 1 - np.array([*map(fit_to_sizes(graphs, times_ms), graphs)]) / times_ms
     limit = max(0.05, 3.5 * float(np.median(np.abs(excess))))
     return [graph for graph, over in zip(graphs, excess, strict=True) if over > limit]

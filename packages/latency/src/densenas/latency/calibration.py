@@ -3,7 +3,7 @@
 import numpy as np
 
 from densenas.core.layers import Segment
-from densenas.core.paths import Array
+from densenas.core.layout import Array
 from densenas.latency.table import MIN_SHARE, Calibration, StatedError, Table, TimedNetwork
 
 _MIN_NETWORKS = 4

@@ -4,14 +4,14 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from densenas.core.errors import DensenasError
+from densenas.core.errors import DensenasError, UnavailableError
 from densenas.core.files import Record
 from densenas.core.layers import place
 from densenas.core.primitives import Shape
 from densenas.latency.backends import BACKENDS, open_backend
-from densenas.latency.backends.base import UnavailableError, timing_input
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.gpu.cards import list_cards
+from densenas.latency.inputs import timing_input
 
 _PROBE = place("mbconv_k3_t3", Shape(16, 8, 8), 16)
 

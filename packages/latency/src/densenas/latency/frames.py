@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from densenas.core.layers import Layer, Segment
 from densenas.core.primitives import Shape
-from densenas.latency.sitting import Timing
 from densenas.latency.table import Entry
+from densenas.latency.timer import Timing
 
 
 def _side(shape: Shape) -> tuple[Layer]:

@@ -21,8 +21,8 @@ from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.gpu.cards import list_cards
 from densenas.latency.gpu.monitor import Monitor
 from densenas.latency.prediction import predict
-from densenas.latency.sitting import Job, Sitting
 from densenas.latency.table import Table, table_of
+from densenas.latency.timer import Job, Timer
 
 _DEFAULT_SECONDS = 30.0
 _MAX_CORRECTION = 0.1
@@ -83,7 +83,7 @@ def at_hand(table: Table) -> bool:
         return False
 
 
-def sitting_for(backend: Backend, table: Table | None) -> Sitting:
+def timer_for(backend: Backend, table: Table | None) -> Timer:
     """Corrects for drift only under the table's own conditions: elsewhere a change is real."""
     changes = table.conditions.differences(backend.conditions) if table else []
     if changes:
@@ -93,8 +93,8 @@ def sitting_for(backend: Backend, table: Table | None) -> Sitting:
             "; ".join(changes),
         )
     if table is None or changes or table.scale is None:
-        return Sitting(backend)
-    return Sitting(backend, [network.whole for network in table.references], table.scale)
+        return Timer(backend)
+    return Timer(backend, [network.whole for network in table.references], table.scale)
 
 
 def warn_of_drift(correction: float) -> None:
@@ -114,16 +114,16 @@ def measure_runner(
     max_seconds: float | None = None,
 ) -> Measurement:
     with Monitor(backend.card):
-        sitting = sitting_for(backend, table)
+        timer = timer_for(backend, table)
         # With references, the gauge says when the machine is quiet; without, only time can.
-        sitting.time(
+        timer.time(
             [Job("it", lambda: runner)],
             max_seconds or _DEFAULT_SECONDS,
-            at_least=0.05 if sitting.references else 0.3,
+            at_least=0.05 if timer.references else 0.3,
         )
-    timing = sitting.timings(["it"])["it"]
+    timing = timer.timings(["it"])["it"]
     warn_of_drift(timing.ms / timing.uncorrected_ms - 1)
-    comparable = bool(sitting.references)
+    comparable = bool(timer.references)
     return Measurement(
         predicted_ms=predicted_ms,
         measured_ms=timing.ms,

@@ -15,7 +15,7 @@ from densenas.core.progress import log
 from densenas.core.run import RunFolder
 from densenas.core.space import Space
 from densenas.latency.conditions import BackendSettings, Conditions
-from densenas.latency.sitting import Scale
+from densenas.latency.timer import Scale
 
 # A calibrated entry never falls below this share of the measured one.
 MIN_SHARE = 0.25

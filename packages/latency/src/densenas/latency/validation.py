@@ -1,19 +1,17 @@
 """Scoring a table on fresh random networks."""
 
-import io
-from pathlib import Path
-
 import numpy as np
 
+from densenas.core.distribution import spread_networks
 from densenas.core.errors import DensenasError
-from densenas.core.files import Record, StrPath, write_atomic
-from densenas.core.paths import Array, Layout, spread_networks
+from densenas.core.files import Record
+from densenas.core.layout import Array, Layout
 from densenas.core.progress import log, progress_bar
 from densenas.latency.conditions import Conditions
 from densenas.latency.gpu.monitor import Monitor
-from densenas.latency.measurement import AwayError, sitting_for, table_backend, warn_of_drift
-from densenas.latency.sitting import Job
+from densenas.latency.measurement import AwayError, table_backend, timer_for, warn_of_drift
 from densenas.latency.table import Table
+from densenas.latency.timer import Job
 
 _MIN_NETWORKS, _MAX_NETWORKS = 3, 2000
 _MAX_REPEAT_ERROR_PERCENT = 5.0
@@ -71,8 +69,8 @@ def validate(
     graphs = [network.whole for network in networks]
     try:
         with table_backend(table) as backend, Monitor(backend.card):
-            conditions, sitting = backend.conditions, sitting_for(backend, table)
-            jobs = [sitting.job(graphs[index]) for index in rng.permutation(len(graphs))]
+            conditions, timer = backend.conditions, timer_for(backend, table)
+            jobs = [timer.job(graphs[index]) for index in rng.permutation(len(graphs))]
             twins = {job.key: f"again: {job.key}" for job in jobs[: max(3, len(jobs) // 8)]}
             jobs += [
                 Job(twins[j.key], j.load, j.memory_bytes, j.burst_ms) for j in jobs[: len(twins)]
@@ -81,12 +79,12 @@ def validate(
             with progress_bar("validate", len(jobs), "network") as bar:
 
                 def advance() -> None:
-                    bar.update(len(sitting.timings(keys)) - bar.n)
+                    bar.update(len(timer.timings(keys)) - bar.n)
 
-                sitting.time(jobs, max_seconds or sitting.default_budget_s(graphs), advance)
+                timer.time(jobs, max_seconds or timer.default_budget_s(graphs), advance)
     except AwayError as away:
         raise DensenasError(f"Cannot validate here: {away}. Run this on that device.") from None
-    timings = sitting.timings(keys)
+    timings = timer.timings(keys)
     points = [
         Point(
             predicted_ms=table.total_ms(network),
@@ -125,44 +123,13 @@ def validate(
 
 
 def score(predicted: Array, measured: Array) -> Scores:
+    from scipy.stats import spearmanr  # Slow to import, and only needed here.
+
     errors = 100 * np.abs(predicted / measured - 1)
     return Scores(
         mape_percent=errors.mean(),
         worst_percent=errors.max(),
         within_5_percent=(errors <= 5).mean(),
         within_10_percent=(errors <= 10).mean(),
-        spearman=np.nan_to_num(np.corrcoef(_ranks(predicted), _ranks(measured))[0, 1]),
+        spearman=np.nan_to_num(spearmanr(predicted, measured).statistic),
     )
-
-
-def _ranks(values: Array) -> Array:
-    """Ties share their mean rank."""
-    ordered = np.sort(values)
-    return (ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / 2
-
-
-def plot_format(out: StrPath) -> str:
-    kind = Path(out).suffix.lower().lstrip(".")
-    if kind not in ("png", "svg", "pdf"):
-        raise DensenasError(f"Cannot draw {out}. End its name in .png, .svg or .pdf.")
-    return kind
-
-
-def plot_validation(validation: Validation, out: StrPath) -> None:
-    """Draw predicted against measured latency, as PNG, SVG or PDF according to the suffix."""
-    from matplotlib.figure import Figure  # Slow to import, and only needed here.
-
-    measured, predicted = np.array([[p.measured_ms, p.predicted_ms] for p in validation.points]).T
-    ends = np.array([0, 1.05 * max(measured.max(), predicted.max())])
-    figure = Figure(figsize=(5.5, 5.5), layout="constrained")
-    axes = figure.subplots()
-    axes.fill_between(ends, 0.9 * ends, 1.1 * ends, color="0.92", label="±10%")
-    axes.plot(ends, ends, color="0.5", linewidth=0.8)
-    label = f"{len(measured)} networks, mean error {validation.mape_percent:.1f}%"
-    axes.scatter(measured, predicted, s=12, label=label, zorder=3)
-    axes.set(xlabel="Measured (ms)", ylabel="Predicted (ms)", xlim=ends, ylim=ends)
-    axes.set_title(str(validation.conditions), fontsize=8, parse_math=False)
-    axes.legend(loc="upper left", frameon=False)
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format=plot_format(out), dpi=130)
-    write_atomic(out, buffer.getvalue())

@@ -1,17 +1,19 @@
 """Data, the search, and training."""
 
-from densenas.search.classifying import Classified, classify
-from densenas.search.comparing import Comparison, compare
-from densenas.search.data.arrays import data_from_datasets
+from densenas.search.comparison.comparing import Comparison, compare
 from densenas.search.data.check import DataCheck, check_data
 from densenas.search.data.images import Data
 from densenas.search.data.loading import fit_space, load_data
-from densenas.search.deriving import derive, derive_front
-from densenas.search.evaluation import Evaluation, evaluate
-from densenas.search.records import DerivedFile, Front, SearchResult
+from densenas.search.data.readers.datasets import data_from_datasets
+from densenas.search.derivation.deriving import derive, derive_front
+from densenas.search.derivation.records import DerivedFile, Front, SearchResult
+from densenas.search.engine.scoring import Evaluation
 from densenas.search.searching import search
-from densenas.search.settings import SearchSettings, TrainSettings
-from densenas.search.training import TrainResult, train
+from densenas.search.supernet.settings import SearchSettings
+from densenas.search.training.evaluation import evaluate
+from densenas.search.training.inference import Classified, classify
+from densenas.search.training.settings import TrainSettings
+from densenas.search.training.training import TrainResult, train
 
 __all__ = [
     "Classified",

@@ -1,52 +1,33 @@
 """A search from start to finish, in its run folder."""
 
 from densenas.core.allocator import keeping_freed_memory
+from densenas.core.distribution import Distribution
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, write_atomic
+from densenas.core.layout import Layout
 from densenas.core.model import Preprocessing, tensor_bytes
-from densenas.core.paths import Distribution, Layout
 from densenas.core.progress import log
 from densenas.core.run import RunFolder
 from densenas.core.space import Space
 from densenas.latency.table import Table, table_of
-from densenas.search.budget import Deriver, Pricing
-from densenas.search.data.feed import Feed, preprocessing_for
+from densenas.search.data.feed import preprocessing_for
 from densenas.search.data.images import Data
 from densenas.search.data.loading import load_data
-from densenas.search.diagnosis import diagnose
-from densenas.search.loop import (
-    CHECKPOINT_SECONDS,
-    History,
-    count_steps,
-    explained_failures,
-    run_schedule,
-)
-from densenas.search.procedure import Search
-from densenas.search.records import SearchPlan, SearchResult, SupernetHeader
-from densenas.search.selection import Judge
-from densenas.search.settings import SearchSettings
-from densenas.search.stages import hold, settle_plan
-from densenas.search.viterbi import viterbi
-from densenas.search.world import World
-
-
-class SearchData:
-    """The classes that are searched on, with their training images split in two."""
-
-    def __init__(self, data: Data, space: Space, settings: SearchSettings) -> None:
-        data = data.first_classes(settings.max_classes) if settings.max_classes else data
-        self.settings, self.class_names = settings, data.class_names
-        self.layout = Layout(space.adapt(classes=len(data.class_names)))
-        self.training, self.validation = data.train.split(
-            settings.validation_fraction, settings.seed
-        )
-
-    def feeds(self, preprocessing: Preprocessing, world: World) -> tuple[Feed, Feed]:
-        settings = self.settings
-        return (
-            Feed(self.training, preprocessing, world, settings.augment, settings.balance),
-            Feed(self.validation, preprocessing, world, "none", settings.balance),
-        )
+from densenas.search.derivation.budget import Deriver
+from densenas.search.derivation.diagnosis import diagnose
+from densenas.search.derivation.pricing import Pricing
+from densenas.search.derivation.ranking import CandidateRanker
+from densenas.search.derivation.records import SearchResult
+from densenas.search.derivation.viterbi import likeliest, viterbi
+from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.failures import explained_failures
+from densenas.search.engine.loop import CHECKPOINT_SECONDS, History, run_schedule
+from densenas.search.engine.schedule import count_steps
+from densenas.search.engine.stages import hold, settle_plan
+from densenas.search.supernet.records import SearchPlan, SupernetHeader
+from densenas.search.supernet.search_data import SearchData
+from densenas.search.supernet.settings import SearchSettings
+from densenas.search.supernet.trainer import Search
 
 
 def search(
@@ -69,8 +50,8 @@ def search(
     settings, run = settings or SearchSettings(), RunFolder(out)
     table, space = (costs, costs.space) if isinstance(costs, Table) else (None, costs)
     pricing = Pricing(Layout(space), table)
-    world = World.join(device)
-    measuring = world.decide(lambda: pricing.can_measure(measure))
+    ranks = Distributed.join(device)
+    measuring = ranks.decide(lambda: pricing.can_measure(measure))
     margin = pricing.margin_percent(margin_percent, measuring)
     target = _resolve_target(settings, pricing, margin)
     if data is None:
@@ -84,14 +65,14 @@ def search(
         table.check_fits(space.adapt(classes=len(data.class_names)))
     split = SearchData(data, space, settings)
     preprocessing = preprocessing_for(split.training, space.input_shape, settings.augment)
-    feeds = split.feeds(preprocessing, world)
+    feeds = split.feeds(preprocessing, ranks)
 
     def make_task(steps: int) -> Search:
-        return Search(split.layout, pricing.costs, feeds, settings, target, steps)
+        return Search(split.layout, pricing.costs, feeds, settings, target, steps, likeliest)
 
-    with hold(run, world), explained_failures(), keeping_freed_memory():
+    with hold(run, ranks), explained_failures(), keeping_freed_memory():
         table_hash = table.content_hash if table else None
-        if world.leads and not force:
+        if ranks.leads and not force:
             _protect_table(run, table_hash)
         plan = settle_plan(
             SearchPlan(data=data.record(), space=space, table_hash=table_hash, settings=settings),
@@ -99,9 +80,9 @@ def search(
             run.search_products,
             force,
             lambda: count_steps(settings, feeds[0], make_task),
-            world,
+            ranks,
         )
-        if finished := world.decide(
+        if finished := ranks.decide(
             lambda: run.search_result.exists() and SearchResult.load(run.search_result)
         ):
             result = finished
@@ -111,25 +92,25 @@ def search(
                     "another, run `search derive --margin`."
                 )
         else:
-            if world.leads and table:
+            if ranks.leads and table:
                 table.save(run.table)
-            elif world.leads:
+            elif ranks.leads:
                 run.table.unlink(missing_ok=True)
-            log.info("Searching on %s for %d steps.", world.device, plan.total_steps)
+            log.info("Searching on %s for %d steps.", ranks.device, plan.total_steps)
             task = make_task(plan.total_steps)
             history = run_schedule(
-                task, "search", world, run.search_checkpoint, checkpoint_seconds, tensorboard
+                task, "search", ranks, run.search_checkpoint, checkpoint_seconds, tensorboard
             )
 
             def conclude() -> SearchResult:
-                alone = feeds if world.size == 1 else split.feeds(preprocessing, world.alone)
+                alone = feeds if ranks.size == 1 else split.feeds(preprocessing, ranks.alone)
                 images = plan.total_steps * settings.batch_size
-                judge = Judge(task.supernet, *alone, split.class_names, images)
-                distribution = task.logits.distribution()
-                deriver = Deriver(distribution, pricing, judge, settings.candidates, measuring)
+                ranker = CandidateRanker(task.supernet, *alone, split.class_names, images)
+                distribution = task.arch_params.distribution()
+                deriver = Deriver(distribution, pricing, ranker, settings.candidates, measuring)
                 return _conclude(run, task, deriver, margin, preprocessing, history)
 
-            result = world.decide(conclude)
+            result = ranks.decide(conclude)
     for warning in result.warnings:
         log.warning("%s", warning)
     return result
@@ -171,15 +152,15 @@ def _conclude(
 ) -> SearchResult:
     settings, distribution, target = task.settings, deriver.distribution, task.target
     header = SupernetHeader(
-        alpha=task.logits.alpha.tolist(),
-        beta=task.logits.beta.tolist(),
+        alpha=task.arch_params.alpha.tolist(),
+        beta=task.arch_params.beta.tolist(),
         target=target,
         preprocessing=preprocessing,
     )
     write_atomic(run.supernet, tensor_bytes(header, task.supernet.state_dict()))
     derived, scores = deriver.derive(target[1], margin_percent) if target else deriver.derive(None)
     if settings.paths == "all":
-        scores = deriver.judge.dense(distribution)
+        scores = deriver.ranker.dense(distribution)
     plain_cost = None if target else deriver.pricing.costs.of(viterbi(distribution))
     signs = diagnose(
         scores, settings.balance, task.decided, deriver.pricing, plain_cost, task.cost_share

@@ -11,7 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from densenas.cli.report.contents import RunContents
-from densenas.search.loop import History
+from densenas.latency.plots import draw_agreement
+from densenas.search.engine.loop import History
 
 _BLUE, _ORANGE, _GREY = "#1f63b5", "#d9600f", "#8a929c"
 
@@ -96,14 +97,10 @@ def alternatives(contents: RunContents) -> Iterator[Chart]:
 def evidence(contents: RunContents) -> Iterator[Chart]:
     table = contents.table
     if table and table.complete and table.networks:
-        axes = _axes("Measured (ms)", "Predicted (ms)")
-        top = 1.05 * max(network.ms for network in table.networks)
-        axes.fill_between([0, top], [0, 0.9 * top], [0, 1.1 * top], color="0.92", label="±10%")
-        for held_out, label, colour in (
-            (False, "Used in the fit", _GREY),
-            (True, "Held out", _BLUE),
-        ):
-            networks = [network for network in table.networks if network.held_out == held_out]
-            predicted = [table.total_ms(network.architecture) for network in networks]
-            axes.scatter([n.ms for n in networks], predicted, s=14, color=colour, label=label)
+        fitted, held_out = (
+            [(n.ms, table.total_ms(n.architecture)) for n in table.networks if n.held_out == held]
+            for held in (False, True)
+        )
+        axes = _axes("", "")
+        draw_agreement(axes, [("Used in the fit", _GREY, fitted), ("Held out", _BLUE, held_out)])
         yield _finished("Predicted against measured", axes)

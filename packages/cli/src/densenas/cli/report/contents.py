@@ -6,17 +6,19 @@ from typing import TypeVar
 import numpy as np
 
 from densenas.core.arch import Architecture
+from densenas.core.distribution import Distribution
 from densenas.core.errors import DensenasError
 from densenas.core.files import Document, StrPath
+from densenas.core.layout import Layout
 from densenas.core.model import load_tensors
-from densenas.core.paths import Distribution, Layout
 from densenas.core.run import RunFolder
 from densenas.latency import Measurement, Table
 from densenas.search import Comparison, Front, SearchResult, TrainResult
-from densenas.search.logits import Logits
-from densenas.search.loop import History, read_checkpoint
-from densenas.search.records import SearchPlan, SupernetHeader
-from densenas.search.training import TrainPlan
+from densenas.search.engine.checkpoints import read_checkpoint
+from densenas.search.engine.loop import History
+from densenas.search.supernet.arch_params import ArchParams
+from densenas.search.supernet.records import SearchPlan, SupernetHeader
+from densenas.search.training.training import TrainPlan
 
 D = TypeVar("D", bound=Document)
 
@@ -53,7 +55,7 @@ class RunContents:
         if self.search and self.run.supernet.exists():
             header, _ = load_tensors(self.run.supernet, SupernetHeader)
             return Distribution(layout, np.array(header.alpha), np.array(header.beta))
-        logits = Logits(layout, 0, 0)
+        logits = ArchParams(layout, 0, 0)
         if self.run.search_checkpoint.exists():
             stored = read_checkpoint(self.run.search_checkpoint)
             logits.state[:], self.search_history = (

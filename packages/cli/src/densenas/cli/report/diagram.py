@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from densenas.core.paths import Distribution
+from densenas.core.distribution import Distribution
 
 _ROW_PX, _SPINE_PX, _REACH_PX = 34, 170, 150
 

@@ -1,53 +1,80 @@
 """The commands that repeat a run."""
 
+import json
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
-import click
-
-from densenas.cli import search_commands
 from densenas.cli.report.contents import RunContents
-from densenas.search.settings import Recipe
-from densenas.search.stages import Plan
+from densenas.core.files import StrPath
+from densenas.core.run import RunFolder
+from densenas.core.space import Space, load_space, preset_names
+from densenas.core.space_file import write_space
+from densenas.search.engine.recipe import Recipe
+from densenas.search.engine.stages import Plan
+
+# Settings that have a flag of their own name. The rest go into --settings.
+_FLAGGED = (
+    *("epochs", "steps", "batch_size", "accumulate", "lr", "augment", "balance", "seed"),
+    *("max_classes", "cost_base", "cost_model", "arch_lr"),
+)
 
 
-def _flags(command: click.Command, plan: Plan, settings: Recipe) -> Iterator[object]:
-    """Those that the settings need beyond the nearest preset."""
-
-    def changes(preset: str) -> Mapping[str, object]:
-        base = settings.preset(preset)
-        return {key: value for key, value in settings if value != getattr(base, key)}
-
-    preset = min(settings.PRESETS, key=lambda name: len(changes(name)))
-    values = {"data": plan.data.source or "DATA", **changes(preset)}
-    if preset != "default":
-        values["preset"] = preset
+def _flags(plan: Plan, settings: Recipe, implied: str = "default") -> Iterator[object]:
+    """Those that the settings need beyond the nearest preset. `implied` needs no --preset."""
+    wanted = settings.model_dump(mode="json", exclude={"target"})
     # A time limit would give another schedule on another machine.
-    if values.pop("max_minutes", None):
-        values["steps"] = plan.total_steps
-    for option in command.params:
-        if (value := values.get(str(option.name))) is not None:
-            yield from option.opts[:1] if value is True else (option.opts[0], value)
+    if settings.max_minutes:
+        wanted |= {"max_minutes": None, "steps": plan.total_steps}
+
+    def changes(preset: str) -> dict[str, object]:
+        base = settings.preset(preset, target=getattr(settings, "target", None))
+        return {key: value for key, value in wanted.items() if value != getattr(base, key)}
+
+    presets = [name for name in settings.PRESETS if name != "default" or name == implied]
+    preset = min(presets, key=lambda name: len(changes(name)))
+    yield from ("--data", plan.data.source or "DATA")
+    if preset != implied:
+        yield from ("--preset", preset)
+    rest = {}
+    for key, value in changes(preset).items():
+        flag = "--lambda" if key == "cost_weight" else f"--{key.replace('_', '-')}"
+        if key not in (*_FLAGGED, "cost_weight") or value is None or value is False:
+            rest[key] = value
+        else:
+            yield from (flag,) if value is True else (flag, value)
+    if rest:
+        yield from ("--settings", json.dumps(rest))
+
+
+def _space_flags(space: Space, run: RunFolder) -> list[object]:
+    """A space that is no preset is written into the run, since its own file may be gone."""
+    shape = space.input_size, space.channels, space.classes
+    source: StrPath = space.name
+    if source not in preset_names() or load_space(source).adapt(*shape) != space:
+        write_space(space, source := run.space, force=True)
+    return [
+        *("--macs", "--space", source, "--input-size", "x".join(map(str, space.input_size))),
+        *("--channels", space.channels, "--classes", space.classes),
+    ]
 
 
 def commands(contents: RunContents) -> list[str]:
     run, lines = contents.run, []
     if plan := contents.search_plan:
-        words = ["search", "run", *_flags(search_commands.run, plan, plan.settings)]
-        height, width = plan.space.input_size
-        by_macs = ["--macs", "--space", plan.space.name, "--input-size", f"{height}x{width}"]
-        words += ["--lut", run.table] if plan.table_hash else by_macs
+        words = ["search", "run", *_flags(plan, plan.settings)]
+        words += ["--lut", run.table] if plan.table_hash else _space_flags(plan.space, run)
         if target := plan.settings.target:
-            budget = ":".join(f"{end:g}" for end in dict.fromkeys(target))
+            budget = ":".join(map(str, dict.fromkeys(target)))
             words += ["--target-ms" if plan.table_hash else "--target-mmacs", budget]
         if contents.search and contents.search.target:
             words += ["--margin", contents.search.margin_percent, "--no-measure"]
         lines.append([*words, "--out", "again"])
     if training := contents.train_plan:
         source = Path("again") if plan else run.architecture
-        flags = [*_flags(search_commands.train, training, training.settings)]
-        flags += ["--init", "MODEL"] if training.init_sha256 else []
+        tuned = bool(training.init_sha256)
+        flags = [*_flags(training, training.settings, "fine-tune" if tuned else "default")]
+        flags += ["--init", "MODEL"] if tuned else []
         lines.append(["search", "train", source, *flags, "--out", "again"])
         lines.append(["densenas", "export", "onnx", "again"])
     return [shlex.join(map(str, line)) for line in lines]

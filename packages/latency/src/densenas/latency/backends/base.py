@@ -1,25 +1,18 @@
 """The interface of a backend."""
 
-import importlib
 import platform
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, ClassVar, Self
-
-import numpy as np
+from typing import ClassVar, Self
 
 from densenas.core.errors import DensenasError
 from densenas.core.layers import Segment
 from densenas.core.onnx_graph import Floats, build_graph, timing_weights
 from densenas.latency.conditions import BackendName, BackendSettings, Conditions
 from densenas.latency.gpu.cards import Card, check_precision, find_card
-
-
-class UnavailableError(DensenasError):
-    """The backend is not installed, or does not work on this machine."""
 
 
 class Runner(ABC):
@@ -86,13 +79,6 @@ class Backend(ABC):
         )
 
 
-def require(module: str, install: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except (ImportError, OSError) as error:
-        raise UnavailableError(f"Cannot import {module} ({error}). {install}") from None
-
-
 def cpu_name(info: Path = Path("/proc/cpuinfo")) -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     pairs = (line.partition(":") for line in reversed(lines))
@@ -102,25 +88,3 @@ def cpu_name(info: Path = Path("/proc/cpuinfo")) -> str:
         # A virtual machine may give every generation one name, such as "AMD EPYC".
         return f"{name} (family {first['cpu family']}, model {first['model']})"
     return name or platform.processor() or platform.machine()
-
-
-def timing_input(dims: tuple[int, ...], dtype: Any = np.float32) -> Floats:
-    """Values from 0 to 1, which are valid in any type: an index or a mask gets zeros."""
-    values: Floats = np.random.default_rng(0).random(dims, np.float32).astype(dtype, copy=False)
-    return values
-
-
-def fixed_dims(name: str, dims: list[Any], batch_size: int) -> tuple[int, ...]:
-    """An input's shape, with a dynamic first axis set to the batch size."""
-    known = [size if isinstance(size, int) and size > 0 else None for size in dims]
-    if None in known[1:]:
-        raise DensenasError(
-            f"The model's input '{name}' has the shape {dims}, and only the first axis may be "
-            "dynamic. Export it with a fixed image size."
-        )
-    if len(known) == 4 and known[0] not in (None, batch_size):
-        raise DensenasError(
-            f"The model is fixed at batch {known[0]}, and this measurement is for batch "
-            f"{batch_size}. Export it with a dynamic batch, or set --batch-size to match."
-        )
-    return tuple(size or batch_size for size in known)

@@ -10,18 +10,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from densenas.core.errors import DensenasError
+from densenas.core.errors import DensenasError, UnavailableError, require
 from densenas.core.onnx_graph import Floats
-from densenas.latency.backends.base import (
-    Backend,
-    Runner,
-    UnavailableError,
-    fixed_dims,
-    require,
-    timing_input,
-)
+from densenas.latency.backends.base import Backend, Runner
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.gpu.streams import Stream, device_errors, open_stream
+from densenas.latency.inputs import fixed_dims, timing_input
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _INSTALL_CPU = "Install it with `pip install onnxruntime`, or the [cpu] extra."

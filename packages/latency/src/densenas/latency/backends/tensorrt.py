@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from densenas.core.errors import DensenasError
+from densenas.core.errors import DensenasError, require
 from densenas.core.files import cache_folder
 from densenas.core.onnx_graph import Floats
-from densenas.latency.backends.base import Backend, Runner, fixed_dims, require, timing_input
+from densenas.latency.backends.base import Backend, Runner
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.gpu.engines import PASCAL_TENSORRT, Engines, check_supported
 from densenas.latency.gpu.streams import Buffer, Launch, Stream, device_errors, open_stream
+from densenas.latency.inputs import fixed_dims, timing_input
 
 _INSTALL = "Install it with `pip install tensorrt`, or the [gpu] extra."
 # By name, since `tensorrt.nptype` in 8.6 uses aliases that numpy has dropped.

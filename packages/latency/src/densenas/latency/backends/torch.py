@@ -8,13 +8,14 @@ from torch import nn
 
 from densenas.core.allocator import keeping_freed_memory
 from densenas.core.devices import float32_math, torch_problem
-from densenas.core.errors import DensenasError
+from densenas.core.errors import DensenasError, UnavailableError
 from densenas.core.layers import Segment
 from densenas.core.network import build_layers, to_device
 from densenas.core.onnx_graph import Floats
-from densenas.latency.backends.base import Backend, Runner, UnavailableError, timing_input
+from densenas.latency.backends.base import Backend, Runner
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.gpu.streams import TorchStream, device_errors
+from densenas.latency.inputs import timing_input
 
 
 class TorchBackend(Backend):

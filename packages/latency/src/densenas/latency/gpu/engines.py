@@ -8,12 +8,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from densenas.core.errors import DensenasError
+from densenas.core.errors import DensenasError, UnavailableError
 from densenas.core.files import write_atomic
-from densenas.latency.backends.base import UnavailableError, fixed_dims
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.gpu.cards import Card
 from densenas.latency.gpu.streams import MEMORY_FIX, ran_out_of_memory
+from densenas.latency.inputs import fixed_dims
 
 _LOG_LINES = 8
 PASCAL_TENSORRT = "Install TensorRT 8.6, with the [pascal] extra on Python 3.11."

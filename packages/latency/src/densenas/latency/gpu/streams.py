@@ -11,8 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from densenas.core.devices import torch_problem
-from densenas.core.errors import DensenasError
-from densenas.latency.backends.base import require
+from densenas.core.errors import DensenasError, require
 from densenas.latency.gpu.cards import Card
 
 Launch = Callable[[], object]

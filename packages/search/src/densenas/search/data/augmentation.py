@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from densenas.core.paths import Array
+from densenas.core.layout import Array
 from densenas.search.data.decoding import Box
 
 Augment = Literal["none", "light", "paper"]

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from densenas.search.data.augmentation import (
 )
 from densenas.search.data.decoding import UnreadableImageError, evaluation_box, resized
 from densenas.search.data.images import ArrayStore, Images, Indices
-from densenas.search.world import World
+from densenas.search.data.shard import Shard
 
 UNREADABLE = -100  # The label that the loss ignores.
 Batch = tuple[Tensor, Tensor]
@@ -92,18 +93,21 @@ def _received(loader: Iterable[_Raw]) -> Iterator[_Raw]:
         raise
 
 
-class Feed:
+ShardT = TypeVar("ShardT", bound=Shard)
+
+
+class Feed(Generic[ShardT]):
     """Small images wait on the device, decoded; others are decoded by workers as they are due."""
 
     def __init__(
         self,
         images: Images,
         preprocessing: Preprocessing,
-        world: World,
+        ranks: ShardT,
         augment: Augment = "none",
         balance: bool = False,
     ) -> None:
-        self.images, self.world, self.augment, self.balance = images, world, augment, balance
+        self.images, self.ranks, self.augment, self.balance = images, ranks, augment, balance
         self.unreadable: set[str] = set()
         self.waited_s = 0.0
         if augment == "paper":
@@ -112,7 +116,7 @@ class Feed:
         mean, std = (
             torch.tensor(v).view(1, -1, 1, 1) for v in (preprocessing.mean, preprocessing.std)
         )
-        self._mean, self._std = (255 * mean).to(world.device), (255 * std).to(world.device)
+        self._mean, self._std = (255 * mean).to(ranks.device), (255 * std).to(ranks.device)
         self._cache = self._decode_all(preprocessing)
 
     def _decode_all(self, preprocessing: Preprocessing) -> Batch | None:
@@ -126,14 +130,14 @@ class Feed:
                 torch.from_numpy(store.pixels[images.indices]),
                 torch.tensor(images.labels),
             )
-            return pixels.to(self.world.device), labels.to(self.world.device)
+            return pixels.to(self.ranks.device), labels.to(self.ranks.device)
         chunks = np.array_split(np.arange(len(images)), 1 + len(images) // 256)
         parts = list(self._decoded([(chunk, None) for chunk in chunks]))
         return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
 
     def _decoded(self, orders: Iterable[_Order]) -> Iterator[Batch]:
-        device, few = self.world.device, isinstance(orders, list) and len(orders) < 3
-        cores = (os.cpu_count() or 1) // self.world.local_size
+        device, few = self.ranks.device, isinstance(orders, list) and len(orders) < 3
+        cores = (os.cpu_count() or 1) // self.ranks.local_size
         workers = 0 if few else 1 if device.type == "cpu" else min(max(cores - 1, 1), _MAX_WORKERS)
         loader = DataLoader(
             self._decoder,
@@ -179,21 +183,21 @@ class Feed:
                 order = np.resize(rng.permutation(len(labels)), steps * batch_size)
             for step in range(max(start, epoch * steps), (epoch + 1) * steps):
                 batch = order[step % steps * batch_size :][:batch_size]
-                crop_seed = (seed, 2, step, self.world.rank) if self.augment == "paper" else None
-                yield batch[self.world.rank :: self.world.size], crop_seed
+                crop_seed = (seed, 2, step, self.ranks.rank) if self.augment == "paper" else None
+                yield batch[self.ranks.rank :: self.ranks.size], crop_seed
 
     def shuffled(self, batch_size: int, seed: int, start: int = 0) -> Iterator[Batch]:
         """This rank's part of every batch from step `start` on, augmented, without end."""
         batches = self._fetched(self._orders(batch_size, seed, start))
         for step, (images, labels) in enumerate(batches, start):
-            rng = np.random.default_rng([seed, 3, step, self.world.rank])
+            rng = np.random.default_rng([seed, 3, step, self.ranks.rank])
             images = augment_batch(images, self.augment, rng, cropped=self._cache is None)
             yield _channels_last(images), labels
 
     def once(self, batch_size: int) -> Iterator[Batch]:
         """Each image once, on one rank, in even batches of mixed classes, as norms may need."""
         mine = np.random.default_rng(0).permutation(len(self.images))[
-            self.world.rank :: self.world.size
+            self.ranks.rank :: self.ranks.size
         ]
         parts = np.array_split(mine, -(-len(mine) // batch_size)) if len(mine) else []
         orders: list[_Order] = [(part, None) for part in parts]

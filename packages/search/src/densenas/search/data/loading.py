@@ -6,13 +6,14 @@ from pathlib import Path
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath
 from densenas.core.space import Space
-from densenas.search.data.arrays import read_npz
-from densenas.search.data.binary import holds_cifar, holds_idx, read_cifar, read_idx
-from densenas.search.data.folders import read_folders
 from densenas.search.data.images import Data
-from densenas.search.data.lists import LIST_SUFFIXES, read_list
-from densenas.search.data.named import NAMED
-from densenas.search.data.parquet import parquet_files, read_parquet
+from densenas.search.data.readers.cifar import holds_cifar, read_cifar
+from densenas.search.data.readers.folders import read_folders
+from densenas.search.data.readers.idx import holds_idx, read_idx
+from densenas.search.data.readers.lists import LIST_SUFFIXES, read_list
+from densenas.search.data.readers.named import NAMED
+from densenas.search.data.readers.npz import read_npz
+from densenas.search.data.readers.parquet import parquet_files, read_parquet
 
 _SMALL_PX = 64
 

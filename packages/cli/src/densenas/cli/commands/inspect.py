@@ -1,0 +1,182 @@
+"""Commands that look at a space, an architecture, data or the machine."""
+
+from typing import Any
+
+import click
+
+from densenas.cli import options, text
+from densenas.cli.command import Command, Group, Output
+
+_LISTED_CLASSES, _LISTED_FILES = 50, 20
+
+
+@click.group(cls=Group)
+def space() -> None:
+    """Search spaces."""
+
+
+@space.command("show")
+@click.argument("name", metavar="SPACE")
+@options.lut
+@options.data
+@options.shape
+def show_space(name: str, lut: str | None, data: str | None, **flags: Any) -> Output:
+    """A space's blocks and size, and its range of latency if a table covers it."""
+    from densenas.cli import resolving
+    from densenas.core import DensenasError
+    from densenas.core.layout import Layout
+    from densenas.core.progress import log
+
+    table, reshaped = resolving.optional_table(lut), bool(data or any(flags.values()))
+    found = resolving.space(name, data, flags)
+    if table and not reshaped and table.space.name == found.name:
+        found = found.adapt(table.space.input_size, table.space.channels, table.space.classes)
+    layout, range_ms = Layout(found), None
+    macs = layout.cost_range(layout.costs(lambda part: part.macs))
+    counts = {"blocks": found.tail_index, "edges": len(found.edges), "paths": found.path_count}
+    rows = [
+        [
+            *(index, found.shape(index), len(layout.stacks[index])),
+            " ".join(
+                "tail" if j == found.tail_index else str(j) for i, j in found.edges if i == index
+            ),
+        ]
+        for index in range(found.tail_index)
+    ]
+    lines = [
+        *text.columns([["Block", "Shape", "Stacking", "Leads to"], *rows]),
+        text.field("Size", ", ".join(f"{count:,} {what}" for what, count in counts.items())),
+        text.field("Ops", " ".join(found.ops)),
+        text.field(
+            "MACs", f"{macs[0] / 1e6:,.1f} to {macs[1] / 1e6:,.1f} million at {found.input_shape}"
+        ),
+    ]
+    try:
+        if table:
+            table.check_fits(found)
+            range_ms = layout.cost_range(layout.costs(table.cost_ms))
+            span = " to ".join(map(text.ms, range_ms))
+            lines.append(text.field("Latency", f"{span} with {table.conditions}"))
+    except DensenasError as error:
+        if lut:
+            raise
+        log.info("No latency range. %s", error)
+    values = {**counts, "range_macs": macs, "range_ms": range_ms}
+    return Output({**values, "space": found.model_dump(mode="json")}, lines)
+
+
+@space.command("init")
+@click.argument("out", metavar="[FILE]", default="space.toml")
+@click.option(
+    "--from", "preset", default="mobile", show_default=True, help="The space to start from."
+)
+@options.data
+@options.shape
+@options.force
+def init_space(out: str, preset: str, data: str | None, force: bool, **flags: Any) -> Output:
+    """Write a commented space to edit."""
+    from densenas.cli import resolving
+    from densenas.core import write_space
+
+    write_space(resolving.space(preset, data, flags), out, force=force)
+    return Output(
+        {"path": out}, [text.field("Written", out)], ["latency", "build-lut", "--space", out]
+    )
+
+
+@click.group(cls=Group)
+def arch() -> None:
+    """Architectures."""
+
+
+@arch.command("show")
+@click.argument("source", metavar="ARCH")
+def show_arch(source: str) -> Output:
+    """A network's layers, MACs and parameters."""
+    from densenas.core import load_architecture
+
+    network = load_architecture(source)
+    layers = [
+        {"layer": part.key, "output": str(part.output), "macs": part.macs, "params": part.params}
+        for part in network.segments
+    ]
+    rows = [[p.key, p.output, f"{p.macs:,}", f"{p.params:,}"] for p in network.segments]
+    total = ["Total", "", f"{network.macs:,}", f"{network.params:,}"]
+    values = {"macs": network.macs, "params": network.params, "layers": layers}
+    lines = text.columns([["Layer", "Output", "MACs", "Parameters"], *rows, total])
+    return Output({**values, "architecture": network.to_dict()}, lines)
+
+
+@arch.command()
+@click.argument("source", metavar="ARCH")
+@click.argument("out")
+@options.force
+def convert(source: str, out: str, force: bool) -> Output:
+    """Write OUT: a .json architecture, a .safetensors model, or else the authors' net_config."""
+    from densenas.core import convert
+
+    convert(source, out, force=force)
+    return Output({"path": out}, [text.field("Written", out)])
+
+
+@click.group(cls=Group)
+def data() -> None:
+    """Images and labels."""
+
+
+@data.command()
+@click.argument("source", metavar="[DATA]", required=False)
+@options.data
+def check(source: str | None, data: str | None) -> Output:
+    """Read every image, and report classes, counts, sizes and unreadable files."""
+    from densenas.search import check_data
+
+    if not (source := source or data):
+        raise click.UsageError("Name the data: a path, or a name such as sample.")
+    result = check_data(source)
+    by_size = sorted(result.counts.items(), key=lambda item: item[1][0])
+    many = len(by_size) > _LISTED_CLASSES
+    rows = [[name, *counts] for name, counts in (by_size[:10] if many else result.counts.items())]
+    held = " (held out from the rest)" if result.test_held_out else ""
+    sizes = ", ".join(f"{size} ({count})" for size, count in result.sizes.items())
+    lines = [
+        *text.columns([["Smallest classes" if many else "Class", "Train", "Test"], *rows]),
+        text.field(
+            "Classes", f"{result.classes}; the largest is {result.largest_class_percent:.1f}%"
+        ),
+        text.field("Images", f"{result.train_images} train, {result.test_images} test{held}"),
+        text.field("Sizes", f"{result.distinct_sizes} different; the commonest: {sizes}"),
+        text.field("Grey", result.grey_images),
+        text.field("Unreadable", len(result.unreadable)),
+        *(text.field("", problem) for problem in result.unreadable[:_LISTED_FILES]),
+    ]
+    if by_size[-1][1][0] > 3 * by_size[0][1][0]:
+        lines.append("The classes are unbalanced: consider --balance.")
+    return Output(result.model_dump(mode="json"), lines, ["densenas", "run", "--data", source])
+
+
+@click.command(cls=Command)
+def doctor() -> Output:
+    """Which backends work here, and how to mend those that do not."""
+    from densenas.core.devices import torch_problem
+    from densenas.latency import check_backends
+    from densenas.latency.gpu.cards import list_cards
+
+    checks, cards = check_backends(), list_cards()
+    problem = torch_problem(0) if cards else None
+    trains_on = cards[0].name if cards and not problem else "CPU"
+    rows = [
+        [
+            *(check.backend, "CPU" if check.gpu is None else f"GPU {check.gpu}"),
+            f"works: {check.conditions.device}, {check.conditions.versions[check.backend]}"
+            if check.conditions
+            else f"no: {check.problem}",
+        ]
+        for check in checks
+    ]
+    lines = [
+        *text.columns(rows),
+        f"Search and training use the {trains_on}. {problem or ''}".strip(),
+    ]
+    backends = [check.model_dump(mode="json") for check in checks]
+    return Output({"backends": backends, "trains_on": trains_on, "torch_problem": problem}, lines)

@@ -1,0 +1,204 @@
+"""The `latency` command."""
+
+from typing import Any
+
+import click
+
+from densenas.cli import options, text
+from densenas.cli.command import Group, Output
+
+_LISTED_CHANGES = 20
+
+
+@click.group(cls=Group)
+def latency() -> None:
+    """Measure a device's ops into a table, and predict or time networks."""
+
+
+def _summary(table: Any, path: str) -> Output:
+    from densenas.core.layout import Layout
+
+    shown = {"space", "conditions", "created", "environment", "complete", "error", "calibration"}
+    values = {**table.model_dump(mode="json", include=shown), "path": path}
+    values |= {"entries": len(table.entries), "hash": table.content_hash, "doubts": table.doubts}
+    lines = [text.field("Table", path), *text.table(table)]
+    if table.complete:
+        layout = Layout(table.space)
+        low, high = values["range_ms"] = layout.cost_range(layout.costs(table.cost_ms))
+        lines.append(text.field("Range", f"{text.ms(low)} to {text.ms(high)}"))
+    return Output(values, lines)
+
+
+def _search_command(out: str, data: str | None) -> list[str]:
+    named = ["--lut", out] if out != "lut.json" else []
+    return ["search", "run", *named, *(["--data", data] if data else [])]
+
+
+@latency.command("build-lut")
+@options.space
+@options.data
+@options.shape
+@options.backend
+@options.max_seconds
+@click.option("--out", default="lut.json", show_default=True, help="The table to make or extend.")
+@options.force
+def build_lut(
+    space: str | None,
+    data: str | None,
+    max_seconds: float | None,
+    out: str,
+    force: bool,
+    **flags: Any,
+) -> Output:
+    """Measure every op of a space (by default, mobile). Run again, it measures what is missing."""
+    from densenas.cli import resolving
+    from densenas.latency import build_table
+
+    settings, more = resolving.backend(flags, shared=True)
+    fitted = resolving.space(space, data, flags)
+    table = build_table(fitted, out, settings, more_gpus=more, max_seconds=max_seconds, force=force)
+    summary = _summary(table, out)
+    return Output(summary.values, summary.lines, _search_command(out, data))
+
+
+@latency.command()
+@click.argument("arch")
+@options.lut
+def predict(arch: str, lut: str | None) -> Output:
+    """Predict a network's latency, layer by layer."""
+    from densenas.cli import resolving
+    from densenas.core import load_architecture
+    from densenas.latency import predict
+
+    architecture, table = load_architecture(arch), resolving.table(lut, arch)
+    table.warn_if_unreliable()
+    result = predict(architecture, table)
+    rows = [[part.layer, text.ms(part.ms), f"{part.share:.1%}"] for part in result.layers]
+    interval = f" ({' to '.join(map(text.ms, result.interval_ms))})" if result.interval_ms else ""
+    lines = [
+        *text.columns(rows),
+        text.field("Predicted", text.ms(result.predicted_ms) + interval),
+        text.field("For", table.conditions),
+    ]
+    named = ["--lut", lut] if lut else []
+    return Output(result.model_dump(mode="json"), lines, ["latency", "measure", arch, *named])
+
+
+@latency.command()
+@click.argument("arch")
+@options.lut
+@options.backend
+@options.max_seconds
+def measure(arch: str, lut: str | None, max_seconds: float | None, **flags: Any) -> Output:
+    """Time an architecture, a run, an ONNX file or an engine under the table's conditions."""
+    from densenas.cli import resolving
+    from densenas.latency import measure
+
+    table = resolving.optional_table(lut, arch)
+    result = measure(arch, table, resolving.backend(flags, table)[0], max_seconds=max_seconds)
+    return Output(result.to_dict(), text.measurement(result))
+
+
+@latency.command()
+@options.lut
+@click.option("--nets", default=100, show_default=True, help="Random networks to time.")
+@click.option("--seed", default=0, show_default=True, type=click.IntRange(0))
+@click.option("--plot", metavar="FILE", help="A .png, .svg or .pdf. [default: beside the table]")
+@options.max_seconds
+def validate(
+    lut: str | None, nets: int, seed: int, plot: str | None, max_seconds: float | None
+) -> Output:
+    """Score the table on fresh random networks."""
+    from pathlib import Path
+
+    from densenas.cli import resolving
+    from densenas.latency import plot_validation, validate
+    from densenas.latency.plots import plot_format
+
+    table = resolving.table(lut)
+    plot = plot or f"{Path(lut or resolving.DEFAULT_TABLE).with_suffix('')}-validation.png"
+    plot_format(plot)
+    result = validate(table, nets, seed, max_seconds=max_seconds)
+    plot_validation(result, plot)
+    rivals = {
+        "Table": result,
+        "Table, drift uncorrected": result.uncorrected,
+        "Raw sum": result.raw_sum,
+        "Line on MACs": result.mac_baseline,
+    }
+    rows = [
+        [
+            name,
+            *(f"{value:.1f}%" for value in (s.mape_percent, s.worst_percent)),
+            *(f"{share:.0%}" for share in (s.within_5_percent, s.within_10_percent)),
+            f"{s.spearman:.4f}",
+        ]
+        for name, s in rivals.items()
+    ]
+    head = [
+        f"{len(result.points)} networks",
+        "Mean error",
+        "Worst",
+        "Within 5%",
+        "Within 10%",
+        "Spearman",
+    ]
+    lines = [
+        *text.columns([head, *rows]),
+        f"Two timings of one network differ by {result.repeatability_percent:.1f}% on average.",
+        text.field("Timed with", result.conditions),
+        text.field("Plot", plot),
+    ]
+    return Output({**result.model_dump(mode="json"), "plot": plot}, lines)
+
+
+@latency.command()
+@click.argument("file", default="lut.json")
+@click.option("--csv", metavar="FILE", help="Also write every entry to this CSV file.")
+@options.force
+def show(file: str, csv: str | None, force: bool) -> Output:
+    """What a table was measured under, and how far it can be trusted."""
+    from densenas.latency import Table, write_csv
+
+    table = Table.load(file)
+    if csv:
+        write_csv(table, csv, force=force)
+    return _summary(table, file)
+
+
+@latency.command()
+@click.argument("old")
+@click.argument("new")
+def diff(old: str, new: str) -> Output:
+    """What changed between two tables, op by op."""
+    from densenas.latency import Table, diff_tables
+
+    result = diff_tables(Table.load(old), Table.load(new))
+    lines = [text.field("Conditions", change) for change in result.conditions or ["the same"]]
+    lines += [text.field("Space", change) for change in result.space]
+    counts = (
+        f"{len(result.entries)} in both, {len(result.added)} added, {len(result.removed)} removed"
+    )
+    lines.append(text.field("Entries", counts))
+    if result.entries:
+        largest = "the largest follow, and --json lists all"
+        lines.append(
+            text.field("Change", f"median {result.median_change_percent:+.1f}%; {largest}")
+        )
+        lines += text.columns(
+            [e.key, text.ms(e.old_ms), text.ms(e.new_ms), f"{e.change_percent:+.1f}%"]
+            for e in result.entries[:_LISTED_CHANGES]
+        )
+    return Output(result.model_dump(mode="json"), lines)
+
+
+@latency.command("import")
+@click.argument("file")
+@click.option("--out", default="lut.json", show_default=True, help="The table to write.")
+@options.force
+def import_(file: str, out: str, force: bool) -> Output:
+    """Convert the DenseNAS authors' TITAN Xp table."""
+    from densenas.latency import import_table
+
+    summary = _summary(import_table(file, out, force=force), out)
+    return Output(summary.values, summary.lines, _search_command(out, None))

@@ -1,0 +1,120 @@
+"""Commands for the whole pipeline and its report."""
+
+from typing import Any
+
+import click
+
+from densenas.cli import options, text
+from densenas.cli.command import Command, Output
+
+_DEMO_SEARCH_EPOCHS, _DEMO_TRAIN_EPOCHS = 10, 12
+# The share of --max-minutes that the search takes; training takes the rest.
+_SEARCH_SHARE = 0.4
+
+
+def _summary(result: Any) -> Output:
+    found, exported = result.search, result.export
+    values = {
+        **exported.model_dump(
+            include={"predicted_ms", "measured_ms", "median_ms", "p90_ms", "batch_size"}
+        ),
+        **result.train.model_dump(include={"top1", "top5", "balanced_top1"}),
+        "supernet_top1": found.supernet_top1,
+        **result.model_dump(mode="json"),
+    }
+    lines = [
+        *text.network(found.architecture),
+        text.field("Supernet", f"{found.supernet_top1:.1f}% on validation images"),
+        *text.accuracy(result.train),
+        *text.budget(found),
+        *text.measurement(exported),
+        *(text.field("Warning", warning) for warning in found.warnings),
+        *(text.field("" if index else "Written", file) for index, file in enumerate(result.files)),
+    ]
+    return Output(values, lines)
+
+
+@click.command(cls=Command)
+@click.option("--out", default="demo", show_default=True, help="The run's folder.")
+@options.force
+def demo(out: str, force: bool) -> Output:
+    """The whole pipeline on the bundled Fashion-MNIST sample, in a few minutes."""
+    from densenas.cli.pipeline import run_pipeline
+    from densenas.core import load_space
+    from densenas.search import SearchSettings, TrainSettings, fit_space, load_data
+
+    data = load_data("sample")
+    recipes = SearchSettings(epochs=_DEMO_SEARCH_EPOCHS), TrainSettings(epochs=_DEMO_TRAIN_EPOCHS)
+    space = fit_space(load_space("small"), data)
+    summary = _summary(run_pipeline(space, data, out, *recipes, force=force))
+    return Output(summary.values, summary.lines, ["densenas", "run", "--data", "YOUR_IMAGES"])
+
+
+@click.command(cls=Command)
+@options.data
+@click.option("--target-ms", type=options.RANGE, help="The latency budget for one batch.")
+@options.margin
+@options.no_measure
+@click.option("--lut", metavar="FILE", help="Use this table instead of measuring one.")
+@options.space
+@options.shape
+@options.backend
+@options.max_seconds
+@options.learning
+@click.option("--search-epochs", type=int, help="[default: by the size of the data]")
+@click.option("--epochs", "--train-epochs", type=int, help="Of training. [default: likewise]")
+@click.option("--max-minutes", type=options.POSITIVE, help="For search and training together.")
+@options.max_classes
+@options.device
+@click.option("--out", default="run", show_default=True, help="The run's folder.")
+@options.force
+def run(data: str | None, lut: str | None, space: str | None, out: str, **flags: Any) -> Output:
+    """Table, search, train, export and report. Run again, it continues where it stopped."""
+    from densenas.cli import resolving
+    from densenas.cli.pipeline import run_pipeline
+    from densenas.core import DensenasError
+    from densenas.latency import Table
+    from densenas.search import SearchSettings, TrainSettings, load_data
+    from densenas.search.data.loading import suitable_space
+
+    if data is None:
+        raise click.UsageError("Give --data: a path, or a name such as sample.")
+    preset, minutes = flags.pop("preset"), flags.pop("max_minutes")
+    common = {key: flags.pop(key) for key in ("augment", "balance", "seed", "accumulate")}
+    searching = SearchSettings.preset(
+        preset,
+        target=flags.pop("target_ms"),
+        epochs=flags.pop("search_epochs"),
+        max_classes=flags.pop("max_classes"),
+        max_minutes=minutes and _SEARCH_SHARE * minutes,
+        **common,
+    )
+    training = TrainSettings.preset(
+        preset,
+        epochs=flags.pop("epochs"),
+        max_minutes=minutes and (1 - _SEARCH_SHARE) * minutes,
+        **common,
+    )
+    images, table = load_data(data), Table.load(lut) if lut else None
+    backend, more = resolving.backend(flags, table, shared=True)
+    if table:
+        reshaped = [space, *(flags.pop(key) for key in ("input_size", "channels", "classes"))]
+        if any(reshaped) or (backend and backend.replace(gpu=table.settings.gpu) != table.settings):
+            raise DensenasError(
+                "--lut fixes the space and the backend. Leave out their flags, or it."
+            )
+    costs = table or resolving.space(space or suitable_space(images), images, flags)
+    flags |= {"measure": not flags.pop("no_measure"), "margin_percent": flags.pop("margin")}
+    result = run_pipeline(costs, images, out, searching, training, backend, more_gpus=more, **flags)
+    summary = _summary(result)
+    return Output(summary.values, summary.lines, ["search", "compare", out])
+
+
+@click.command(cls=Command)
+@click.argument("run", default="run")
+def report(run: str) -> Output:
+    """Write RUN/report.html: one file that can be handed on."""
+    from densenas.cli.report.page import write_report
+
+    path = str(write_report(run))
+    return Output({"path": path}, [text.field("Written", path)])

@@ -1,0 +1,209 @@
+"""The `search` command."""
+
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+import click
+
+from densenas.cli import options, text
+from densenas.cli.command import Group, Output
+
+
+@click.group(cls=Group)
+def search() -> None:
+    """Search for an architecture, train it, and use it."""
+
+
+def _named(run: object) -> list[object]:
+    return [] if Path(str(run)) == Path("run") else [run]
+
+
+@search.command()
+@options.data
+@options.lut
+@options.target
+@options.margin
+@options.no_measure
+@options.recipe
+@options.max_minutes
+@options.max_classes
+@click.option("--lambda", "cost_weight", type=float, help="A fixed cost weight, for no target.")
+@click.option("--cost-base", type=float, help="τ, in the loss λ·ln(cost)/ln τ. [default: 15]")
+@click.option("--cost-model", type=click.Choice(["chained", "local"]), help="With --lambda.")
+@click.option("--arch-lr", type=float, help="For α and β. [default: by the number of steps]")
+@click.option("--macs", is_flag=True, help="Search --space on MACs, with no table.")
+@options.space
+@options.shape
+@options.tensorboard
+@click.option("--out", default="run", show_default=True, help="The run's folder.")
+@options.force
+def run(
+    data: str | None, lut: str | None, macs: bool, space: str | None, out: str, **flags: Any
+) -> Output:
+    """Search the table's space. Run again, it continues where it stopped."""
+    from densenas.cli import resolving
+    from densenas.core import DensenasError, Space
+    from densenas.latency import Table
+    from densenas.search import SearchSettings, load_data, search
+
+    costs: Table | Space
+    images = None if data is None else load_data(data)
+    if macs := macs or bool(flags["target_mmacs"] and not lut):
+        costs = resolving.space(space, images, flags)
+    elif any([space, *(flags.pop(key) for key in ("input_size", "channels", "classes"))]):
+        raise DensenasError(
+            "A table fixes the space and its input. Give these flags to `latency build-lut`, or "
+            "add --macs to search without a table."
+        )
+    else:
+        costs = resolving.table(lut)
+    how = {key: flags.pop(key) for key in ("device", "force", "tensorboard")}
+    how |= {"measure": not flags.pop("no_measure"), "margin_percent": flags.pop("margin")}
+    flags["target"] = resolving.target(flags, not macs)
+    settings = resolving.recipe(SearchSettings, flags.pop("preset"), flags)
+    result = search(costs, images, settings, out, **how)
+    lines = [*text.derived(result), text.field("Written", Path(out) / "arch.json")]
+    return Output(result.to_dict(), lines, ["search", "train", *_named(out)])
+
+
+@search.command()
+@click.argument("run", default="run")
+@click.option("--lut", metavar="FILE", help="Another table of the space. [default: the run's own]")
+@options.target
+@options.margin
+@options.no_measure
+@click.option("--max-macs", type=options.POSITIVE, help="A limit on MACs, such as 300e6.")
+@click.option("--max-params", type=options.POSITIVE, help="A limit on parameters.")
+@click.option("--points", default=6, show_default=True, help="Networks on a front.")
+@options.data
+@options.device
+@click.option("--out", metavar="FILE", help="The architecture. [default: in RUN/derived]")
+@options.force
+def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any) -> Output:
+    """Another network from a finished search, or with a range, the accuracy and latency front."""
+    from densenas.cli import resolving
+    from densenas.core import DensenasError
+    from densenas.core.run import RunFolder
+    from densenas.latency import Table
+    from densenas.search import derive, derive_front
+    from densenas.search.derivation.deriving import searched_target
+
+    table, searched = Table.load(lut) if lut else None, searched_target(run)
+    target = resolving.target(flags, bool(table) or RunFolder(run).table.exists())
+    flags |= {"measure": not flags.pop("no_measure"), "margin_percent": flags.pop("margin")}
+    low, high = target or (searched if searched and not out else (0, 0))
+    if low == high:
+        result = derive(run, target and target[0], table, out, **flags)
+        lines = [*text.derived(result), text.field("Written", result.path)]
+        trained = Path(result.path).with_suffix("")
+        return Output(result.to_dict(), lines, ["search", "train", result.path, "--out", trained])
+    if out:
+        raise DensenasError("A front is several files, in RUN/derived. Leave out --out.")
+    front = derive_front(run, target, points, table, **flags)
+    rows = [
+        [
+            f"{p.target:g}",
+            *map(text.ms, (p.predicted_ms, p.measured_ms)),
+            f"{p.inherited_top1:.1f}%",
+            p.path,
+        ]
+        for p in front.points
+    ]
+    head = ["Target", "Predicted", "Measured", "Inherited top-1", "Architecture"]
+    batch_size = front.points[0].batch_size
+    lines = [*text.columns([head, *rows]), *([f"At batch {batch_size}."] if batch_size else [])]
+    return Output(front.to_dict(), lines, ["densenas", "report", *_named(run)])
+
+
+@search.command()
+@click.argument("source", metavar="[RUN|ARCH]", required=False)
+@options.data
+@options.recipe
+@options.max_minutes
+@click.option("--init", metavar="MODEL", help="Fine-tune this model, on any classes.")
+@options.tensorboard
+@click.option("--out", metavar="DIR", help="[default: the run itself, or run]")
+@options.force
+def train(source: str | None, data: str | None, out: str | None, **flags: Any) -> Output:
+    """Train a network. Run again, it continues where it stopped."""
+    from densenas.cli import resolving
+    from densenas.search import TrainSettings, train
+
+    how = {key: flags.pop(key) for key in ("init", "device", "force", "tensorboard")}
+    preset = flags.pop("preset")
+    preset = "fine-tune" if how["init"] and preset == "default" else preset
+    result = train(source, data, resolving.recipe(TrainSettings, preset, flags), out, **how)
+    lines = [*text.evaluation(result), text.field("Written", result.model)]
+    folder = Path(result.model).parent
+    return Output(result.to_dict(), lines, ["densenas", "export", "onnx", *_named(folder)])
+
+
+@search.command("eval")
+@click.argument("model", default="run")
+@options.data
+@options.device
+def eval_(model: str, data: str | None, device: str | None) -> Output:
+    """Score a model on the test images."""
+    from densenas.search import evaluate
+
+    result = evaluate(model, data, device)
+    return Output(result.model_dump(mode="json"), text.evaluation(result))
+
+
+@search.command()
+@click.argument("model")
+@click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
+@click.option(
+    "--top", default=3, show_default=True, type=click.IntRange(1), help="Classes to list."
+)
+def predict(model: str, images: tuple[str, ...], top: int) -> Output:
+    """Classify image files."""
+    from densenas.search import classify
+
+    results = classify(model, images, top)
+    lines = text.columns(
+        [r.image, ", ".join(f"{name} {p:.1%}" for name, p in r.probabilities.items()) or "-"]
+        for r in results
+    )
+    failure = "\n".join(result.error for result in results if result.error)
+    return Output({"predictions": [r.model_dump() for r in results]}, lines, failure=failure)
+
+
+@search.command()
+@click.argument("run", default="run")
+@options.data
+@click.option("--randoms", default=4, show_default=True, help="Random networks to train.")
+@click.option("--seeds", default=1, show_default=True, help="Trainings of each network.")
+@options.recipe
+@options.no_measure
+@options.force
+def compare(run: str, data: str | None, **flags: Any) -> Output:
+    """Train the found network beside random ones and MobileNetV2 of the same latency."""
+    from densenas.cli import resolving
+    from densenas.search import TrainSettings, compare
+
+    how = {key: flags.pop(key) for key in ("randoms", "seeds", "device", "force")}
+    how["measure"] = not flags.pop("no_measure")
+    result = compare(run, data, resolving.recipe(TrainSettings, flags.pop("preset"), flags), **how)
+
+    def spread(values: Any) -> str:
+        return f"{fmean(values):.2f}" + (f" ± {stdev(values):.2f}" if len(values) > 1 else "")
+
+    rows = [
+        [
+            *(one.name, text.ms(one.predicted_ms), text.ms(one.measured_ms)),
+            *(f"{one.macs / 1e6:.1f}", spread(one.top1), spread(one.balanced_top1)),
+        ]
+        for one in result.contenders
+    ]
+    head = ["Network", "Predicted", "Measured", "MMACs", "Top-1 (%)", "Balanced (%)"]
+    lines = text.columns([head, *rows])
+    if randoms := [fmean(one.top1) for one in result.contenders if one.kind == "random"]:
+        lead = fmean(result.contenders[0].top1) - fmean(randoms)
+        lines.append(f"Random networks: {spread(randoms)}. Found, less their mean: {lead:+.2f}.")
+    if result.batch_size:
+        lines.append(f"At batch {result.batch_size}.")
+        if result.contenders[0].measured_ms is None:
+            lines.append("Predicted only. MobileNetV2's latency is a rough estimate from its size.")
+    return Output(result.to_dict(), lines, ["densenas", "report", *_named(run)])

@@ -1,0 +1,277 @@
+"""Timing that survives a noisy machine.
+
+Graphs are timed in interleaved rounds, in groups that fit in memory, with reference networks in
+every round. A tiny gauge graph runs between any two of them: a sample counts as quiet when the
+gauge ran near its best on both sides.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from densenas.core.files import Record
+from densenas.core.layers import Segment, place
+from densenas.core.primitives import Shape
+from densenas.latency.backends.base import Backend, Runner
+
+BURST_MS = 4.0
+GROUP_BYTES = 600 * 2**20
+QUIET_RATIO = 1.2
+MIN_ROUNDS = 3
+MIN_QUIET_SAMPLES = 8
+MAX_QUIET_SAMPLES = 40
+TARGET_ERROR = 0.005
+_MAX_BURST_CALLS = 16
+_GAUGE = place("mbconv_k3_t3", Shape(16, 14, 14), 16)
+_GAUGE_CALLS = 4
+
+
+class Scale(Record):
+    """What the gauge and the reference networks took when a table was made."""
+
+    gauge_ms: float = Field(gt=0)
+    references_ms: tuple[float, ...]
+
+
+class Timing(Record):
+    """`ms` is on the scale of the references; the other times are as the clock read them."""
+
+    ms: float
+    uncorrected_ms: float
+    median_ms: float
+    p90_ms: float
+    spread_ms: float
+    samples: int
+    quiet: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    key: str
+    load: Callable[[], Runner]
+    memory_bytes: int = 0
+    burst_ms: float = BURST_MS  # A guess, by which the time budget is shared out.
+
+
+@dataclass
+class _Samples:
+    ms: list[float] = field(default_factory=list)
+    gauge_ms: list[float] = field(default_factory=list)
+    rounds: list[int] = field(default_factory=list)
+    calls_ms: list[float] = field(default_factory=list)
+
+
+def _statistic(values: NDArray[np.float64]) -> float:
+    return float(np.quantile(values, 0.1))
+
+
+def _spread(values: NDArray[np.float64]) -> float:
+    low, high = np.quantile(values, [0.1, 0.6])
+    return float(high - low)
+
+
+def _slowdown_at(ms: float, references_ms: NDArray[np.float64], slowdowns: list[float]) -> float:
+    """A disturbance slows small and large networks differently, so this follows the trend."""
+    if not slowdowns:
+        return 1.0
+    mean = float(np.mean(slowdowns))
+    sizes = np.log(references_ms)
+    size, spread = math.log(ms / mean), sizes - sizes.mean()
+    # A single op, or a network far outside the references, says nothing of its place on the line.
+    if not sizes.min() - 1 < size < sizes.max() + 1:
+        return mean
+    slope = spread @ slowdowns / (spread @ spread + 0.05)
+    return mean + float(slope * (np.clip(size, sizes.min(), sizes.max()) - sizes.mean()))
+
+
+class Timer:
+    """Times graphs on one backend. Without a `scale`, the references set one as they are timed."""
+
+    def __init__(
+        self, backend: Backend, references: Sequence[Segment] = (), scale: Scale | None = None
+    ) -> None:
+        self.backend, self.references = backend, references
+        self._given_scale = scale
+        self._gauge = self._warm(backend.load(_GAUGE))
+        self._references = [(self._warm(backend.load(net)), _Samples()) for net in references]
+        self._samples: dict[str, _Samples] = {}
+        self._gauges_ms = [self._read_gauge()]
+        self._round = 0
+        self._gauge_floor_ms = math.inf
+        for _ in range(MIN_ROUNDS):
+            self._run_round([])
+        self._ms_per_mac = max(
+            (
+                min(s.ms) / net.macs
+                for net, (_, s) in zip(references, self._references, strict=True)
+            ),
+            default=0.0,
+        )
+
+    def job(self, segment: Segment) -> Job:
+        batch_size = self.backend.settings.batch_size
+        values = 3.5 * segment.params + 2 * batch_size * math.prod(segment.input)
+        if self.backend.card:
+            values += 4 * batch_size * segment.activations / len(segment.layers)
+        burst_ms = max(BURST_MS, 2 * segment.macs * self._ms_per_mac)
+        return Job(
+            segment.key, lambda: self.backend.load(segment), 2**20 + int(4 * values), burst_ms
+        )
+
+    def default_budget_s(self, graphs: Sequence[Segment]) -> float:
+        """Time for some 24 rounds, and long enough to outlast a slow spell."""
+        round_s = sum(self.job(graph).burst_ms for graph in graphs) / 1e3
+        return min(max(45.0, 24 * round_s), 900.0)
+
+    def time(
+        self,
+        jobs: Sequence[Job],
+        budget_s: float,
+        after_group: Callable[[], None] = lambda: None,
+        at_least: float = 0.3,
+    ) -> None:
+        """Time every job, then return to those that have not settled while the budget lasts.
+
+        Loading each graph for the first time, and its first rounds, happen whatever the budget.
+        The share `at_least` of it is used even if all looks steady, since a slow spell does too.
+        """
+        now_s = self.backend.now_s
+        s_per_ms = budget_s / sum(job.burst_ms for job in jobs) if jobs else 0
+        deadline_s = now_s() + budget_s
+        groups = list(self._groups(jobs))
+        for group in groups:
+            share_s = s_per_ms * sum(job.burst_ms for job in group)
+            loading_s = now_s()
+            runners = self._load(group)
+            deadline_s += now_s() - loading_s
+            # Waiting out a slow spell is left for later, unless nothing else is to be done.
+            self._visit(runners, at_least * share_s, share_s * (0.6 if groups[1:] else 1))
+            del runners
+            after_group()
+        while now_s() < deadline_s and (pending := [j for j in jobs if not self._settled(j.key)]):
+            pending.sort(key=lambda job: self._quiet(self._samples[job.key]).sum())
+            group = next(self._groups(pending))
+            part = sum(job.burst_ms for job in group) / sum(job.burst_ms for job in pending)
+            self._visit(
+                self._load(group), 0, max(part, 0.25) * (deadline_s - now_s()) + 1e-3 * budget_s
+            )
+            after_group()
+
+    def _load(self, group: Sequence[Job]) -> dict[str, Runner]:
+        return {job.key: self._warm(job.load()) for job in group}
+
+    def _warm(self, runner: Runner) -> Runner:
+        # The first calls allocate memory, choose kernels and capture CUDA graphs.
+        for _ in range(4 if self.backend.card else 1):
+            runner.time_ms()
+        return runner
+
+    def _visit(self, runners: dict[str, Runner], at_least_s: float, at_most_s: float) -> None:
+        start_s, keys = self.backend.now_s(), list(runners)
+        for done in count(1):
+            self._run_round([(runners[k], self._samples.setdefault(k, _Samples())) for k in keys])
+            elapsed_s = self.backend.now_s() - start_s
+            if done >= MIN_ROUNDS and elapsed_s >= at_least_s:
+                keys = [key for key in runners if not self._settled(key)]
+                if not keys or elapsed_s >= at_most_s:
+                    return
+
+    def _run_round(self, members: list[tuple[Runner, _Samples]]) -> None:
+        members = members + self._references
+        before_ms = self._read_gauge()
+        # A new order each round, so that nothing always follows the same neighbour.
+        for index in np.random.default_rng(self._round).permutation(len(members)):
+            runner, samples = members[index]
+            # The first call refills the caches, and the second often still feels that.
+            first_ms, calls_ms = runner.time_ms(), [runner.time_ms()]
+            while len(calls_ms) < _MAX_BURST_CALLS and sum(calls_ms) < BURST_MS:
+                calls_ms.append(runner.time_ms())
+            after_ms = self._read_gauge()
+            samples.ms.append(min(first_ms, *calls_ms))
+            samples.calls_ms += calls_ms
+            samples.gauge_ms.append(max(before_ms, after_ms))
+            samples.rounds.append(self._round)
+            self._gauges_ms.append(before_ms := after_ms)
+        self._round += 1
+        self._gauge_floor_ms = float(np.quantile(self._gauges_ms, 0.03))
+
+    def _read_gauge(self) -> float:
+        return min(self._gauge.time_ms() for _ in range(_GAUGE_CALLS))
+
+    @property
+    def _quiet_limit_ms(self) -> float:
+        known_ms = self._given_scale.gauge_ms if self._given_scale else math.inf
+        return QUIET_RATIO * min(self._gauge_floor_ms, known_ms)
+
+    def _quiet(self, samples: _Samples) -> NDArray[np.bool_]:
+        return np.array(samples.gauge_ms) <= self._quiet_limit_ms
+
+    def _settled(self, key: str) -> bool:
+        samples = self._samples[key]
+        quiet_ms = np.array(samples.ms)[self._quiet(samples)]
+        if not MIN_QUIET_SAMPLES <= len(quiet_ms) < MAX_QUIET_SAMPLES:
+            return len(quiet_ms) >= MAX_QUIET_SAMPLES
+        return _spread(quiet_ms) / math.sqrt(len(quiet_ms)) <= TARGET_ERROR * _statistic(quiet_ms)
+
+    def _usable_limit_ms(self, samples: _Samples) -> float:
+        """The gauge reading up to which samples count: the quiet ones, or else the quietest."""
+        third_ms = sorted(samples.gauge_ms)[MIN_ROUNDS - 1]
+        return self._quiet_limit_ms if third_ms <= self._quiet_limit_ms else 1.05 * third_ms
+
+    @property
+    def scale(self) -> Scale:
+        return self._given_scale or Scale(
+            gauge_ms=self._gauge_floor_ms,
+            references_ms=tuple(
+                _statistic(np.array(s.ms)[np.array(s.gauge_ms) <= self._usable_limit_ms(s)])
+                for _, s in self._references
+            ),
+        )
+
+    def timings(self, keys: Iterable[str]) -> dict[str, Timing]:
+        """Those of `keys` that were timed, each corrected by the references in its own rounds."""
+        expected_ms = np.array(self.scale.references_ms)
+        references = [
+            (np.array(samples.ms) / ms, np.array(samples.gauge_ms))
+            for (_, samples), ms in zip(self._references, expected_ms, strict=True)
+        ]
+        found = {}
+        for key in keys:
+            if (samples := self._samples.get(key)) is None:
+                continue
+            limit_ms = self._usable_limit_ms(samples)
+            usable = np.array(samples.gauge_ms) <= limit_ms
+            rounds, usable_ms = np.array(samples.rounds)[usable], np.array(samples.ms)[usable]
+            slowdowns = []
+            for ratios, gauges_ms in references:
+                calm = rounds[gauges_ms[rounds] <= limit_ms]
+                slowdowns.append(_statistic(ratios[calm if len(calm) > 1 else rounds]))
+            slowdown = _slowdown_at(_statistic(usable_ms), expected_ms, slowdowns)
+            found[key] = Timing(
+                ms=_statistic(usable_ms) / slowdown,
+                uncorrected_ms=_statistic(usable_ms),
+                median_ms=float(np.median(samples.calls_ms)),
+                p90_ms=float(np.quantile(samples.calls_ms, 0.9)),
+                spread_ms=_spread(usable_ms) / slowdown,
+                samples=len(usable_ms),
+                quiet=limit_ms <= self._quiet_limit_ms,
+            )
+        return found
+
+    def _groups(self, jobs: Sequence[Job]) -> Iterator[list[Job]]:
+        # Engines are slow to build, and an interruption loses the group at hand.
+        most = 16 if self.backend.card else 256
+        group: list[Job] = []
+        for job in jobs:
+            memory_bytes = job.memory_bytes + sum(member.memory_bytes for member in group)
+            if group and (memory_bytes > GROUP_BYTES or len(group) == most):
+                yield group
+                group = []
+            group.append(job)
+        if group:
+            yield group

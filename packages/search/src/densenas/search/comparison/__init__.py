@@ -1,0 +1,1 @@
+"""Baselines, and comparing the found network with them."""

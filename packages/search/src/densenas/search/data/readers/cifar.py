@@ -1,0 +1,66 @@
+"""CIFAR's binary batches."""
+
+import tarfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from densenas.core.errors import DensenasError
+from densenas.search.data.images import ArrayStore, Data, Images
+
+_CIFAR_PIXELS = 3 * 32 * 32
+
+
+def holds_cifar(path: Path) -> bool:
+    names = ("data_batch_1.bin", "train.bin", "data_batch_1", "meta")
+    return path.name.endswith(".tar.gz") or any((path / name).is_file() for name in names)
+
+
+def read_cifar(path: Path) -> Data:
+    """The binary version of CIFAR-10 or CIFAR-100, as its archive or unpacked."""
+    try:
+        files = _unpacked(path)
+    except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
+        raise DensenasError(f"{path} is truncated or damaged ({error}). Fetch it again.") from None
+    if "train.bin" in files:
+        return _cifar(path, files, ["train.bin"], "test.bin", "fine_label_names.txt", 2)
+    if "data_batch_1.bin" in files:
+        batches = [f"data_batch_{number}.bin" for number in range(1, 6)]
+        return _cifar(path, files, batches, "test_batch.bin", "batches.meta.txt", 1)
+    raise DensenasError(
+        f"{path} is not CIFAR's binary version. The Python version is pickled, which is never "
+        "read: use --data cifar10 or cifar100. Unpack any other archive first."
+    )
+
+
+def _unpacked(path: Path) -> dict[str, bytes]:
+    suffixes = (".bin", ".txt")
+    if path.is_dir():
+        return {file.name: file.read_bytes() for file in path.iterdir() if file.suffix in suffixes}
+    with tarfile.open(path) as archive:
+        return {
+            Path(member.name).name: stream.read()
+            for member in archive
+            if member.name.endswith(suffixes) and member.isfile()
+            if (stream := archive.extractfile(member))
+        }
+
+
+def _cifar(
+    path: Path, files: Mapping[str, bytes], train: list[str], test: str, names: str, labels: int
+) -> Data:
+    def content(name: str) -> bytes:
+        row_bytes = 1 if name == names else labels + _CIFAR_PIXELS
+        if not files.get(name) or len(files[name]) % row_bytes:
+            raise DensenasError(f"{name} in {path} is missing or truncated. Fetch it again.")
+        return files[name]
+
+    def split(parts: list[str]) -> Images:
+        rows = np.frombuffer(b"".join(map(content, parts)), np.uint8)
+        rows = rows.reshape(-1, labels + _CIFAR_PIXELS)
+        pixels = rows[:, labels:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+        return Images.of(ArrayStore(np.ascontiguousarray(pixels)), rows[:, labels - 1])
+
+    return Data.of(split(train), split([test]), content(names).decode().split())

@@ -1,0 +1,72 @@
+"""Map-style data sets, such as those of torch and torchvision."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from densenas.core.errors import DensenasError
+from densenas.search.data.decoding import UnreadableImageError, plain
+from densenas.search.data.images import Data, Images, Store
+
+
+class MapDataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class _DatasetStore(Store):
+    dataset: MapDataset
+
+    def open(self, index: int, at_least_px: int | None = None) -> Image.Image:
+        try:
+            image = self.dataset[int(index)][0]
+        except OSError as error:
+            raise UnreadableImageError(f"Cannot read image {index}: {error}.") from None
+        if isinstance(image, Image.Image):
+            return plain(image)
+        if isinstance(image, Tensor):
+            image = (image.movedim(0, -1) if image.dim() == 3 else image).numpy(force=True)
+        if image.dtype.kind == "f" and image.min() >= 0 and image.max() <= 1:
+            image = (255 * image).round().astype(np.uint8)
+        image = image[..., 0] if image.ndim == 3 and image.shape[-1] == 1 else image
+        if image.dtype != np.uint8 or image.shape[2:] not in ((), (3,), (4,)):
+            raise DensenasError(
+                f"Image {index} is {image.dtype} {image.shape}. Give PIL images, HWC arrays or CHW "
+                "tensors, as uint8 or from 0 to 1, and leave normalising out of the transform."
+            )
+        return plain(Image.fromarray(image))
+
+    def identity(self, index: int) -> bytes:
+        return int(index).to_bytes(8)
+
+
+def data_from_datasets(
+    train: MapDataset, test: MapDataset | None = None, class_names: Sequence[str] | None = None
+) -> Data:
+    """From data sets of (image, class number) pairs.
+
+    Their `targets` and `classes` are used where they have them, as torchvision's do.
+    """
+
+    def images(dataset: MapDataset) -> Images:
+        targets = getattr(dataset, "targets", None)
+        if targets is None or getattr(dataset, "target_transform", None):
+            targets = [dataset[index][1] for index in range(len(dataset))]
+        try:
+            numbers = [int(np.asarray(target).item()) for target in targets]
+        except (TypeError, ValueError):
+            raise DensenasError("Each item must be an image and one class number.") from None
+        return Images.of(_DatasetStore(dataset), numbers)
+
+    sets = [images(dataset) for dataset in (train, test) if dataset is not None]
+    labels = np.concatenate([part.labels for part in sets])
+    names = class_names or getattr(train, "classes", None) or range(labels.max(initial=0) + 1)
+    if labels.min(initial=0) < 0 or labels.max(initial=0) >= len(names):
+        raise DensenasError(f"Labels must be from 0 to {len(names) - 1}. Check `class_names`.")
+    return Data.of(sets[0], sets[1] if sets[1:] else None, [str(name) for name in names])

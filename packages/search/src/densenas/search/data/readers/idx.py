@@ -1,0 +1,54 @@
+"""The IDX files of the MNIST family."""
+
+import gzip
+import math
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from densenas.core.errors import DensenasError
+from densenas.search.data.images import ArrayStore, Data, Images, Pixels
+
+
+def _find_idx(folder: Path, split: str, kind: str) -> Path | None:
+    found = sorted(path for path in folder.glob(f"*{split}-{kind}[-.]idx*") if path.is_file())
+    return next((path for path in found if not path.name.startswith(".")), None)
+
+
+def holds_idx(folder: Path) -> bool:
+    return _find_idx(folder, "train", "images") is not None
+
+
+def _read_idx(path: Path, axes: int) -> Pixels:
+    try:
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    except (OSError, EOFError, zlib.error) as error:
+        raise DensenasError(f"{path} is truncated or damaged ({error}). Fetch it again.") from None
+    start = 4 + 4 * axes
+    dims = [int.from_bytes(content[at : at + 4]) for at in range(4, start, 4)]
+    if content[:4] != bytes([0, 0, 8, axes]) or len(content) != start + math.prod(dims):
+        raise DensenasError(f"{path} is truncated, or not an IDX file of bytes. Fetch it again.")
+    return np.frombuffer(content, np.uint8, offset=start).reshape(dims)
+
+
+def read_idx(folder: Path, class_names: tuple[str, ...] | None = None) -> Data:
+    def split(name: str) -> Images | None:
+        images, labels = _find_idx(folder, name, "images"), _find_idx(folder, name, "labels")
+        if images is None:
+            return None
+        if labels is None:
+            raise DensenasError(f"{images} has no labels file beside it. Add that file.")
+        pixels, values = _read_idx(images, 3), _read_idx(labels, 1)
+        if len(pixels) != len(values):
+            raise DensenasError(
+                f"{images} has {len(pixels)} images, and {labels.name} {len(values)} labels. "
+                "Fetch both again."
+            )
+        return Images.of(ArrayStore(pixels[..., None]), values)
+
+    train, test = split("train"), split("t10k") or split("test")
+    if not train:
+        raise DensenasError(f"{folder} holds no training images. Check the path.")
+    classes = 1 + max(int(part.labels.max()) for part in (train, test) if part)
+    return Data.of(train, test, class_names or [str(label) for label in range(classes)])

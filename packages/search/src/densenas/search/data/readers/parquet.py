@@ -1,0 +1,98 @@
+"""Parquet files with a column of encoded images, as Hugging Face data sets keep them."""
+
+import io
+import json
+import re
+import shutil
+import tempfile
+import weakref
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from densenas.core.errors import DensenasError, require
+from densenas.core.files import cache_folder
+from densenas.search.data.decoding import decode
+from densenas.search.data.images import Data, Images, Store
+from densenas.search.data.readers.listing import SPLITS, merge_splits, number_classes
+from densenas.search.data.readers.lists import LABEL_COLUMNS
+
+
+class _BlobStore(Store):
+    """Encoded images end to end in a scratch file, since Parquet cannot be read row by row."""
+
+    def __init__(self) -> None:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        self.path = Path(tempfile.mkdtemp(prefix="parquet-", dir=cache_folder())) / "images"
+        weakref.finalize(self, shutil.rmtree, self.path.parent, ignore_errors=True)
+        self.index = np.zeros((0, 3), np.int64)  # Start, length and checksum.
+
+    def open(self, index: int, at_least_px: int | None = None) -> Image.Image:
+        start, length, _ = self.index[index]
+        with self.path.open("rb") as stream:
+            stream.seek(start)
+            return decode(io.BytesIO(stream.read(length)), f"image {index}", at_least_px)
+
+    def identity(self, index: int) -> bytes:
+        return bytes(self.index[index, 1:].tobytes())
+
+
+def parquet_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path] if path.suffix.lower() == ".parquet" else []
+    # Not deeper, and only where a data set keeps them: a folder of images is slow to search.
+    folders = [path, *(path / name for name in ("data", *SPLITS))]
+    return sorted(f for folder in folders for f in folder.glob("[!.]*.parquet"))
+
+
+def _rows(parquet: Any, file: Path) -> Iterator[tuple[bytes, str]]:
+    source = parquet.ParquetFile(file)
+    schema = source.schema_arrow
+    image = next((field.name for field in schema if "binary" in str(field.type)), None)
+    label = next((name for name in LABEL_COLUMNS if name in schema.names), None)
+    if image is None or label is None:
+        raise DensenasError(
+            f"{file} has the columns {schema.names}. It needs one of image bytes, and one named "
+            "label."
+        )
+    info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+    names = info.get("features", {}).get(label, {}).get("names")
+    for batch in source.iter_batches(256, columns=[image, label]):
+        for row in batch.to_pylist():
+            content, value = row[image], row[label]
+            if isinstance(value, list):
+                raise DensenasError(f"{file} has several labels an image. Give each one class.")
+            # Such sets mark an unlabelled image with -1.
+            if value is not None and not (names and value == -1):
+                content = content["bytes"] if isinstance(content, dict) else content
+                yield content or b"", str(names[value] if names else value)
+
+
+def read_parquet(files: list[Path]) -> Data:
+    """A file's name, or else its folder's, says which split it is."""
+    parquet = require("pyarrow.parquet", "Install pyarrow, or the [parquet] extra.")
+    store = _BlobStore()
+    index: list[tuple[int, int, int]] = []
+    listing: dict[str, list[tuple[int, str]]] = {}
+    with store.path.open("wb") as stream:
+        for file in files:
+            words = [*re.findall("[a-z]+", file.stem.lower()), file.parent.name.lower()]
+            split = next((SPLITS[word] for word in words if word in SPLITS and files[1:]), "train")
+            try:
+                for content, label in _rows(parquet, file):
+                    listing.setdefault(split, []).append((len(index), label))
+                    index.append((stream.tell(), stream.write(content), zlib.crc32(content)))
+            except (ValueError, IndexError) as error:
+                raise DensenasError(f"{file} is truncated or damaged ({error}).") from None
+    store.index = np.array(index, np.int64)
+    splits = merge_splits(listing)
+    class_names, labels = number_classes(*splits)
+    train, test = (
+        Images(store, np.array([row for row, _ in rows], np.int64), numbers)
+        for rows, numbers in zip(splits, labels, strict=True)
+    )
+    return Data.of(train, test, class_names)

@@ -1,0 +1,15 @@
+"""One process's place among those that share each batch."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Shard:
+    """`local_size` is how many of the `size` ranks run on this machine."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1

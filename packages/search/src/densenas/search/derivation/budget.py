@@ -1,0 +1,140 @@
+"""Meeting a budget: derive within it, choose by evidence, confirm by measurement."""
+
+from dataclasses import dataclass
+
+from densenas.core.distribution import Distribution
+from densenas.core.errors import DensenasError
+from densenas.core.layout import Choice
+from densenas.core.progress import log
+from densenas.latency.measurement import Measurement, measure
+from densenas.search.derivation.pricing import Pricing
+from densenas.search.derivation.ranking import CandidateRanker
+from densenas.search.derivation.records import Derived
+from densenas.search.derivation.viterbi import WINDOW, Limits, best_within, dearest_below, viterbi
+from densenas.search.engine.scoring import Evaluation
+
+_WIDENINGS = 3
+_NARROWINGS = 3
+_USED_SHARE = 0.9
+
+
+@dataclass
+class _Winner:
+    """The best of the candidates at one margin."""
+
+    choice: Choice
+    cost: float
+    margin_percent: float
+    candidates: int
+    measurement: Measurement | None
+    warnings: list[str]
+
+    @property
+    def ms(self) -> float:
+        """As measured, or 0 if it was not."""
+        return (self.measurement and self.measurement.measured_ms) or 0.0
+
+    def exceeds(self, target: float) -> bool:
+        return self.ms > target
+
+
+@dataclass
+class Deriver:
+    distribution: Distribution
+    pricing: Pricing
+    ranker: CandidateRanker
+    candidates: int
+    measuring: bool
+
+    def derive(
+        self, target: float | None, margin: float = 0.0, limits: Limits = ()
+    ) -> tuple[Derived, Evaluation]:
+        """`margin` is in percent of the target. Without a target or limits, plain Viterbi."""
+        layout, table = self.pricing.layout, self.pricing.table
+        winner = self._winner(target, margin, limits)
+        if target is not None and winner.exceeds(target):
+            winner = self._brought_under(winner, target, limits)
+        architecture = layout.architecture(winner.choice)
+        scores = self.ranker.inherited(winner.choice)
+        derived = Derived(
+            architecture=architecture,
+            blocks=tuple(layout.edges[edge][0] for edge in winner.choice.edges),
+            macs=architecture.macs,
+            params=architecture.params,
+            target=target,
+            margin_percent=winner.margin_percent,
+            candidates=winner.candidates,
+            inherited_top1=scores.top1,
+            batch_size=table.conditions.batch_size if table else None,
+            predicted_ms=winner.cost if table else None,
+            measured_ms=winner.measurement.measured_ms if winner.measurement else None,
+            measurement=winner.measurement,
+            warnings=tuple(winner.warnings),
+        )
+        return derived, scores
+
+    def _winner(self, target: float | None, margin_percent: float, limits: Limits) -> _Winner:
+        pricing = self.pricing
+        found, warnings = self._candidates(target, margin_percent, limits)
+        choice = self.ranker.best(found)
+        architecture = pricing.layout.architecture(choice)
+        measurement = measure(architecture, pricing.table) if self.measuring else None
+        cost = pricing.costs.of(choice)
+        return _Winner(choice, cost, margin_percent, len(found), measurement, warnings)
+
+    def _brought_under(self, winner: _Winner, target: float, limits: Limits) -> _Winner:
+        """Widens the margin until the winner measures under the target."""
+        for _ in range(_WIDENINGS):
+            over = winner.margin_percent
+            # Its neighbours share most of its layers, and so most of its error.
+            wider = max(100 * (1 - winner.cost / winner.ms), over) + 0.5
+            if target * (1 - wider / 100) < self.pricing.lowest:
+                break
+            log.info("Measured %.4g ms, over the target: deriving again.", winner.ms)
+            winner = self._winner(target, wider, limits)
+            if not winner.exceeds(target):
+                return self._brought_closer(winner, over, target, limits)
+        winner.warnings.append(
+            f"The network measures {winner.ms:.4g} ms, which is over the target. Check "
+            "the table with `latency validate`, or derive with a larger --margin."
+        )
+        return winner
+
+    def _brought_closer(self, best: _Winner, over: float, target: float, limits: Limits) -> _Winner:
+        """One network's error can widen the margin too far: bisects back towards `over`."""
+        under = best.margin_percent
+        for _ in range(_NARROWINGS):
+            if best.ms >= _USED_SHARE * target:
+                break
+            log.info("Measured %.4g ms, far under the target: deriving again.", best.ms)
+            winner = self._winner(target, (over + under) / 2, limits)
+            if winner.exceeds(target):
+                over = winner.margin_percent
+            else:
+                under, best = winner.margin_percent, max(best, winner, key=lambda each: each.ms)
+        return best
+
+    def _candidates(
+        self, target: float | None, margin_percent: float, limits: Limits
+    ) -> tuple[list[Choice], list[str]]:
+        if target is None and not limits:
+            return [viterbi(self.distribution)], []
+        pricing = self.pricing
+
+        def within(low: float, high: float) -> list[Choice]:
+            return best_within(self.distribution, pricing.costs, low, high, self.candidates, limits)
+
+        high = target * (1 - margin_percent / 100) if target else 2 * pricing.highest
+        if found := within(WINDOW * high if target else 0.0, high):
+            return found, []
+        cost = dearest_below(pricing.layout, pricing.costs, high, limits)
+        found = within(cost * (1 - 1e-9), cost * (1 + 1e-9)) if cost else []
+        if not found:
+            raise DensenasError(
+                f"No network costs at most {high:.4g} {pricing.unit} within the limits on MACs and "
+                "parameters. Raise them, or the target."
+            )
+        return found, [
+            f"No network lies between {WINDOW * high:.4g} and {high:.4g} {pricing.unit}. This is "
+            "the slowest one below that."
+        ]

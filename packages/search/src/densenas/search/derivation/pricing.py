@@ -1,0 +1,47 @@
+"""What a space's networks cost, and which targets lie within reach."""
+
+from densenas.core.errors import DensenasError
+from densenas.core.layout import Costs, Layout
+from densenas.latency.measurement import at_hand
+from densenas.latency.table import Table
+from densenas.search.derivation.viterbi import WINDOW
+
+_MAX_MARGIN_PERCENT = 50.0
+
+
+class Pricing:
+    """A space's costs: a table's milliseconds, or else millions of MACs."""
+
+    def __init__(self, layout: Layout, table: Table | None) -> None:
+        if table:
+            table.check_fits(layout.space)
+            table.warn_if_unreliable()
+        self.layout, self.table = layout, table
+        self.costs = layout.costs(table.cost_ms if table else lambda part: part.macs / 1e6)
+        self.unit = f"ms at batch {table.conditions.batch_size}" if table else "million MACs"
+        self.lowest, self.highest = layout.cost_range(self.costs)
+
+    def check_target(self, target: float, margin_percent: float = 0.0) -> None:
+        lowest = self.lowest / (1 - margin_percent / 100)
+        if not lowest <= target <= self.highest / WINDOW:
+            margin = f" (with a margin of {margin_percent:.1f}%)" if margin_percent else ""
+            raise DensenasError(
+                f"A target of {target:g} is outside this space's range{margin}, {lowest:.4g} to "
+                f"{self.highest:.4g} {self.unit}. Choose one inside it, or change the space."
+            )
+
+    def margin_percent(self, given: float | None, measuring: bool) -> float:
+        """By default none before a measurement, and the table's stated error without one."""
+        if given is None:
+            error = self.table.error if self.table and not measuring else None
+            return min(error.bound_percent, _MAX_MARGIN_PERCENT) if error else 0.0
+        if not 0 <= given <= _MAX_MARGIN_PERCENT:
+            raise DensenasError(f"Give a --margin from 0 to {_MAX_MARGIN_PERCENT:g} percent.")
+        return given
+
+    def can_measure(self, wanted: bool) -> bool:
+        return wanted and self.table is not None and at_hand(self.table)
+
+    def limits(self, max_macs: float | None, max_params: float | None) -> list[tuple[Costs, float]]:
+        counts = [(lambda part: part.macs, max_macs), (lambda part: part.params, max_params)]
+        return [(self.layout.costs(count), most) for count, most in counts if most is not None]

@@ -1,0 +1,80 @@
+"""Judging candidates by their validation loss under the supernet's weights."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import torch
+
+from densenas.core.distribution import Distribution
+from densenas.core.layout import Choice
+from densenas.core.network import recompute_norm_statistics, to_device
+from densenas.core.progress import progress_bar
+from densenas.search.engine.distributed import RankFeed
+from densenas.search.engine.optimizer import cross_entropy
+from densenas.search.engine.scoring import Evaluation, evaluation_batch_size, score_network
+from densenas.search.supernet.model import Supernet
+
+_SURVIVORS = 1 / 3
+_NORM_BATCHES = 8
+# Ranking may look at this many images for each one that the search trained on.
+_RANKING_SHARE = 0.4
+_MAX_RANKING_IMAGES = 200_000
+
+
+@dataclass
+class CandidateRanker:
+    supernet: Supernet
+    training: RankFeed
+    validation: RankFeed
+    class_names: tuple[str, ...]
+    searched_images: int
+
+    @property
+    def _batch_size(self) -> int:
+        return evaluation_batch_size(self.supernet.layout.space.input_size)
+
+    @torch.no_grad()
+    def best(self, candidates: list[Choice]) -> Choice:
+        """Successive halving: all see the same few batches, and the better third sees more.
+
+        Norms use each batch's own statistics, so they are those of the candidate.
+        """
+        size = min(self._batch_size, max(len(self.validation.images), 2))
+        allowed = min(_RANKING_SHARE * self.searched_images, _MAX_RANKING_IMAGES) / size
+        rounds = max(1, math.ceil(math.log(len(candidates), 1 / _SURVIVORS)) - 1)
+        # A very short search cannot afford them all, and keeps the likeliest.
+        alive = list(range(min(len(candidates), max(2, int(allowed / rounds)))))
+        losses, batches = np.zeros(len(candidates)), self.validation.shuffled(size, 0)
+        unseen = self.validation.steps_per_epoch(size)
+        with progress_bar("select", rounds, "round") as bar:
+            for _ in range(rounds):
+                count = min(max(1, int(allowed / rounds / len(alive))), unseen)
+                unseen -= count
+                for images, labels in islice(batches, count if len(alive) > 1 else 0):
+                    each = [
+                        cross_entropy(self.supernet.run_choice(images, candidates[index]), labels)
+                        for index in alive
+                    ]
+                    losses[alive] += torch.stack(each).cpu().numpy()
+                alive.sort(key=lambda index: losses[index])
+                alive = alive[: math.ceil(_SURVIVORS * len(alive))]
+                bar.update()
+        return candidates[alive[0]]
+
+    def inherited(self, choice: Choice) -> Evaluation:
+        """On the whole validation split, with norm statistics from training images."""
+        network = self.supernet.inherit(choice)
+        to_device(network, self.training.ranks.device)
+        batches = islice(self.training.shuffled(self._batch_size, 0), _NORM_BATCHES)
+        recompute_norm_statistics(network, (images for images, _ in batches))
+        return score_network(network, self.validation, self.class_names, self._batch_size)
+
+    def dense(self, distribution: Distribution) -> Evaluation:
+        """Of the supernet with every connection, and each layer's likeliest op."""
+        ops = dict(enumerate(distribution.log_w.argmax(1)[:, None].tolist()))
+        p = torch.tensor(distribution.p, dtype=torch.float32, device=self.training.ranks.device)
+        forward = partial(self.supernet, edges=range(len(p)), ops=ops, p=p)
+        return score_network(forward, self.validation, self.class_names, self._batch_size)

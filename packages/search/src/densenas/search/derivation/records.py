@@ -1,0 +1,55 @@
+"""What is stored about derived networks."""
+
+from typing import ClassVar
+
+from densenas.core.arch import Architecture
+from densenas.core.files import Document, Record
+from densenas.latency.measurement import Measurement
+
+
+class Derived(Record):
+    """One derived network. `inherited_top1` is on the validation split, with supernet weights.
+
+    `target` is in milliseconds, or in millions of MACs without a table. `blocks` are the numbers,
+    in the space, of those on its path.
+    """
+
+    architecture: Architecture
+    blocks: tuple[int, ...]
+    macs: int
+    params: int
+    target: float | None
+    margin_percent: float
+    candidates: int
+    inherited_top1: float
+    batch_size: int | None
+    predicted_ms: float | None
+    measured_ms: float | None
+    measurement: Measurement | None
+    warnings: tuple[str, ...]
+
+
+class SearchResult(Derived, Document):
+    """`supernet_top1` is the validation accuracy of the supernet as it was trained to run: along
+    the derived path if paths were sampled, and with all its connections otherwise.
+    """
+
+    FORMAT: ClassVar[str] = "densenas-search-result"
+
+    supernet_top1: float
+    history: tuple[dict[str, float], ...]
+
+
+class DerivedFile(Derived, Document):
+    """A network derived after the search, and the file that holds its architecture."""
+
+    FORMAT: ClassVar[str] = "densenas-derived"
+
+    path: str
+    search_hash: str
+
+
+class Front(Document):
+    FORMAT: ClassVar[str] = "densenas-front"
+
+    points: tuple[DerivedFile, ...]

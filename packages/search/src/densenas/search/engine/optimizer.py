@@ -1,0 +1,118 @@
+"""One optimiser step on the weights, on the fast path. Nothing here waits for the device."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+
+from densenas.core.errors import DensenasError
+from densenas.search.data.feed import UNREADABLE, Batch
+from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.recipe import Recipe
+
+
+def mixed_dtype(device: torch.device) -> torch.dtype | None:
+    """Only tensor cores gain from half precision: Volta's in FP16, and later ones in BF16."""
+    major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else None
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    """An unreadable image adds nothing, even when it is the whole batch."""
+    total = functional.cross_entropy(
+        logits.float(), labels, ignore_index=UNREADABLE, reduction="sum", label_smoothing=smoothing
+    )
+    return total / len(labels)
+
+
+class WeightOptimizer:
+    """A supernet uses other weights in every step, so its gradients are averaged here.
+
+    A module that is wrapped in `DistributedDataParallel` averages its own.
+    """
+
+    def __init__(self, module: nn.Module, recipe: Recipe, ranks: Distributed) -> None:
+        parts = recipe.accumulate * ranks.size
+        if recipe.batch_size % parts or recipe.batch_size < 2 * parts:
+            raise DensenasError(
+                f"A batch of {recipe.batch_size} does not split into {parts} equal parts of 2 or "
+                f"more ({ranks.size} ranks, --accumulate {recipe.accumulate}). Change --batch-size."
+            )
+        self.recipe, self.ranks = recipe, ranks
+        self._parallel = module if isinstance(module, DistributedDataParallel) else None
+        self.parameters = list(module.parameters())
+        decayed = [p for p in self.parameters if p.dim() > 1 or recipe.decay_norms]
+        spared = [p for p in self.parameters if p.dim() == 1 and not recipe.decay_norms]
+        groups: list[dict[str, Any]] = [
+            {"params": decayed},
+            {"params": spared, "weight_decay": 0.0},
+        ]
+        self.optimizer = torch.optim.SGD(
+            groups,
+            lr=recipe.lr,
+            momentum=recipe.momentum,
+            nesterov=recipe.nesterov,
+            weight_decay=recipe.weight_decay,
+            fused=ranks.device.type in ("cpu", "cuda"),
+        )
+        # The fused kernel cannot mix parameters that have had a step with ones that have not.
+        for parameter in self.parameters:
+            self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        self.dtype = mixed_dtype(ranks.device) if recipe.mixed_precision else None
+        self.scaler = torch.GradScaler(enabled=self.dtype == torch.float16)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast("cuda", self.dtype) if self.dtype else nullcontext()
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """No gradients for the weights, which saves their time and their saved inputs."""
+        for parameter in self.parameters:
+            parameter.requires_grad = False
+        try:
+            yield
+        finally:
+            for parameter in self.parameters:
+                parameter.requires_grad = True
+
+    def losses(self, forward: Callable[[Tensor], Tensor], batch: Batch) -> Iterator[Tensor]:
+        """Each accumulated part's share of the batch's loss."""
+        parts = self.recipe.accumulate
+        for images, labels in zip(batch[0].chunk(parts), batch[1].chunk(parts), strict=True):
+            with self.autocast():
+                logits = forward(images)
+            yield cross_entropy(logits, labels, self.recipe.label_smoothing) / parts
+
+    def step(self, forward: Callable[[Tensor], Tensor], batch: Batch, lr: float) -> Tensor:
+        total = batch[0].new_zeros(())
+        losses = self.losses(forward, batch)
+        for remaining in reversed(range(self.recipe.accumulate)):
+            with self._parallel.no_sync() if self._parallel and remaining else nullcontext():
+                loss = next(losses)
+                self.scaler.scale(loss).backward()
+            total += loss.detach()
+        used = [parameter for parameter in self.parameters if parameter.grad is not None]
+        if self._parallel is None:
+            self.ranks.average(parameter.grad for parameter in used if parameter.grad is not None)
+        if self.recipe.clip_norm:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(used, self.recipe.clip_norm, foreach=True)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        for parameter in used:
+            parameter.grad = None
+        return total
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])

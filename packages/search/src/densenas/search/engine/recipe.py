@@ -1,0 +1,71 @@
+"""How weights are trained: the settings that a search and a training share."""
+
+import math
+from typing import Any, ClassVar, Self
+
+from pydantic import Field
+
+from densenas.core.errors import DensenasError
+from densenas.core.files import Record
+from densenas.search.data.augmentation import Augment
+
+
+class Recipe(Record):
+    """How weights are trained. Batch sizes are totals over all ranks and accumulated parts."""
+
+    PRESETS: ClassVar[dict[str, dict[str, Any]]]
+    # The default schedule: this many steps, in whole epochs within these bounds.
+    DEFAULT_LENGTH: ClassVar[tuple[int, int, int]]
+
+    epochs: int | None = Field(default=None, ge=1)
+    steps: int | None = Field(default=None, ge=1)
+    max_minutes: float | None = Field(default=None, gt=0)
+    batch_size: int = Field(default=64, ge=2)
+    accumulate: int = Field(default=1, ge=1)
+    lr: float = Field(default=0.25, gt=0)
+    final_lr: float = Field(default=0.0, ge=0)
+    warmup_fraction: float = Field(default=0.05, ge=0, lt=1)
+    momentum: float = Field(default=0.9, gt=0, lt=1)
+    nesterov: bool = True
+    weight_decay: float = Field(default=1e-4, ge=0)
+    decay_norms: bool = False
+    label_smoothing: float = Field(default=0.1, ge=0, lt=1)
+    clip_norm: float | None = Field(default=5.0, gt=0)
+    augment: Augment = "light"
+    balance: bool = False
+    mixed_precision: bool = True
+    seed: int = Field(default=0, ge=0, lt=2**32)
+
+    @classmethod
+    def preset(cls, name: str = "default", **changes: object) -> Self:
+        """A preset with some settings changed. Changes that are None are left out."""
+        if name not in cls.PRESETS:
+            raise DensenasError(f"No preset '{name}'. Use one of: {', '.join(cls.PRESETS)}.")
+        given = {key: value for key, value in changes.items() if value is not None}
+        values = dict(cls.PRESETS[name])
+        if "target" in given:
+            values.pop("cost_weight", None)
+        return cls.parse(values | given, "Settings")
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        steps, fewest, most = self.DEFAULT_LENGTH
+        epochs = self.epochs or min(max(math.ceil(steps / steps_per_epoch), fewest), most)
+        return self.steps or epochs * steps_per_epoch
+
+    def lr_at(self, step: int, total_steps: int) -> float:
+        """A linear warm-up, then a cosine."""
+        warmup = int(self.warmup_fraction * total_steps)
+        if step < warmup:
+            return self.lr * (step + 1) / warmup
+        done = (step - warmup) / (total_steps - warmup)
+        return self.final_lr + (self.lr - self.final_lr) * (1 + math.cos(math.pi * done)) / 2
+
+
+PAPER_OPTIMIZER = {
+    "warmup_fraction": 0.0,
+    "nesterov": False,
+    "weight_decay": 4e-5,
+    "decay_norms": True,
+    "clip_norm": None,
+    "augment": "paper",
+}

@@ -1,0 +1,1 @@
+"""Shared weights, architecture parameters, the supernet, its objective and its trainer."""

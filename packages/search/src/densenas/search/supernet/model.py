@@ -1,0 +1,174 @@
+"""The supernet: every block, connection and candidate op of a space, with their weights."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from densenas.core.layers import Layer
+from densenas.core.layout import Choice, Layout
+from densenas.core.network import build_network
+from densenas.search.supernet.settings import SearchSettings
+from densenas.search.supernet.shared_weights import SharedWeights
+
+# For each layer that runs, one op column or a pair.
+Ops = Mapping[int, Sequence[int]]
+
+
+class Supernet(nn.Module):
+    """When one path runs at a time, blocks that differ only in width share their weights too.
+
+    Otherwise a path that is drawn more often is better trained, wins, and is drawn more often
+    still. A path's n-th block at a resolution takes that resolution's n-th set of weights.
+    """
+
+    def __init__(self, layout: Layout, settings: SearchSettings) -> None:
+        super().__init__()
+        self.layout, space = layout, layout.space
+        self._nested = settings.share_weights and settings.paths == "sampled"
+        self._reductions = [0, *(block.reduction for block in space.blocks)]
+        self._fixed = [(f"fixed{n}", layer) for n, layer in enumerate(space.fixed_segment.layers)]
+        self._closing: dict[int, list[tuple[str, Layer]]] = {}
+        users: dict[str, list[Layer]] = defaultdict(list)
+        visits: dict[int, set[int]] = defaultdict(set, {0: {-1}})
+        for edge, (source, target) in enumerate(layout.edges):
+            if target == layout.tail:
+                tail, last = (
+                    part.layers[0] for part in space.closing_segments(space.shape(source))
+                )
+                place = self._reductions[source] if self._nested else source
+                self._closing[source] = [
+                    (f"tail{place}", tail),
+                    (f"classifier{last.in_channels}", last),
+                ]
+                continue
+            for visit in {self._next_visit(edge, before) for before in visits[source]}:
+                visits[target].add(visit)
+                for layer, name in self._weight_names(edge, visit):
+                    users[name] += [part.layers[0] for part in layout.candidates[layer]]
+        for name, one in (
+            *self._fixed,
+            *(pair for pairs in self._closing.values() for pair in pairs),
+        ):
+            users[name].append(one)
+        how = settings.share_weights, settings.affine_norm, space.norm_eps
+        self._weights = {
+            name: SharedWeights(dict.fromkeys(users[name]), *how) for name in sorted(users)
+        }
+        # Stored supernets hold their tensors under this name.
+        self.banks = nn.ModuleDict(self._weights)
+
+    def _next_visit(self, edge: int, visit: int) -> int:
+        return 0 if self.layout.space.stride(*self.layout.edges[edge]) == 2 else visit + 1
+
+    def _weight_names(self, edge: int, visit: int) -> Iterator[tuple[int, str]]:
+        layout = self.layout
+        reduction = self._reductions[layout.edges[edge][1]]
+        for slot, layer in enumerate(layout.layers_of[edge]):
+            part = layout.candidates[layer][0]
+            # A residual branch starts at zero, so it cannot serve as a plain head.
+            kind = "same" if part.input == part.output else "new"
+            yield layer, f"{reduction}-{visit}-{slot}-{kind}" if self._nested else f"layer{layer}"
+
+    def _weights_along(self, edges: Sequence[int]) -> dict[int, SharedWeights]:
+        found: dict[int, SharedWeights] = {}
+        visit = -1
+        for edge in edges:
+            if edge in self.layout.heads:
+                visit = self._next_visit(edge, visit)
+                found |= {
+                    layer: self._weights[name] for layer, name in self._weight_names(edge, visit)
+                }
+        return found
+
+    def forward(
+        self,
+        images: Tensor,
+        edges: Sequence[int],
+        ops: Ops,
+        mix: Tensor | None = None,
+        p: Tensor | None = None,
+    ) -> Tensor:
+        """Logits along `edges`, in order: one path, or many with `p` [edge] to weigh them.
+
+        `mix` [layer] is the weight of the first op in each layer's pair.
+        """
+        layout, shared = self.layout, self._weights_along(edges)
+        firsts, edge_weights = (() if t is None else t.unbind() for t in (mix, p))
+
+        def run(layer: int, x: Tensor) -> Tensor:
+            outputs: list[Tensor] = [
+                x if op == layout.skip else shared[layer](x, layout.candidates[layer][op].layers[0])
+                for op in ops[layer]
+            ]
+            if len(outputs) == 1:
+                return outputs[0]
+            return torch.addcmul(outputs[1], outputs[0] - outputs[1], firsts[layer])
+
+        def run_given(use: tuple[str, Layer], x: Tensor) -> Tensor:
+            result: Tensor = self._weights[use[0]](x, use[1])
+            return result
+
+        x, block = images, 0
+        for use in self._fixed:
+            x = run_given(use, x)
+        # What has arrived at a block, or at a classifier.
+        arriving: dict[int | tuple[str, Layer], Tensor] = {}
+        for edge in edges:
+            source, target = layout.edges[edge]
+            if source != block:
+                x, block = arriving.pop(source), source
+                for index in layout.stacks[source]:
+                    x = run(index, x)
+            ends = target == layout.tail
+            y = run_given(self._closing[source][0], x) if ends else run(layout.heads[edge], x)
+            # p is normalised at the source and applied at the destination.
+            y = y * edge_weights[edge] if edge_weights else y
+            key = self._closing[source][1] if ends else target
+            arriving[key] = arriving[key] + y if key in arriving else y
+        first, *others = (run_given(k, y) for k, y in arriving.items() if isinstance(k, tuple))
+        return sum(others, first)
+
+    @contextmanager
+    def either_end(self, rng: np.random.Generator) -> Iterator[None]:
+        """Let narrow candidates train either end of the shared channels, at random.
+
+        If they always took the first, those would be the best trained, and narrow ops would win.
+        """
+        shared = self._weights.values()
+        for weights, from_end in zip(shared, (rng.random(len(shared)) < 0.5).tolist(), strict=True):
+            weights.from_end = from_end
+        yield
+        for weights in shared:
+            weights.from_end = False
+
+    def run_choice(self, images: Tensor, choice: Choice) -> Tensor:
+        return self.forward(images, choice.edges, {layer: (op,) for layer, op in choice.ops})
+
+    @torch.no_grad()
+    def inherit(self, choice: Choice) -> nn.Sequential:
+        """The chosen network with the supernet's weights. Its norm statistics are still unset."""
+        layout, shared = self.layout, self._weights_along(choice.edges)
+        architecture = layout.architecture(choice)
+        donors = [
+            *(self._weights[name] for name, _ in self._fixed),
+            *(shared[layer] for layer, op in choice.ops if op != layout.skip),
+            *(self._weights[name] for name, _ in self._closing[layout.edges[choice.edges[-1]][0]]),
+        ]
+        with torch.random.fork_rng(devices=[]):
+            network = build_network(architecture)
+        layers = architecture.whole.layers
+        for index, (donor, layer) in enumerate(zip(donors, layers, strict=True)):
+            for node in layer.nodes:
+                if isinstance(node.primitive, str):
+                    continue
+                weight, scale, bias = donor.weights(layer, node)
+                own_weight, *vectors = network.get_submodule(f"{index}.{node.name}").parameters()
+                own_weight.copy_(weight)
+                vectors[-1].copy_(torch.zeros(1) if bias is None else bias)
+                if len(vectors) == 2:
+                    vectors[0].copy_(torch.ones(1) if scale is None else scale)
+        return network

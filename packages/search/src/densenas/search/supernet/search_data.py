@@ -1,0 +1,28 @@
+"""The images that a supernet is trained and validated on."""
+
+from densenas.core.layout import Layout
+from densenas.core.model import Preprocessing
+from densenas.core.space import Space
+from densenas.search.data.feed import Feed
+from densenas.search.data.images import Data
+from densenas.search.engine.distributed import Distributed, RankFeed
+from densenas.search.supernet.settings import SearchSettings
+
+
+class SearchData:
+    """The classes that are searched on, with their training images split in two."""
+
+    def __init__(self, data: Data, space: Space, settings: SearchSettings) -> None:
+        data = data.first_classes(settings.max_classes) if settings.max_classes else data
+        self.settings, self.class_names = settings, data.class_names
+        self.layout = Layout(space.adapt(classes=len(data.class_names)))
+        self.training, self.validation = data.train.split(
+            settings.validation_fraction, settings.seed
+        )
+
+    def feeds(self, preprocessing: Preprocessing, ranks: Distributed) -> tuple[RankFeed, RankFeed]:
+        settings = self.settings
+        return (
+            Feed(self.training, preprocessing, ranks, settings.augment, settings.balance),
+            Feed(self.validation, preprocessing, ranks, "none", settings.balance),
+        )

@@ -1,0 +1,64 @@
+"""The settings of a search, and their presets."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from densenas.search.engine.recipe import PAPER_OPTIMIZER, Recipe
+
+
+class SearchSettings(Recipe):
+    """Costs are milliseconds with a table, and millions of MACs without one.
+
+    `target` is a cost or a (low, high) range. `cost_weight` is a fixed λ instead, in the loss
+    λ·ln(cost)/ln(`cost_base`). With neither, the target is the mean cost of a random network.
+    """
+
+    DEFAULT_LENGTH: ClassVar = (3000, 4, 50)
+    PRESETS: ClassVar = {
+        "default": {},
+        "paper": {
+            **PAPER_OPTIMIZER,
+            "epochs": 150,
+            "batch_size": 352,
+            "lr": 0.2,
+            "final_lr": 1e-5,
+            "label_smoothing": 0.0,
+            "cost_weight": 0.15,
+            "share_weights": False,
+            "affine_norm": False,
+            "paths": "all",
+            "arch_every": None,
+            "arch_lr": 3e-4,
+            "arch_weight_decay": 1e-3,
+        },
+    }
+
+    target: tuple[float, float] | None = None
+    cost_weight: float | None = Field(default=None, ge=0)
+    cost_base: float = Field(default=15.0, gt=1)
+    cost_model: Literal["chained", "local"] = "chained"
+    share_weights: bool = True
+    affine_norm: bool = True
+    paths: Literal["sampled", "all"] = "sampled"
+    weights_only_fraction: float = Field(default=1 / 3, ge=0, lt=1)
+    # Weight steps for each architecture step. None alternates whole epochs of each.
+    arch_every: int | None = Field(default=5, ge=1)
+    arch_lr: float | None = Field(default=None, gt=0)
+    arch_weight_decay: float = Field(default=0.0, ge=0)
+    validation_fraction: float = Field(default=0.2, gt=0, lt=1)
+    max_classes: int | None = Field(default=None, ge=2)
+    candidates: int = Field(default=100, ge=1, le=1000)
+
+    @field_validator("target", mode="before")
+    @classmethod
+    def _as_range(cls, value: Any) -> Any:
+        return (value, value) if isinstance(value, int | float) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.target and self.cost_weight is not None:
+            raise ValueError("give a target or a fixed lambda, not both")
+        if self.target and not 0 < self.target[0] <= self.target[1]:
+            raise ValueError("a target must be positive, and a range must go from low to high")
+        return self

@@ -1,0 +1,1 @@
+"""Training one network, scoring it, and classifying images with it."""

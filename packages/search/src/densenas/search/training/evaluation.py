@@ -1,0 +1,42 @@
+"""Scoring a trained model on test images."""
+
+import copy
+
+import numpy as np
+
+from densenas.core.errors import DensenasError
+from densenas.core.files import StrPath
+from densenas.core.model import Model
+from densenas.core.network import to_device
+from densenas.core.run import find_source, load_model
+from densenas.search.data.feed import Feed
+from densenas.search.data.images import Data, Images
+from densenas.search.data.loading import load_data
+from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.scoring import Evaluation, evaluation_batch_size, score_network
+from densenas.search.engine.stages import data_of_run
+
+
+def evaluate(
+    model: Model | StrPath, data: StrPath | Data | None = None, device: str | None = None
+) -> Evaluation:
+    """Score a model, or a run's model, on the data's test images. Classes are matched by name.
+
+    The data defaults to the run's own.
+    """
+    home = None if isinstance(model, Model) else find_source(model).home
+    model = model if isinstance(model, Model) else load_model(model)
+    data = load_data(data_of_run(home) if data is None else data)
+    numbers = {name: number for number, name in enumerate(model.class_names)}
+    if unknown := [name for name in data.class_names if name not in numbers]:
+        raise DensenasError(
+            f"The model was not trained on the classes {unknown[:5]}; it knows "
+            f"{list(model.class_names[:5])}{' and more' * (len(numbers) > 5)}. Check --data."
+        )
+    renumbered = np.array([numbers[name] for name in data.class_names])[data.test.labels]
+    ranks = Distributed.join(device)
+    feed = Feed(Images(data.test.store, data.test.indices, renumbered), model.preprocessing, ranks)
+    network = copy.deepcopy(model.network).eval()
+    to_device(network, ranks.device)
+    batch_size = evaluation_batch_size(model.preprocessing.input_size)
+    return score_network(network, feed, model.class_names, batch_size)

@@ -1,0 +1,67 @@
+"""The steps that train one network, from scratch or from given weights."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from densenas.core.arch import Architecture
+from densenas.core.network import build_network, recompute_norm_statistics, to_device
+from densenas.search.engine.distributed import RankFeed
+from densenas.search.engine.optimizer import WeightOptimizer
+from densenas.search.training.settings import TrainSettings
+
+_NORM_BATCHES = 32
+
+
+class Training:
+    relative_work = 1.0
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        feed: RankFeed,
+        settings: TrainSettings,
+        total_steps: int,
+        initial: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        self.feed, self.settings, self.total_steps = feed, settings, total_steps
+        self.steps_per_epoch = feed.steps_per_epoch(settings.batch_size)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(settings.seed)
+            self.network = build_network(architecture)
+        self.network.load_state_dict(initial or {}, strict=False)
+        to_device(self.network, feed.ranks.device)
+        self._forward: nn.Module = self.network
+        if feed.ranks.size > 1:
+            self._forward = nn.parallel.DistributedDataParallel(
+                self.network, broadcast_buffers=False
+            )
+        self.optimizer = WeightOptimizer(self._forward, settings, feed.ranks)
+
+    def steps(self, start: int) -> Iterator[Tensor]:
+        settings = self.settings
+        for step, batch in enumerate(
+            self.feed.shuffled(settings.batch_size, settings.seed, start), start
+        ):
+            yield self.optimizer.step(self._forward, batch, settings.lr_at(step, self.total_steps))
+
+    def observe(self) -> dict[str, float]:
+        return {}
+
+    def finish(self) -> None:
+        """Running statistics lag the weights on a short schedule, and differ between ranks."""
+        settings = self.settings
+        batches = self.feed.shuffled(settings.batch_size // settings.accumulate, settings.seed + 1)
+        count = min(_NORM_BATCHES, self.total_steps)
+        recompute_norm_statistics(self.network, (images for images, _ in islice(batches, count)))
+        self.feed.ranks.average(b for b in self.network.buffers() if b.is_floating_point())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"network": self.network.state_dict(), **self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self.optimizer.load_state_dict(state)

@@ -1,0 +1,146 @@
+"""A training from start to finish, in its run folder."""
+
+import hashlib
+from typing import ClassVar
+
+from torch import Tensor
+
+from densenas.core.allocator import keeping_freed_memory
+from densenas.core.arch import Architecture
+from densenas.core.errors import DensenasError
+from densenas.core.files import Document, StrPath, write_atomic
+from densenas.core.model import Model
+from densenas.core.progress import log
+from densenas.core.run import RunFolder, find_source, load_model
+from densenas.search.data.feed import Feed, preprocessing_for
+from densenas.search.data.images import Data
+from densenas.search.data.loading import load_data
+from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.failures import explained_failures
+from densenas.search.engine.loop import CHECKPOINT_SECONDS, run_schedule
+from densenas.search.engine.schedule import count_steps
+from densenas.search.engine.scoring import Evaluation, evaluation_batch_size, score_network
+from densenas.search.engine.stages import Plan, data_of_run, hold, settle_plan
+from densenas.search.training.settings import TrainSettings
+from densenas.search.training.trainer import Training
+
+
+class TrainPlan(Plan):
+    FORMAT: ClassVar[str] = "densenas-train-settings"
+
+    architecture: Architecture
+    settings: TrainSettings
+    init_sha256: str | None = None
+
+
+class TrainResult(Evaluation, Document):
+    """Accuracy on the test images, which are looked at once, after the last step."""
+
+    FORMAT: ClassVar[str] = "densenas-train-result"
+
+    model: str
+    history: tuple[dict[str, float], ...]
+
+
+def train(
+    source: StrPath | Architecture | None = None,
+    data: StrPath | Data | None = None,
+    settings: TrainSettings | None = None,
+    out: StrPath | None = None,
+    *,
+    init: StrPath | None = None,
+    tensorboard: bool = False,
+    device: str | None = None,
+    force: bool = False,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+) -> TrainResult:
+    """Train a run's or a bare architecture, into `out`: by default that run, or else `run`.
+
+    The data sets the class count. The same call continues an interrupted training. With `init`,
+    that model is fine-tuned, by default into `fine-tuned`.
+    """
+    settings = settings or TrainSettings.preset("fine-tune" if init else "default")
+    found = find_source(source or init or "run")
+    run = RunFolder(out or ("fine-tuned" if init else found.run.path if found.run else "run"))
+    data = load_data(data_of_run(found.home) if data is None else data)
+    architecture = found.architecture.replace(classes=len(data.class_names))
+    donor = _donor(init, architecture, run) if init else None
+    ranks = Distributed.join(device)
+    with hold(run, ranks), explained_failures(), keeping_freed_memory():
+        replaces = run.architecture.exists() and not architecture.same_body(
+            Architecture.load(run.architecture)
+        )
+        if replaces and (not force or run.search_settings.exists()):
+            raise DensenasError(f"{run.path} holds another architecture. Choose another --out.")
+        preprocessing = preprocessing_for(data.train, architecture.input_shape, settings.augment)
+        if donor:
+            preprocessing = preprocessing.replace(
+                mean=donor.preprocessing.mean, std=donor.preprocessing.std
+            )
+        feed = Feed(data.train, preprocessing, ranks, settings.augment, settings.balance)
+
+        def make_task(steps: int) -> Training:
+            initial = _inherited(donor, data.class_names) if donor else None
+            return Training(architecture, feed, settings, steps, initial)
+
+        plan = settle_plan(
+            TrainPlan(
+                data=data.record(),
+                architecture=architecture,
+                settings=settings,
+                init_sha256=_digest(donor) if donor else None,
+            ),
+            run.train_settings,
+            [run.train_result, run.model, run.train_checkpoint],
+            force,
+            lambda: count_steps(settings, feed, make_task),
+            ranks,
+        )
+        if finished := ranks.decide(lambda: _finished(run)):
+            return finished
+        if ranks.leads:
+            if replaces or not run.architecture.exists():
+                found.architecture.save(run.architecture)
+            if found.home and found.home.table.exists() and not run.table.exists():
+                write_atomic(run.table, found.home.table.read_bytes())
+        log.info("Training on %s for %d steps.", ranks.device, plan.total_steps)
+        task = make_task(plan.total_steps)
+        history = run_schedule(
+            task, "train", ranks, run.train_checkpoint, checkpoint_seconds, tensorboard
+        )
+        task.finish()
+        test = Feed(data.test, preprocessing, ranks)
+        batch_size = evaluation_batch_size(architecture.input_size)
+        scores = score_network(task.network, test, data.class_names, batch_size)
+        result = TrainResult(**dict(scores), model=str(run.model), history=tuple(history))
+        if ranks.leads:
+            Model(architecture, data.class_names, preprocessing, task.network).save(run.model)
+            result.save(run.train_result)
+            run.train_checkpoint.unlink()
+    return result
+
+
+def _finished(run: RunFolder) -> TrainResult | None:
+    done = run.train_result.exists() and run.model.exists()
+    return TrainResult.load(run.train_result).replace(model=str(run.model)) if done else None
+
+
+def _donor(init: StrPath, architecture: Architecture, run: RunFolder) -> Model:
+    model, path = load_model(init), find_source(init).model_path
+    if path and path.resolve() == run.model.resolve():
+        raise DensenasError(f"Fine-tuning would replace {path} itself. Choose another --out.")
+    if model.architecture.whole.layers[:-1] != architecture.whole.layers[:-1]:
+        raise DensenasError(
+            f"{init} has another architecture. Give --init alone, or another model."
+        )
+    return model
+
+
+def _inherited(donor: Model, class_names: tuple[str, ...]) -> dict[str, Tensor]:
+    """Other classes need a new classifier."""
+    kept = donor.network if donor.class_names == class_names else donor.network[:-1]
+    return kept.state_dict()
+
+
+def _digest(model: Model) -> str:
+    return hashlib.sha256(model.to_bytes()).hexdigest()
