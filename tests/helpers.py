@@ -17,7 +17,8 @@ from densenas.latency import Table
 from densenas.latency.conditions import Conditions
 from densenas.latency.table import Entry
 from densenas.search import Data
-from densenas.search.data.images import ArrayStore, Images
+from densenas.search.data.images import Images
+from densenas.search.data.stores import ArrayStore
 
 ROOT = Path(__file__).resolve().parent.parent
 AUTHORS = ROOT.parent / "shared" / "data"

@@ -1,5 +1,7 @@
 """Every command and Python example in the manual, at a tiny size."""
 
+import importlib
+import inspect
 import re
 import shlex
 import shutil
@@ -84,3 +86,19 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, tiny):
         assert dict(zip(names["names"], theirs, strict=True)) == pytest.approx(
             ours.probabilities, abs=1e-4
         )
+
+
+@pytest.mark.parametrize("package", ["core", "latency", "search", "export", "cli"])
+def test_public_arguments_and_settings_are_documented(package):
+    module = importlib.import_module(f"densenas.{package}")
+    for name in module.__all__:
+        item = getattr(module, name)
+        if inspect.isfunction(item):
+            listed = re.findall(r"^    ([a-z_]+): ", inspect.getdoc(item), re.M)
+            assert listed == list(inspect.signature(item).parameters), name
+        elif name.endswith("Settings"):
+            source = "".join(
+                inspect.getsource(c) for c in item.__mro__ if "densenas" in c.__module__
+            )
+            for field in item.model_fields:
+                assert re.search(rf'^    {field}: .*\n    """', source, re.M), field

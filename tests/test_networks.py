@@ -119,3 +119,16 @@ def test_a_damaged_architecture_is_named(damage, message):
     Path("arch.json").write_text(damage(load_architecture("densenas-a").to_bytes().decode()))
     with pytest.raises(DensenasError, match=message):
         Architecture.load("arch.json")
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(8, 8, 2), (8, 16, 8), (8, 4, 4)])
+def test_a_grouped_convolution_is_not_taken_for_a_depthwise_one(inputs, outputs, groups):
+    x = torch.randn(2, inputs, 9, 9, requires_grad=True)
+    weight = torch.randn(outputs, inputs // groups, 5, 5, requires_grad=True)
+    ours, theirs = (
+        convolve(x, weight, None, 1, groups),
+        torch.conv2d(x, weight, None, 1, 2, 1, groups),
+    )
+    torch.testing.assert_close(
+        *([y, *torch.autograd.grad(y.square().sum(), [x, weight])] for y in (ours, theirs))
+    )

@@ -6,10 +6,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import cli
+from helpers import cli, write_folders
 
 from densenas.latency import Table
+from densenas.latency.table import Entry
 from densenas.search import SearchSettings, search
+from densenas.search.engine.checkpoints import read_checkpoint
 
 STORED = Path(__file__).with_name("stored")
 NAMES = {
@@ -57,6 +59,7 @@ def test_files_of_version_1_open_whole():
     assert derived["architecture"] == searched["architecture"]
     assert "MobileNetV2" in Path(cli("report")["path"]).read_text()
     stored = json.loads(Path("unfinished/search-settings.json").read_text())["settings"]
+    stopped_at = read_checkpoint(Path("unfinished/search-checkpoint.pt"))["step"]
     continued = search(
         Table.load("run/lut.json"),
         "sample",
@@ -65,6 +68,58 @@ def test_files_of_version_1_open_whole():
         measure=False,
         margin_percent=0,
     )
-    first = continued.history[0]
-    assert first["loss"] == pytest.approx(searched["history"][0]["loss"])
+    # The checkpoint brings its own rows. Those after it were computed just now.
+    fresh = {row["step"]: row["loss"] for row in continued.history if row["step"] > stopped_at}
+    released = {row["step"]: row["loss"] for row in searched["history"] if row["step"] > stopped_at}
+    assert len(fresh) > 5
+    assert fresh == pytest.approx(released, rel=0.02)
     assert continued.history[-1]["step"] == stored["steps"]
+
+
+def test_a_new_field_changes_the_identity_of_nothing_that_was_stored():
+    class LaterEntry(Entry):
+        energy_mj: float = 0.0
+
+    class LaterTable(Table):
+        note: str = "none"
+        entries: dict[str, LaterEntry]
+
+    shutil.copytree(STORED / "v1", ".", dirs_exist_ok=True)
+    stored = json.loads(Path("run/lut.json").read_text())
+    plan = json.loads(Path("unfinished/search-settings.json").read_text())
+    table = LaterTable.load("run/lut.json")
+    assert table.content_hash == stored["hash"] == plan["table_hash"]
+    search(
+        table,
+        "sample",
+        SearchSettings(**plan["settings"]),
+        "unfinished",
+        measure=False,
+        margin_percent=0,
+    )
+    assert json.loads(Path("unfinished/lut.json").read_text()) == stored
+    for changed in (table.replace(created="later"), table.model_copy(update={"created": "later"})):
+        assert changed.content_hash != stored["hash"]
+
+
+def test_a_run_of_version_1_keeps_its_split_and_its_results(caplog):
+    shutil.copytree(STORED / "v1-folders", ".", dirs_exist_ok=True)
+    write_folders(Path("pets"), each=20)
+    trained = json.loads(Path("run/train.json").read_text())
+    assert cli("search", "train", "--data", "pets", "--steps", 30)["history"] == trained["history"]
+    assert cli("search", "eval", "run", "--data", "pets")["confusion"] == trained["confusion"]
+    assert "may be among them" not in caplog.text
+    derived = Path("run/derived/0.03mmacs.result.json")
+    # Without the images, which have moved, this can only be the stored answer.
+    assert cli("search", "derive", "--target-mmacs", 0.03) == json.loads(derived.read_text())
+    tuned = json.loads(Path("fine-tuned/train.json").read_text())
+    flags = ["--init", "run", "--data", "pets", "--steps", 3]
+    assert cli("search", "train", *flags)["history"] == tuned["history"]
+    assert (
+        cli("export", "onnx")["sha256"]
+        == json.loads(Path("run/model.onnx.json").read_text())["sha256"]
+    )
+
+    shutil.copy("pets/cat/00.png", "pets/cat/0.png")
+    cli("search", "eval", "run", "--data", "pets")
+    assert "may be among them" in caplog.text

@@ -7,7 +7,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import cli, invoke, write_folders
+from helpers import TINY_TOML, cli, invoke, write_folders
+
+from densenas.core import load_space
+from densenas.search import SearchSettings, TrainSettings, search, train
 
 HOSTILE = ("<img src=x onerror=alert(1)>", "$a_{ & \x1b[31m")
 
@@ -16,7 +19,7 @@ def test_the_report_opens_with_the_verdict_and_its_commands_repeat_the_run(finis
     cli("search", "derive", "--points", 2, "--no-measure", "--margin", 0)
     cli("search", "compare", "--randoms", 1, "--steps", 2, "--no-measure")
     page = Path(cli("report")["path"]).read_text()
-    assert re.search(r"<h1[^>]*>The (budget is met|network measures)", page)
+    assert re.search(r"<h1[^>]*>The budget is (met|not met|not confirmed)", page)
     assert page.count("data:image/svg+xml") == 8
     for command in html.unescape(re.search(r"<pre>(.*?)</pre>", page, re.S)[1]).splitlines():
         cli(*shlex.split(command.removeprefix("densenas ")))
@@ -52,3 +55,16 @@ def test_names_stay_text_in_the_terminal_and_in_a_browser(finished):
         done = subprocess.run(command, capture_output=True, text=True, timeout=120)
         assert "CONSOLE" not in done.stderr
         assert (html.escape(HOSTILE[0]) if page == report else "Ankle boot") in done.stdout
+
+
+def test_the_commands_repeat_settings_that_have_no_flag():
+    Path("tiny.toml").write_text(TINY_TOML)
+    searching = SearchSettings(steps=6, batch_size=16, candidates=3, arch_every=2, clip_norm=None)
+    search(load_space("tiny.toml"), "sample", searching)
+    train("run", settings=TrainSettings(steps=4, momentum=0.5, nesterov=False, label_smoothing=0))
+    Path("tiny.toml").unlink()
+    page = Path(cli("report")["path"]).read_text()
+    for command in html.unescape(re.search(r"<pre>(.*?)</pre>", page, re.S)[1]).splitlines()[:2]:
+        cli(*shlex.split(command))
+    for name in ("supernet.safetensors", "model.safetensors"):
+        assert Path("again", name).read_bytes() == Path("run", name).read_bytes()

@@ -19,7 +19,7 @@ from helpers import brightness_data, cli, made_up_table, refused, tiny_space, wr
 from densenas.core import DensenasError
 from densenas.core.files import exclusive
 from densenas.search import SearchSettings, TrainSettings, load_data, search, train
-from densenas.search.data.images import FileStore
+from densenas.search.data.stores import FileStore
 from densenas.search.engine.checkpoints import read_checkpoint
 
 CHILD = Path(__file__).with_name("child.py")
@@ -90,7 +90,10 @@ def test_changed_settings_data_or_table_are_named():
     table, data, settings = made_up_table(tiny_space()), brightness_data(), SearchSettings(steps=4)
     first = search(table, data, settings)
     for arguments, change in [
-        ((table, data, settings.replace(seed=1)), "seed was 0, now 1"),
+        (
+            (table, data, settings.replace(seed=1)),
+            "run/ was started with different settings: seed was 0, and is now 1",
+        ),
         ((table, brightness_data(seed=1), settings), "train_fingerprint was"),
         ((made_up_table(tiny_space(), lambda part: 1.0), data, settings), "table_hash was"),
     ]:

@@ -23,7 +23,8 @@ from densenas.core.layout import Layout
 from densenas.latency import Table
 from densenas.search import Data, SearchSettings, TrainSettings
 from densenas.search.data import feed
-from densenas.search.data.images import ArrayStore, Images
+from densenas.search.data.images import Images
+from densenas.search.data.stores import ArrayStore
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.ranking import CandidateRanker
 from densenas.search.derivation.viterbi import WINDOW, best_within, likeliest

@@ -140,3 +140,8 @@ recipe = bundle(
 )
 max_minutes = click.option("--max-minutes", type=POSITIVE, help="Fit the schedule into this time.")
 max_classes = click.option("--max-classes", type=int, help="Search on the first N classes only.")
+
+
+budget = click.option(
+    "--target-ms", type=POSITIVE, help="A budget to judge. [default: the run's own]"
+)

@@ -1,15 +1,18 @@
 """Table, search, training, export and report, in one folder."""
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from densenas.cli.report.page import write_report
 from densenas.core.files import Record, StrPath
+from densenas.core.progress import log
 from densenas.core.run import RunFolder
 from densenas.core.space import Space
 from densenas.export import Export, export_onnx, export_trt
 from densenas.latency import BackendSettings, Table, build_table
-from densenas.latency.measurement import at_hand
+from densenas.latency.backends import open_backend
+from densenas.latency.measurement import at_hand, seconds_for_measuring
 from densenas.search import (
     Data,
     SearchResult,
@@ -22,6 +25,10 @@ from densenas.search import (
 )
 from densenas.search.engine.distributed import Distributed
 
+# Of the time that is left when each begins. Training takes the rest, up to the export and report.
+_TABLE_SHARE, SEARCH_SHARE = 0.1, 0.4
+_CLOSING_S = 20.0
+
 
 class PipelineResult(Record):
     """`export` is the engine if the table is TensorRT's and its card is here, or the ONNX file."""
@@ -30,6 +37,18 @@ class PipelineResult(Record):
     train: TrainResult
     export: Export
     files: tuple[str, ...]
+
+
+def _set_aside_unused_table(run: RunFolder, space: Space, settings: BackendSettings | None) -> None:
+    """A table that no search came to use must not block the command that corrects the mistake."""
+    if not run.own_table.exists() or run.holds_search:
+        return
+    old = Table.load(run.own_table)
+    with open_backend(settings or BackendSettings()) as backend:
+        fits = (old.conditions, old.space.input_shape) == (backend.conditions, space.input_shape)
+    if not (fits and old.space.name == space.name):
+        kept = run.own_table.rename(run.own_table.with_stem(f"unused-lut-{old.content_hash[:8]}"))
+        log.info("The table of an earlier attempt does not fit this run. It is kept as %s.", kept)
 
 
 def run_pipeline(
@@ -46,14 +65,50 @@ def run_pipeline(
     measure: bool = True,
     device: str | None = None,
     force: bool = False,
+    deadline_s: float | None = None,
 ) -> PipelineResult:
-    """A space is first measured with `backend`. The same call continues an interrupted run."""
+    """Measure, search, train, export and report. The same call continues an interrupted run.
+
+    Args:
+        costs: A table, or a space to measure first.
+        data: The images, or what `load_data` takes.
+        out: The run's folder.
+        search_settings: The search's target and recipe.
+        train_settings: The training's recipe.
+        backend: What a space is measured with.
+        more_gpus: Further cards, identical to the first, that share the work.
+        max_seconds: The time to spend on sampling. By default it follows the amount of work.
+        margin_percent: How far under the target to stay. By default 0 when measuring, and
+            otherwise the table's stated error.
+        measure: Time networks if the table's device is at hand.
+        device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        force: Replace an earlier result.
+        deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
+
+    Returns:
+        Each stage's result, and the files written.
+
+    Raises:
+        DensenasError: A stage refuses its input.
+    """
     run, data, ranks = RunFolder(out), load_data(data), Distributed.join(device)
 
+    def until(share: float) -> float | None:
+        """When a stage must end, if it may take that share of the time that is left."""
+        now_s = time.monotonic()
+        return deadline_s and now_s + share * (deadline_s - _CLOSING_S - now_s)
+
     def measured(space: Space) -> Table:
+        _set_aside_unused_table(run, space, backend)
         # Not the run's copy, which must stay as it is if the search refuses this table.
         return build_table(
-            space, run.own_table, backend, more_gpus=more_gpus, max_seconds=max_seconds, force=force
+            space,
+            run.own_table,
+            backend,
+            more_gpus=more_gpus,
+            max_seconds=max_seconds,
+            deadline_s=until(_TABLE_SHARE),
+            force=force,
         )
 
     table = costs if isinstance(costs, Table) else ranks.decide(lambda: measured(costs))
@@ -66,13 +121,16 @@ def run_pipeline(
         margin_percent=margin_percent,
         device=device,
         force=force,
+        deadline_s=until(SEARCH_SHARE),
     )
-    trained = train(out, data, train_settings, device=device, force=force)
+    trained = train(out, data, train_settings, device=device, force=force, deadline_s=until(1))
 
     def finish() -> PipelineResult:
-        exports = [export_onnx(out, force=force)]
+        exports = [export_onnx(out, max_seconds=seconds_for_measuring(deadline_s), force=force)]
         if table.conditions.backend == "tensorrt" and at_hand(table):
-            exports.append(export_trt(out, force=force))
+            exports.append(
+                export_trt(out, max_seconds=seconds_for_measuring(deadline_s), force=force)
+            )
         written: list[Path | str] = [run.table, run.architecture, run.model]
         written += [*(export.path for export in exports), write_report(out)]
         files = tuple(map(str, written))

@@ -40,6 +40,11 @@ def network(architecture: Architecture) -> list[str]:
 
 
 def measurement(result: Measurement) -> list[str]:
+    verdict = f"{(result.budget or '').capitalize()}. {result.budget_note}"
+    return [*_times(result), *([field("Budget", verdict)] if result.budget else [])]
+
+
+def _times(result: Measurement) -> list[str]:
     predicted = ms(result.predicted_ms) if result.predicted_ms else "- (no table prices it)"
     lines = [field("Timed with", result.conditions), field("Predicted", predicted)]
     if result.measured_ms is None:

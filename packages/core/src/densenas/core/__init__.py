@@ -1,5 +1,6 @@
 """Spaces, architectures and models."""
 
+import densenas.core.openmp  # noqa: F401
 from densenas.core.arch import Architecture
 from densenas.core.conversion import convert
 from densenas.core.errors import DensenasError

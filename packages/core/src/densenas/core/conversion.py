@@ -9,8 +9,15 @@ from densenas.core.run import load_architecture, load_model
 
 
 def convert(source: StrPath | Architecture, out: StrPath, *, force: bool = False) -> None:
-    """By the name of `out`: `.json` is an architecture, `.safetensors` a model, and anything else
-    the authors' `net_config`.
+    """Write a network in another format.
+
+    Args:
+        source: A run, a model, an architecture or its file, or the name of a known network.
+        out: A `.json` architecture, a `.safetensors` model, or else the authors' `net_config`.
+        force: Replace an earlier result.
+
+    Raises:
+        DensenasError: The format cannot hold this network, or `out` holds something else.
     """
     suffix = Path(out).suffix
     if suffix == ".safetensors":

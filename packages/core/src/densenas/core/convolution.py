@@ -15,7 +15,8 @@ _STRIP = 3
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, groups: int) -> Tensor:
     kernel = weight.shape[-1]
-    wide_depthwise = kernel > _STRIP and groups > 1 and bias is None
+    depthwise = 1 < groups == x.shape[1] == weight.shape[0]
+    wide_depthwise = depthwise and kernel > _STRIP and bias is None
     if wide_depthwise and x.is_cpu and weight.requires_grad and torch.is_grad_enabled():
         result: Tensor = _WideDepthwise.apply(x, weight, stride)  # type: ignore[no-untyped-call]
         return result

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from densenas.core.errors import DensenasError
 
@@ -34,6 +34,14 @@ class Record(BaseModel):
     def replace(self, **changes: object) -> Self:
         """A validated copy with some fields changed."""
         return self.parse({**dict(self), **changes}, type(self).__name__)
+
+
+def added(default: Any, **limits: Any) -> Any:
+    """A field that is newer than its format. It is only stored when it is not the default.
+
+    So whatever does not use it is written, and hashed, exactly as it was before.
+    """
+    return Field(default=default, exclude_if=lambda value: value == default, **limits)
 
 
 def _explain(error: ValidationError) -> str:
@@ -123,6 +131,8 @@ def read_toml(path: StrPath) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}. Text needs straight quotes, and a Windows path "
             "single ones."
         ) from None
+    except RecursionError:
+        raise DensenasError(f"{path} is nested too deeply. Check its brackets.") from None
 
 
 def write_atomic(path: StrPath, content: bytes) -> None:
@@ -169,17 +179,22 @@ def exclusive(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], now: str = "now") -> list[str]:
     """One phrase for each value that differs, with nested keys joined by dots."""
     found = []
     for key in {**old, **new}:
         before, after = old.get(key), new.get(key)
         if isinstance(before, dict) and isinstance(after, dict):
-            found += [f"{key}.{text}" for text in differences(before, after)]
+            found += [f"{key}.{text}" for text in differences(before, after, now)]
         elif before != after:
             short = len(f"{before}{after}") < 160
-            found.append(f"{key} was {before}, now {after}" if short else f"{key} changed")
+            found.append(f"{key} was {before}, {now} {after}" if short else f"{key} changed")
     return found
+
+
+def what_changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    """The differences as part of a sentence; empty if there are none."""
+    return "; ".join(differences(old, new, "and is now"))
 
 
 def cache_folder() -> Path:

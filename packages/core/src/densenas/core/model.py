@@ -1,21 +1,17 @@
 """A trained model: one safetensors file with its architecture, classes and preprocessing."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+import base64
+from dataclasses import dataclass, field
+from typing import ClassVar
 
-import safetensors.torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import nn
 
 from densenas.core.arch import Architecture, Size
 from densenas.core.errors import DensenasError
-from densenas.core.files import Document, Record, StrPath, write_atomic
+from densenas.core.files import Document, Record, StrPath, added, write_atomic
 from densenas.core.network import Backbone, build_network
-
-_HEADER_KEY = "densenas"
-D = TypeVar("D", bound=Document)
+from densenas.core.tensor_files import load_tensors, tensor_bytes
 
 
 class Preprocessing(Record):
@@ -31,22 +27,27 @@ class Preprocessing(Record):
     crop_fraction: float | None = Field(default=None, gt=0, le=1)
 
 
-class _ModelHeader(Document):
+class ModelHeader(Document):
     FORMAT: ClassVar[str] = "densenas-model"
 
     architecture: Architecture
     class_names: tuple[str, ...]
     preprocessing: Preprocessing
+    trained_on: str | None = added(None)  # `Model.trained_on`, in Base64.
 
 
 @dataclass(frozen=True)
 class Model:
-    """`network` is a plain module from preprocessed NCHW images to logits."""
+    """`network` is a plain module from preprocessed NCHW images to logits.
+
+    `trained_on` holds a short digest of each training image, end to end, if they are known.
+    """
 
     architecture: Architecture
     class_names: tuple[str, ...]
     preprocessing: Preprocessing
     network: nn.Sequential
+    trained_on: bytes | None = field(default=None, repr=False)
 
     def backbone(self) -> Backbone:
         """The feature extractor, sharing this model's weights."""
@@ -55,18 +56,19 @@ class Model:
     def save(self, path: StrPath) -> None:
         write_atomic(path, self.to_bytes())
 
-    def to_bytes(self) -> bytes:
-        header = _ModelHeader(
+    def to_bytes(self, checksum: bool = True) -> bytes:
+        header = ModelHeader(
             architecture=self.architecture,
             class_names=self.class_names,
             preprocessing=self.preprocessing,
+            trained_on=base64.b64encode(self.trained_on).decode() if self.trained_on else None,
         )
-        return tensor_bytes(header, self.network.state_dict())
+        return tensor_bytes(header, self.network.state_dict(), checksum)
 
     @classmethod
     def load(cls, path: StrPath) -> "Model":
         """The stored model, on the CPU and in evaluation mode."""
-        header, tensors = load_tensors(path, _ModelHeader)
+        header, tensors = load_tensors(path, ModelHeader)
         network = build_network(header.architecture)
         try:
             network.load_state_dict(tensors)
@@ -74,22 +76,10 @@ class Model:
             raise DensenasError(
                 f"The weights in {path} do not fit its architecture. Restore it, or train again."
             ) from None
-        return cls(header.architecture, header.class_names, header.preprocessing, network.eval())
-
-
-def tensor_bytes(header: Document, tensors: Mapping[str, Tensor]) -> bytes:
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    return safetensors.torch.save(plain, {_HEADER_KEY: json.dumps(header.to_dict())})
-
-
-def load_tensors(path: StrPath, kind: type[D]) -> tuple[D, dict[str, Tensor]]:
-    try:
-        with safetensors.safe_open(path, "pt") as stored:
-            values = json.loads((stored.metadata() or {}).get(_HEADER_KEY, "null"))
-            names = stored.keys()
-            return kind.from_dict(values, str(path)), {n: stored.get_tensor(n) for n in names}
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
-        raise DensenasError(
-            f"{path} is missing, truncated or not a safetensors file ({error}). "
-            "Restore it, or make it again."
-        ) from None
+        return cls(
+            header.architecture,
+            header.class_names,
+            header.preprocessing,
+            network.eval(),
+            base64.b64decode(header.trained_on) if header.trained_on else None,
+        )

@@ -32,6 +32,10 @@ class Conv:
     ends_branch: bool = False  # Its norm's scale may start at zero: a shortcut passes it by.
 
     @property
+    def depthwise(self) -> bool:
+        return 1 < self.groups == self.in_channels == self.out_channels
+
+    @property
     def weight_shape(self) -> tuple[int, int, int, int]:
         return self.out_channels, self.in_channels // self.groups, self.kernel, self.kernel
 

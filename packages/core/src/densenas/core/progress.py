@@ -2,24 +2,63 @@
 
 import logging
 import sys
-from typing import Any
+import time
+from typing import Self
 
 from tqdm import tqdm
 
 log = logging.getLogger("densenas")
+_LINE_INTERVAL_S = 30.0
 
 
-def progress_bar(description: str, total: int, unit: str, initial: int = 0) -> "tqdm[Any]":
-    """Shown when the `densenas` logger shows information; redrawn rarely when sent to a file."""
-    interval_s = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(
-        desc=description,
-        total=total,
-        initial=initial,
-        unit=unit,
-        disable=not log.isEnabledFor(logging.INFO),
-        mininterval=interval_s,
-        maxinterval=2 * interval_s,
-        smoothing=0.02,
-        dynamic_ncols=True,
-    )
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 2):.0f} seconds"
+    return f"{seconds / 60:.1f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
+
+
+class Progress:
+    """A bar on a terminal. Elsewhere it is a line now and then, unless the caller has `own_lines`.
+
+    Either shows only when the `densenas` logger shows information.
+    """
+
+    def __init__(
+        self, action: str, total: int, units: str, done: int = 0, *, own_lines: bool = False
+    ) -> None:
+        self.action, self.total, self.units, self.done = action, total, units, done
+        on_terminal = sys.stderr.isatty()
+        self._lines = not (on_terminal or own_lines)
+        self._first = done
+        self._began_s = self._shown_s = time.perf_counter()
+        self._bar = tqdm(
+            desc=action,
+            total=total,
+            initial=done,
+            unit=units,
+            bar_format="{desc}: {bar} {n} of {total} {unit}{postfix}",
+            disable=not (on_terminal and log.isEnabledFor(logging.INFO)),
+            delay=1,
+            leave=False,
+            dynamic_ncols=True,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()
+
+    def update(self, count: int = 1, left_s: float | None = None) -> None:
+        """`left_s` is the caller's own estimate. Without one, all items count as equal."""
+        self.done += count
+        now_s, new = time.perf_counter(), self.done - self._first
+        if left_s is None and 10 * new >= self.total - self._first > new:
+            left_s = (now_s - self._began_s) * (self.total - self.done) / new
+        estimate = f"about {duration(left_s)} left" if left_s else ""
+        self._bar.set_postfix_str(estimate, refresh=False)
+        self._bar.update(count)
+        if self._lines and now_s - self._shown_s >= _LINE_INTERVAL_S:
+            self._shown_s = now_s
+            state = f"{self.done:,} of {self.total:,} {self.units}"
+            log.info("%s: %s%s.", self.action, state, f", {estimate}" if estimate else "")

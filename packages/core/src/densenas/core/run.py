@@ -1,14 +1,16 @@
 """The files of a run, and finding what a name or path on the command line means."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from densenas.core.arch import Architecture
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath
-from densenas.core.model import Model
+from densenas.core.model import Model, ModelHeader
 from densenas.core.net_config import WEIGHT_SUFFIXES, net_config_for, read_net_config, read_weights
 from densenas.core.published import PUBLISHED_NAMES, published
+from densenas.core.tensor_files import load_header
 
 
 class RunFolder:
@@ -24,6 +26,7 @@ class RunFolder:
         self.space = self.path / "searched-space.toml"
         self.derived = self.path / "derived"
         self.front = self.path / "front.json"
+        self.compare = self.path / "compare"
         self.comparison = self.path / "comparison.json"
         self.train_settings = self.path / "train-settings.json"
         self.train_checkpoint = self.path / "train-checkpoint.pt"
@@ -33,10 +36,16 @@ class RunFolder:
         self.report = self.path / "report.html"
 
     @property
+    def holds_search(self) -> bool:
+        """Whether a search has got far enough here to leave something worth keeping."""
+        return self.search_settings.exists() and any(p.exists() for p in self.search_products)
+
+    @property
     def search_products(self) -> list[Path]:
         """What a new search in this folder makes untrue."""
         found = [self.search_result, self.architecture, self.supernet, self.search_checkpoint]
-        return [*found, self.measurement, self.front, self.comparison]
+        line_ups = self.compare.glob("contenders-*.json")
+        return [*found, self.measurement, self.front, self.comparison, *line_ups]
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,16 @@ def home_of(source: StrPath) -> RunFolder | None:
     return run if run.search_settings.exists() or run.train_settings.exists() else None
 
 
+def _as_trained(run: RunFolder) -> Architecture:
+    """Training takes the class count from its data, so the model's may not be `arch.json`'s."""
+    searched = Architecture.load(run.architecture)
+    # A damaged model is named by whatever needs its weights, and must not block a new training.
+    with suppress(DensenasError):
+        if searched.same_body(trained := load_header(run.model, ModelHeader).architecture):
+            return trained
+    return searched
+
+
 def find_source(source: StrPath | Architecture) -> Source:
     """Resolve a published name, an architecture file, a model file, a `net_config` or a run."""
     if isinstance(source, Architecture):
@@ -86,9 +105,14 @@ def find_source(source: StrPath | Architecture) -> Source:
         run = RunFolder(path)
         if run.architecture.exists():
             model_path = run.model if run.model.exists() else None
-            return Source(Architecture.load(run.architecture), model_path, run, run)
+            return Source(_as_trained(run), model_path, run, run)
     elif path.suffix == ".safetensors":
         return Source(Model.load(path).architecture, path, home=home_of(path))
+    elif path.suffix.lower() in (".onnx", ".engine") and path.exists():
+        raise DensenasError(
+            f"{path} is an exported file, which only `latency measure` takes. Give its run, or the "
+            "model.safetensors that it was made from."
+        )
     elif path.exists():
         return Source(Architecture.load(path), home=home_of(path))
     if architecture := published(str(source)):
@@ -102,12 +126,32 @@ def find_source(source: StrPath | Architecture) -> Source:
 
 
 def load_architecture(source: StrPath | Architecture) -> Architecture:
-    """The architecture of a published name, an `arch.json`, a model file or a run."""
+    """Find the architecture of a network.
+
+    Args:
+        source: A run, a model, an architecture or its file, or the name of a known network.
+
+    Returns:
+        The architecture. A trained run's has the class count of its model.
+
+    Raises:
+        DensenasError: The source is unknown or damaged.
+    """
     return find_source(source).architecture
 
 
 def load_model(source: StrPath | Architecture) -> Model:
-    """A model file, or a run's model, on the CPU and in evaluation mode."""
+    """Load a trained network.
+
+    Args:
+        source: A run, a model, an architecture or its file, or the name of a known network.
+
+    Returns:
+        The model, on the CPU and in evaluation mode.
+
+    Raises:
+        DensenasError: There are no trained weights, or they are damaged.
+    """
     if model := find_source(source).load_model():
         return model
     raise DensenasError(f"{source} has no trained weights. Run `search train` on it first.")

@@ -143,7 +143,17 @@ def preset_names() -> list[str]:
 
 
 def load_space(source: StrPath) -> Space:
-    """A preset by name, or a TOML file."""
+    """Load a search space.
+
+    Args:
+        source: A preset's name, or a TOML file.
+
+    Returns:
+        The space.
+
+    Raises:
+        DensenasError: The name is unknown, or the file is not a valid space.
+    """
     if source in preset_names():
         with as_file(_PRESETS / f"{source}.toml") as path:
             return load_space(path)

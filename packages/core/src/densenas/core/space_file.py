@@ -41,6 +41,16 @@ def _toml(value: object) -> str:
 
 
 def write_space(space: Space, out: StrPath, *, force: bool = False) -> None:
+    """Write a space as commented TOML, for editing.
+
+    Args:
+        space: The space.
+        out: The file to write.
+        force: Replace an earlier result.
+
+    Raises:
+        DensenasError: `out` holds something else.
+    """
     lines = []
     for key in _ORDER:
         if key in _COMMENTS:

@@ -1,5 +1,6 @@
 """ONNX files and TensorRT engines, checked against torch and timed."""
 
+import densenas.core.openmp  # noqa: F401
 from densenas.export.engine import export_trt
 from densenas.export.onnx_file import export_onnx
 from densenas.export.record import Export

@@ -24,14 +24,29 @@ def export_trt(
     *,
     batch_range: tuple[int, int] | None = None,
     max_seconds: float | None = None,
+    target_ms: float | None = None,
     force: bool = False,
 ) -> Export:
-    """Build the engine, check it against torch and time it.
+    """Build a TensorRT engine, check it against torch and time it.
 
-    It is built with `settings`, or else the table's. It accepts any batch size in `batch_range`,
-    and is tuned and timed for the one in the settings.
+    Args:
+        source: A run, a model, an architecture or its file, or the name of a known network.
+        out: The file to write. By default, one beside the source.
+        table: The table that predicts, and whose conditions are used. By default, a run's own.
+        settings: Conditions to use instead of the table's.
+        batch_range: The least and the largest batch to accept. The engine is tuned for one size.
+        max_seconds: The time to spend on sampling. By default it follows the amount of work.
+        target_ms: A budget to judge the measurement against. By default, that of the run.
+        force: Replace an earlier result.
+
+    Returns:
+        The engine's path, what it is tied to, its parity and its latency.
+
+    Raises:
+        DensenasError: TensorRT does not run here, the logits differ from torch's, or `out` holds
+            something else.
     """
-    exported = ExportSource(source, table)
+    exported = ExportSource(source, table, target_ms)
     table, path = exported.table, Path(out) if out else exported.default_path(".engine")
     settings = settings or (table.settings if table else BackendSettings())
     settings = settings.replace(backend="tensorrt", gpu=settings.gpu or 0)
@@ -53,7 +68,7 @@ def export_trt(
         )
         old = earlier_export(path, origin, force)
         if old and old.table_hash == exported.table_hash:
-            return old.replace(path=str(path))
+            return exported.judged(old.replace(path=str(path)))
         log.info("Building the engine with %s.", backend.conditions)
         engine = path.read_bytes() if old else backend.engines.build(graph, batch_range)
         runner = backend.load_engine(engine)

@@ -28,20 +28,35 @@ def export_onnx(
     *,
     dynamic_batch: bool = False,
     max_seconds: float | None = None,
+    target_ms: float | None = None,
     force: bool = False,
 ) -> Export:
-    """Write the file, check it against torch and time it.
+    """Write one ONNX file, check it against torch and time it.
 
-    Batch size, precision and backend are those of `settings`, or else of the table.
+    Args:
+        source: A run, a model, an architecture or its file, or the name of a known network.
+        out: The file to write. By default, one beside the source.
+        table: The table that predicts, and whose conditions are used. By default, a run's own.
+        settings: Conditions to use instead of the table's.
+        dynamic_batch: Let the file accept any batch size.
+        max_seconds: The time to spend on sampling. By default it follows the amount of work.
+        target_ms: A budget to judge the measurement against. By default, that of the run.
+        force: Replace an earlier result.
+
+    Returns:
+        The file's path, its parity and its latency.
+
+    Raises:
+        DensenasError: The logits differ from torch's, or `out` holds something else.
     """
-    exported = ExportSource(source, table)
+    exported = ExportSource(source, table, target_ms)
     table, path = exported.table, Path(out) if out else exported.default_path(".onnx")
     wanted = settings or (table.conditions if table else BackendSettings())
     graph = exported.graph(None if dynamic_batch else wanted.batch_size, wanted.precision)
     origin = Origin(graph_sha256=sha256(graph))
     old = earlier_export(path, origin, force)
     if old and old.table_hash == exported.table_hash and old.measured_ms and settings is None:
-        return old.replace(path=str(path))
+        return exported.judged(old.replace(path=str(path)))
     onnx.checker.check_model(graph)
     # The CPU has no TF32, so such a file must meet the tolerance of FP32 there.
     precision = "fp16" if wanted.precision == "fp16" else "fp32"

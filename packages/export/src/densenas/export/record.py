@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import Record, differences
+from densenas.core.files import Record, what_changed
 from densenas.core.model import Preprocessing
 from densenas.latency.conditions import Conditions
 from densenas.latency.measurement import Measurement
@@ -55,10 +55,11 @@ def earlier_export(path: Path, origin: Origin, force: bool) -> Export | None:
             return old
         if not old.trained:
             return None  # Random weights are made again at will.
-        changes = differences(
-            *(o.model_dump(exclude={"graph_sha256"}) for o in (old.origin, origin))
-        )
-        cause = f"was made otherwise ({'; '.join(changes) or 'other weights, batch or precision'})"
+        before, now = (o.model_dump(exclude={"graph_sha256"}) for o in (old.origin, origin))
+        changes = what_changed(before, now) or "its weights, batch size or precision differ"
+        cause = f"was exported with different settings: {changes}"
     elif found_sha256 == origin.graph_sha256:
         return None
+    elif old:
+        cause = "is damaged or was edited: it does not match the checksum in its record"
     raise DensenasError(f"{path} exists, and {cause}. Choose another --out, or use --force.")

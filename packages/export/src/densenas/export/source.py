@@ -12,12 +12,16 @@ from densenas.core.run import find_source
 from densenas.export.record import Export, Origin, record_path, sha256
 from densenas.latency.measurement import Measurement, add_to_run
 from densenas.latency.table import Table, table_of
+from densenas.latency.verdict import target_of
 
 
 class ExportSource:
     """A run's own table is the default. Without a model, the weights are random."""
 
-    def __init__(self, source: StrPath | Architecture, table: Table | None) -> None:
+    def __init__(
+        self, source: StrPath | Architecture, table: Table | None, target_ms: float | None
+    ) -> None:
+        self._target = target_of(source, target_ms)
         found = find_source(source)
         self._run, self.table = found.run, table or table_of(found.home)
         self.model = model = found.load_model()
@@ -51,6 +55,9 @@ class ExportSource:
     def table_hash(self) -> str | None:
         return self.table.content_hash if self.table else None
 
+    def judged(self, export: Export) -> Export:
+        return export.judged(self._target, self.table)
+
     def store(
         self, path: Path, content: bytes, origin: Origin, error: float, measurement: Measurement
     ) -> Export:
@@ -66,6 +73,7 @@ class ExportSource:
             class_names=model.class_names if model else None,
             preprocessing=model.preprocessing if model else None,
         )
+        export = self.judged(export)
         write_atomic(path, content)
         export.save(record_path(path))
         add_to_run(self._run, self.table, measurement)

@@ -1,5 +1,6 @@
 """Latency tables: building, predicting, measuring and validating."""
 
+import densenas.core.openmp  # noqa: F401
 from densenas.latency.build import build_table
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.doctor import BackendCheck, check_backends

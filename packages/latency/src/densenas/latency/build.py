@@ -1,5 +1,6 @@
 """Building a table: measure what it lacks, save as it goes, calibrate."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,7 +13,7 @@ from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, exclusive
 from densenas.core.layers import Segment
 from densenas.core.layout import Layout
-from densenas.core.progress import log, progress_bar
+from densenas.core.progress import Progress, log
 from densenas.core.space import Space
 from densenas.latency.backends import open_backend
 from densenas.latency.backends.base import Backend
@@ -43,12 +44,26 @@ def build_table(
     *,
     more_gpus: Sequence[int] = (),
     max_seconds: float | None = None,
+    deadline_s: float | None = None,
     force: bool = False,
 ) -> Table:
-    """Measure the ops of `space` that the table at `out` lacks, or all of them with `force`.
+    """Measure the ops of a space. Called again, it measures only what the table lacks.
 
-    `more_gpus` are cards like `settings.gpu` that share the work. `max_seconds` bounds the
-    sampling, not the loading of graphs; by default it follows the amount of work.
+    Args:
+        space: The space whose ops are timed.
+        out: The table to make or extend.
+        settings: The backend, device, batch size and precision.
+        more_gpus: Further cards, identical to the first, that share the work.
+        max_seconds: The time to spend on sampling. By default it follows the amount of work.
+        deadline_s: A reading of `time.monotonic` by which sampling ends. Loading graphs comes on
+            top.
+        force: Measure everything again.
+
+    Returns:
+        The calibrated table.
+
+    Raises:
+        DensenasError: The backend does not run here, or `out` was measured under other conditions.
     """
     path, settings = Path(out), settings or BackendSettings()
     with open_backend(settings) as backend, exclusive(path):
@@ -62,7 +77,9 @@ def build_table(
             if draft.exists():
                 table = _resumed(Table.load(draft), table)
             keep_old = path.exists() and (old is None or old.complete)
-            table = _fill(table, backend, more_gpus, max_seconds, draft if keep_old else path)
+            table = _fill(
+                table, backend, more_gpus, max_seconds, deadline_s, draft if keep_old else path
+            )
             table.save(path)
             draft.unlink(missing_ok=True)
         elif table != old:
@@ -100,7 +117,8 @@ def _continued(old: Table, space: Space, backend: Backend, path: Path) -> Table:
             "--out, or replace it with --force."
         )
     whole = all(segment.key in old.entries for segment in space.segments())
-    return old.replace(space=space, complete=old.complete and whole)
+    new = old.replace(space=space, complete=old.complete and whole)
+    return old if new == old else new
 
 
 def _resumed(draft: Table, table: Table) -> Table:
@@ -122,7 +140,12 @@ def _planned_networks(table: Table) -> dict[Architecture, bool]:
 
 
 def _fill(
-    start: Table, backend: Backend, more_gpus: Sequence[int], max_seconds: float | None, draft: Path
+    start: Table,
+    backend: Backend,
+    more_gpus: Sequence[int],
+    max_seconds: float | None,
+    deadline_s: float | None,
+    draft: Path,
 ) -> Table:
     space, table = start.space, start
     ops = {
@@ -140,7 +163,7 @@ def _fill(
     graphs = list(dict.fromkeys(frames + [rest[index] for index in order]))
 
     monitor = Monitor(backend.card, own_processes=2 if more_gpus else 1)
-    with monitor, progress_bar("table", len(graphs), "graph") as bar:
+    with monitor, Progress("Measuring the table", len(graphs), "graphs") as bar:
 
         def save(scale: Scale, timings: Mapping[str, Timing]) -> None:
             nonlocal table
@@ -158,11 +181,12 @@ def _fill(
                 warnings=tuple(dict.fromkeys((*start.warnings, *monitor.warnings))),
             )
             table.save(draft)
-            bar.update(len(timings) - bar.n)
+            bar.update(len(timings) - bar.done)
 
         timer = Timer(backend, [network.whole for network in start.references], start.scale)
         budget_s = max_seconds or timer.default_budget_s(graphs)
-        bar.set_postfix_str(f"sampling for up to {budget_s:.0f} s")
+        if deadline_s is not None:
+            budget_s = min(budget_s, max(deadline_s - time.monotonic(), 1.0))
         if more_gpus:
             time_on_cards(timer, graphs, more_gpus, budget_s, save)
         else:

@@ -12,16 +12,24 @@ METHOD = "interleaved-bursts/quiet-10th-percentile/framed-ops/1"
 
 
 class BackendSettings(Record):
-    """Without `gpu`, the CPU. Without `backend`, the best one that is installed."""
+    """What to time networks with."""
 
     backend: BackendName | None = None
+    """The runtime. By default, the best one that is installed."""
     gpu: int | None = Field(default=None, ge=0)
+    """The number of the card. None is the CPU."""
     batch_size: int = Field(default=1, ge=1, le=4096)
+    """Images in one timed call."""
     precision: Precision = "fp32"
+    """The number format. All but FP32 need a GPU."""
     threads: int = Field(default=1, ge=1, le=1024)
+    """The runtime's CPU threads."""
     cuda_graphs: bool = False
+    """Replay each network as a CUDA graph, which removes the cost of launching its kernels."""
     workspace_mb: int = Field(default=2048, ge=1)
+    """TensorRT's scratch memory."""
     optimization_level: int = Field(default=3, ge=0, le=5)
+    """How hard TensorRT looks for quick kernels, from 0 to 5."""
 
 
 class Conditions(Record):

@@ -27,7 +27,11 @@ class BackendCheck(Record):
 
 
 def check_backends() -> list[BackendCheck]:
-    """Every backend on the CPU, and on one card of each model."""
+    """Try every backend on the CPU, and on one card of each model.
+
+    Returns:
+        For each, whether it works, and otherwise the cause and the fix.
+    """
     cards = {card.name: card.index for card in reversed(list_cards())}
     return [
         _check(name, gpu)

@@ -28,7 +28,19 @@ _EXPECTED = "Give the authors' lat_list_densenas_mbv2_xp32, unchanged."
 
 
 def import_table(source: StrPath, out: StrPath = "lut.json", *, force: bool = False) -> Table:
-    """Convert the authors' list for `mobile`. It is read as JSON: nothing in it is run."""
+    """Convert the DenseNAS authors' TITAN Xp list. Nothing in it is run.
+
+    Args:
+        source: Their `lat_list_densenas_mbv2_xp32`.
+        out: The table to write.
+        force: Replace an earlier result.
+
+    Returns:
+        A table for the space `mobile`.
+
+    Raises:
+        DensenasError: The list is not theirs, or `out` holds another table.
+    """
     space = load_space("mobile").adapt(classes=100)
     try:
         times = _times_by_key(read_json(source), space)

@@ -27,6 +27,15 @@ class TableDiff(Record):
 
 
 def diff_tables(old: Table, new: Table) -> TableDiff:
+    """Compare two tables.
+
+    Args:
+        old: The table to compare with.
+        new: The later table.
+
+    Returns:
+        What changed in the conditions, the space and each op.
+    """
     changes = [
         EntryChange(
             key=key,
@@ -48,7 +57,16 @@ def diff_tables(old: Table, new: Table) -> TableDiff:
 
 
 def write_csv(table: Table, out: StrPath, *, force: bool = False) -> None:
-    """One row for each measured op of the table's space."""
+    """Write one row for each measured op of the table's space.
+
+    Args:
+        table: The table.
+        out: The file to write.
+        force: Replace an earlier result.
+
+    Raises:
+        DensenasError: `out` holds something else.
+    """
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["key", "macs", "raw_ms", "calibrated_ms", "spread_ms", "samples", "quiet"])

@@ -1,17 +1,19 @@
 """Timing whole networks under a table's conditions, beside what the table predicts."""
 
+import hashlib
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from densenas.core.arch import Architecture
 from densenas.core.errors import DensenasError
-from densenas.core.files import Document, StrPath
+from densenas.core.files import Document, StrPath, read_json
 from densenas.core.progress import log
 from densenas.core.run import RunFolder, find_source
 from densenas.latency.backends import open_backend
@@ -23,6 +25,7 @@ from densenas.latency.gpu.monitor import Monitor
 from densenas.latency.prediction import predict
 from densenas.latency.table import Table, table_of
 from densenas.latency.timer import Job, Timer
+from densenas.latency.verdict import Budget, Target, judge, target_of
 
 _DEFAULT_SECONDS = 30.0
 _MAX_CORRECTION = 0.1
@@ -33,7 +36,8 @@ class Measurement(Document):
     """Milliseconds for one batch. Away from the table's device, only `predicted_ms` is set.
 
     `measured_ms` is on the table's scale when the two are `comparable`, and uncorrected otherwise.
-    `differences` names what sets them apart.
+    `differences` names what sets them apart. `budget` is the verdict on `target_ms`, and
+    `budget_note` gives the reason and what to do next.
     """
 
     FORMAT: ClassVar[str] = "densenas-measurement"
@@ -48,6 +52,17 @@ class Measurement(Document):
     comparable: bool = False
     differences: tuple[str, ...] = ()
     conditions: Conditions
+    target_ms: float | None = None
+    budget: Budget | None = None
+    budget_note: str | None = None
+
+    def judged(self, target: Target | None, table: Table | None) -> Self:
+        """With the verdict on `target`. The table's doubts count if it corrected this figure."""
+        if target is None:
+            return self.replace(target_ms=None, budget=None, budget_note=None)
+        doubts = table.doubts if table and self.comparable else []
+        budget, note = judge(target, self.measured_ms, self.median_ms, self.conditions, doubts)
+        return self.replace(target_ms=target.ms, budget=budget, budget_note=note)
 
 
 class AwayError(DensenasError):
@@ -104,6 +119,13 @@ def warn_of_drift(correction: float) -> None:
             "by %+.0f%%. Stop other work on it, and measure again.",
             *("slower" if correction < 0 else "faster", 100 * correction),
         )
+
+
+def seconds_for_measuring(deadline_s: float | None) -> float | None:
+    """Waiting for a quiet machine must leave time for what follows, such as measuring again."""
+    if deadline_s is None:
+        return None
+    return min(_DEFAULT_SECONDS, max(2.0, (deadline_s - time.monotonic()) / 4))
 
 
 def measure_runner(
@@ -175,16 +197,36 @@ def measure_under(
         return predicted_only(table, predicted_ms, str(away))
 
 
+def _check_whole(path: Path) -> None:
+    """Runtimes run a file with zeroed weights, and report a cut one in their own jargon."""
+    if path.suffix.lower() == ".onnx":
+        try:
+            model = onnx.load(path, "protobuf", load_external_data=False)
+        except DecodeError:
+            model = onnx.ModelProto()
+        if not (model.graph.node and model.opset_import):
+            raise DensenasError(f"{path} is truncated, damaged or not ONNX. Export it again.")
+    record = path.with_name(f"{path.name}.json")
+    stored = read_json(record) if record.exists() else None
+    if (
+        isinstance(stored, dict)
+        and stored.get("format") == "densenas-export"
+        and (stored.get("sha256") != hashlib.sha256(path.read_bytes()).hexdigest())
+    ):
+        log.warning(
+            "%s is damaged or was edited: it does not match the checksum in %s. Unless you changed "
+            "it, export it again with --force.",
+            *(path, record.name),
+        )
+
+
 def _load_file(path: Path, backend: Backend) -> Runner:
     if path.suffix.lower() == ".engine":
         if not isinstance(backend, TensorRTBackend):
             raise DensenasError(f"{path} needs TensorRT. Add --backend tensorrt --gpu 0.")
         return backend.load_engine(path.read_bytes())
     if backend.settings.precision == "fp16":
-        try:
-            graph = onnx.load(path, load_external_data=False).graph
-        except DecodeError:
-            raise DensenasError(f"{path} is truncated or not ONNX. Export it again.") from None
+        graph = onnx.load(path, "protobuf", load_external_data=False).graph
         if all(weights.data_type != onnx.TensorProto.FLOAT16 for weights in graph.initializer):
             raise DensenasError(
                 f"{path} has no FP16 weights, so it would not run in FP16. Export it in FP16, or "
@@ -199,15 +241,30 @@ def measure(
     settings: BackendSettings | None = None,
     *,
     max_seconds: float | None = None,
+    target_ms: float | None = None,
 ) -> Measurement:
-    """Time an architecture, a model, a run, an ONNX file or an engine. A run stores the result.
+    """Time a whole network. A run stores the result.
 
-    A run's own table is the default. `settings` override the table's conditions.
+    Args:
+        source: An ONNX file, an engine, or whatever `load_architecture` takes.
+        table: The table that predicts, and whose conditions are used. By default, a run's own.
+        settings: Conditions to use instead of the table's.
+        max_seconds: The time to spend on sampling. By default it follows the amount of work.
+        target_ms: A budget to judge the measurement against. By default, that of the run.
+
+    Returns:
+        Predicted and measured latency. Away from the table's device, only the first.
+
+    Raises:
+        DensenasError: The source is unknown or damaged, or the backend does not run here.
     """
+    target = target_of(source, target_ms)
     if not isinstance(source, Architecture) and Path(source).suffix.lower() in _FILE_SUFFIXES:
         if not Path(source).is_file():
             raise DensenasError(f"No file {source}. Check the path.")
-        return measure_under(table, settings, partial(_load_file, Path(source)), None, max_seconds)
+        _check_whole(Path(source))
+        load = partial(_load_file, Path(source))
+        return measure_under(table, settings, load, None, max_seconds).judged(target, table)
     found = find_source(source)
     network, run = found.architecture, found.run
     table = table or table_of(found.home)
@@ -216,7 +273,7 @@ def measure(
         table, settings, lambda backend: backend.load(network.whole), predicted_ms, max_seconds
     )
     add_to_run(run, table, result)
-    return result
+    return result.judged(target, table)
 
 
 def add_to_run(run: RunFolder | None, table: Table | None, result: Measurement) -> None:

@@ -1,11 +1,13 @@
 """The latency table: what each op of a space takes on one device, and the evidence for it."""
 
+import copy
 import hashlib
 import json
 import math
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from densenas.core.arch import Architecture, Stem
 from densenas.core.errors import DensenasError
@@ -83,16 +85,29 @@ class Table(Document):
     references: tuple[Architecture, ...] = ()
     networks: tuple[TimedNetwork, ...] = ()
     entries: dict[str, Entry]
+    # A loaded table keeps what its file held. Dumping it anew would add the fields of later
+    # releases, and change the hash by which runs know it.
+    _stored: dict[str, Any] | None = PrivateAttr(default=None)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Table) and dict(self) == dict(other)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        copied = super().model_copy(update=update, deep=deep)
+        copied._stored = None if update else self._stored
+        return copied
 
     @property
     def content_hash(self) -> str:
-        return str(self.to_dict()["hash"])
+        return str((self._stored or self.to_dict())["hash"])
 
     @property
     def settings(self) -> BackendSettings:
         return self.conditions.settings(self.gpu_index or 0)
 
     def to_dict(self) -> dict[str, Any]:
+        if self._stored:
+            return copy.deepcopy(self._stored)
         values = super().to_dict()
         return {**values, "hash": _hash(values)}
 
@@ -107,6 +122,7 @@ class Table(Document):
             raise DensenasError(f"{error}. {fix}") from None
         if stated != _hash({key: value for key, value in values.items() if key != "hash"}):
             raise DensenasError(f"{source} was edited: its content does not match its hash. {fix}")
+        table._stored = copy.deepcopy(values)
         return table
 
     @property

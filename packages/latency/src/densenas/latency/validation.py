@@ -6,7 +6,7 @@ from densenas.core.distribution import spread_networks
 from densenas.core.errors import DensenasError
 from densenas.core.files import Record
 from densenas.core.layout import Array, Layout
-from densenas.core.progress import log, progress_bar
+from densenas.core.progress import Progress, log
 from densenas.latency.conditions import Conditions
 from densenas.latency.gpu.monitor import Monitor
 from densenas.latency.measurement import AwayError, table_backend, timer_for, warn_of_drift
@@ -56,7 +56,20 @@ class Validation(Scores):
 def validate(
     table: Table, nets: int = 100, seed: int = 0, *, max_seconds: float | None = None
 ) -> Validation:
-    """Time `nets` networks that the table has never seen, across its whole latency range."""
+    """Score a table on networks that it has never seen, across its whole latency range.
+
+    Args:
+        table: The table.
+        nets: How many random networks to time.
+        seed: Decides which networks are drawn.
+        max_seconds: The time to spend on sampling. By default it follows the amount of work.
+
+    Returns:
+        The errors of the table and of its rivals.
+
+    Raises:
+        DensenasError: The table's device is not at hand.
+    """
     if not _MIN_NETWORKS <= nets <= _MAX_NETWORKS:
         raise DensenasError(f"Give --nets from {_MIN_NETWORKS} to {_MAX_NETWORKS}.")
     table.check_fits(table.space)
@@ -76,10 +89,10 @@ def validate(
                 Job(twins[j.key], j.load, j.memory_bytes, j.burst_ms) for j in jobs[: len(twins)]
             ]
             keys = [job.key for job in jobs]
-            with progress_bar("validate", len(jobs), "network") as bar:
+            with Progress("Validating", len(jobs), "networks") as bar:
 
                 def advance() -> None:
-                    bar.update(len(timer.timings(keys)) - bar.n)
+                    bar.update(len(timer.timings(keys)) - bar.done)
 
                 timer.time(jobs, max_seconds or timer.default_budget_s(graphs), advance)
     except AwayError as away:

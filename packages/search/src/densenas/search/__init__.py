@@ -1,5 +1,6 @@
 """Data, the search, and training."""
 
+import densenas.core.openmp  # noqa: F401
 from densenas.search.comparison.comparing import Comparison, compare
 from densenas.search.data.check import DataCheck, check_data
 from densenas.search.data.images import Data

@@ -5,10 +5,11 @@ from densenas.core.distribution import Distribution
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, write_atomic
 from densenas.core.layout import Layout
-from densenas.core.model import Preprocessing, tensor_bytes
+from densenas.core.model import Preprocessing
 from densenas.core.progress import log
 from densenas.core.run import RunFolder
 from densenas.core.space import Space
+from densenas.core.tensor_files import tensor_bytes
 from densenas.latency.table import Table, table_of
 from densenas.search.data.feed import preprocessing_for
 from densenas.search.data.images import Data
@@ -23,7 +24,7 @@ from densenas.search.engine.distributed import Distributed
 from densenas.search.engine.failures import explained_failures
 from densenas.search.engine.loop import CHECKPOINT_SECONDS, History, run_schedule
 from densenas.search.engine.schedule import count_steps
-from densenas.search.engine.stages import hold, settle_plan
+from densenas.search.engine.stages import data_records, hold, settle_plan
 from densenas.search.supernet.records import SearchPlan, SupernetHeader
 from densenas.search.supernet.search_data import SearchData
 from densenas.search.supernet.settings import SearchSettings
@@ -42,10 +43,32 @@ def search(
     device: str | None = None,
     force: bool = False,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    deadline_s: float | None = None,
 ) -> SearchResult:
-    """Search a table's space, or a bare space on MACs, and write `arch.json` into `out`.
+    """Search for an architecture, and write `arch.json`.
 
     The same call continues an interrupted search, and returns a finished one's result.
+
+    Args:
+        costs: A table, whose space is searched, or a bare space to search on MACs.
+        data: The images, or what `load_data` takes. By default, the bundled sample.
+        settings: The target and the recipe.
+        out: The run's folder.
+        measure: Time networks if the table's device is at hand.
+        margin_percent: How far under the target to stay. By default 0 when measuring, and
+            otherwise the table's stated error.
+        tensorboard: Also write TensorBoard logs into the run's folder.
+        device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        force: Replace an earlier result.
+        checkpoint_seconds: The longest time between two checkpoints.
+        deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
+
+    Returns:
+        The network, its latency and the history of the search.
+
+    Raises:
+        DensenasError: The target is outside the space's range, or `out` was started with different
+            settings.
     """
     settings, run = settings or SearchSettings(), RunFolder(out)
     table, space = (costs, costs.space) if isinstance(costs, Table) else (None, costs)
@@ -61,6 +84,7 @@ def search(
             space.input_shape,
         )
     data = load_data("sample" if data is None else data)
+    data = data if force else data.split_as(data_records(run))
     if table:
         table.check_fits(space.adapt(classes=len(data.class_names)))
     split = SearchData(data, space, settings)
@@ -79,7 +103,7 @@ def search(
             run.search_settings,
             run.search_products,
             force,
-            lambda: count_steps(settings, feeds[0], make_task),
+            lambda: count_steps(settings, feeds[0], make_task, deadline_s),
             ranks,
         )
         if finished := ranks.decide(
@@ -107,7 +131,9 @@ def search(
                 images = plan.total_steps * settings.batch_size
                 ranker = CandidateRanker(task.supernet, *alone, split.class_names, images)
                 distribution = task.arch_params.distribution()
-                deriver = Deriver(distribution, pricing, ranker, settings.candidates, measuring)
+                deriver = Deriver(
+                    distribution, pricing, ranker, settings.candidates, measuring, deadline_s
+                )
                 return _conclude(run, task, deriver, margin, preprocessing, history)
 
             result = ranks.decide(conclude)

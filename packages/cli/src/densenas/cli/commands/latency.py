@@ -88,14 +88,16 @@ def predict(arch: str, lut: str | None) -> Output:
 @click.argument("arch")
 @options.lut
 @options.backend
+@options.budget
 @options.max_seconds
-def measure(arch: str, lut: str | None, max_seconds: float | None, **flags: Any) -> Output:
+def measure(arch: str, lut: str | None, **flags: Any) -> Output:
     """Time an architecture, a run, an ONNX file or an engine under the table's conditions."""
     from densenas.cli import resolving
     from densenas.latency import measure
 
     table = resolving.optional_table(lut, arch)
-    result = measure(arch, table, resolving.backend(flags, table)[0], max_seconds=max_seconds)
+    settings, _ = resolving.backend(flags, table)
+    result = measure(arch, table, settings, **flags)
     return Output(result.to_dict(), text.measurement(result))
 
 

@@ -1,5 +1,6 @@
 """Commands for the whole pipeline and its report."""
 
+import time
 from typing import Any
 
 import click
@@ -8,17 +9,24 @@ from densenas.cli import options, text
 from densenas.cli.command import Command, Output
 
 _DEMO_SEARCH_EPOCHS, _DEMO_TRAIN_EPOCHS = 10, 12
-# The share of --max-minutes that the search takes; training takes the rest.
-_SEARCH_SHARE = 0.4
 
 
 def _summary(result: Any) -> Output:
     found, exported = result.search, result.export
     values = {
         **exported.model_dump(
-            include={"predicted_ms", "measured_ms", "median_ms", "p90_ms", "batch_size"}
+            include={
+                "predicted_ms",
+                "measured_ms",
+                "median_ms",
+                "p90_ms",
+                "batch_size",
+                "budget",
+                "budget_note",
+            }
         ),
         **result.train.model_dump(include={"top1", "top5", "balanced_top1"}),
+        "input_size": found.architecture.input_size,
         "supernet_top1": found.supernet_top1,
         **result.model_dump(mode="json"),
     }
@@ -63,19 +71,19 @@ def demo(out: str, force: bool) -> Output:
 @options.learning
 @click.option("--search-epochs", type=int, help="[default: by the size of the data]")
 @click.option("--epochs", "--train-epochs", type=int, help="Of training. [default: likewise]")
-@click.option("--max-minutes", type=options.POSITIVE, help="For search and training together.")
+@click.option("--max-minutes", type=options.POSITIVE, help="For the whole run, with its table.")
 @options.max_classes
 @options.device
 @click.option("--out", default="run", show_default=True, help="The run's folder.")
 @options.force
 def run(data: str | None, lut: str | None, space: str | None, out: str, **flags: Any) -> Output:
     """Table, search, train, export and report. Run again, it continues where it stopped."""
+    began_s = time.monotonic()
     from densenas.cli import resolving
-    from densenas.cli.pipeline import run_pipeline
+    from densenas.cli.pipeline import SEARCH_SHARE, run_pipeline
     from densenas.core import DensenasError
     from densenas.latency import Table
     from densenas.search import SearchSettings, TrainSettings, load_data
-    from densenas.search.data.loading import suitable_space
 
     if data is None:
         raise click.UsageError("Give --data: a path, or a name such as sample.")
@@ -86,24 +94,28 @@ def run(data: str | None, lut: str | None, space: str | None, out: str, **flags:
         target=flags.pop("target_ms"),
         epochs=flags.pop("search_epochs"),
         max_classes=flags.pop("max_classes"),
-        max_minutes=minutes and _SEARCH_SHARE * minutes,
+        max_minutes=minutes and SEARCH_SHARE * minutes,
         **common,
     )
     training = TrainSettings.preset(
         preset,
         epochs=flags.pop("epochs"),
-        max_minutes=minutes and (1 - _SEARCH_SHARE) * minutes,
+        max_minutes=minutes and (1 - SEARCH_SHARE) * minutes,
         **common,
     )
     images, table = load_data(data), Table.load(lut) if lut else None
     backend, more = resolving.backend(flags, table, shared=True)
     if table:
-        reshaped = [space, *(flags.pop(key) for key in ("input_size", "channels", "classes"))]
-        if any(reshaped) or (backend and backend.replace(gpu=table.settings.gpu) != table.settings):
+        shape = {key: flags.pop(key) for key in ("input_size", "channels", "classes")}
+        clashes = [key for key, value in {"space": space, **shape}.items() if value]
+        clashes += [k for k, v in backend or () if k != "gpu" and v != getattr(table.settings, k)]
+        if clashes:
+            named = " and ".join(f"--{key.replace('_', '-')}" for key in clashes)
             raise DensenasError(
-                "--lut fixes the space and the backend. Leave out their flags, or it."
+                f"--lut already sets the space and the backend. Remove {named}, or remove --lut."
             )
-    costs = table or resolving.space(space or suitable_space(images), images, flags)
+    costs = table or resolving.space_for_run(space, images, flags, searching.target, backend, out)
+    flags["deadline_s"] = minutes and began_s + 60 * minutes
     flags |= {"measure": not flags.pop("no_measure"), "margin_percent": flags.pop("margin")}
     result = run_pipeline(costs, images, out, searching, training, backend, more_gpus=more, **flags)
     summary = _summary(result)

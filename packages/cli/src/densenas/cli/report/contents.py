@@ -5,13 +5,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from densenas.core.arch import Architecture
 from densenas.core.distribution import Distribution
 from densenas.core.errors import DensenasError
 from densenas.core.files import Document, StrPath
 from densenas.core.layout import Layout
-from densenas.core.model import load_tensors
-from densenas.core.run import RunFolder
+from densenas.core.run import RunFolder, load_architecture
+from densenas.core.tensor_files import load_header
 from densenas.latency import Measurement, Table
 from densenas.search import Comparison, Front, SearchResult, TrainResult
 from densenas.search.engine.checkpoints import read_checkpoint
@@ -36,7 +35,7 @@ class RunContents:
         if not (self.search_plan or self.train_plan or run.own_table.exists()):
             raise DensenasError(f"{run.path} holds no run. Start one with `densenas run`.")
         self.search = _stored(SearchResult, run.search_result)
-        self.architecture = _stored(Architecture, run.architecture)
+        self.architecture = load_architecture(run.path) if run.architecture.exists() else None
         self.measurement = _stored(Measurement, run.measurement)
         self.front = _stored(Front, run.front)
         self.comparison = _stored(Comparison, run.comparison)
@@ -53,7 +52,7 @@ class RunContents:
     def _distribution(self, plan: SearchPlan) -> Distribution:
         layout = Layout(plan.space)
         if self.search and self.run.supernet.exists():
-            header, _ = load_tensors(self.run.supernet, SupernetHeader)
+            header = load_header(self.run.supernet, SupernetHeader)
             return Distribution(layout, np.array(header.alpha), np.array(header.beta))
         logits = ArchParams(layout, 0, 0)
         if self.run.search_checkpoint.exists():

@@ -14,6 +14,8 @@ from densenas.cli.report.repeating import commands
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, write_atomic
 from densenas.latency import Prediction, predict
+from densenas.latency.measurement import predicted_only
+from densenas.latency.verdict import target_of
 
 
 def _prediction(contents: RunContents) -> Prediction | None:
@@ -24,25 +26,34 @@ def _prediction(contents: RunContents) -> Prediction | None:
         return None  # The network lies outside the table's space.
 
 
-def _verdict(contents: RunContents, prediction: Prediction | None) -> tuple[str, str]:
-    """A sentence, and whether it is good news, bad news or neither."""
+def _verdict(contents: RunContents) -> tuple[str, str, str]:
+    """A headline, whether it is good news, bad news or neither, and what to do next."""
     if contents.architecture is None:
-        return "The search is unfinished.", "open"
-    target = contents.search.target if contents.search else None
-    measured_ms = contents.measurement.measured_ms if contents.measurement else None
-    if target is None:
-        return "No budget was set.", "open"
-    if prediction is None:
-        return "The budget in MACs is met.", "good"
-    if measured_ms is None:
-        return "The budget is met by prediction only: the network is not yet measured.", "open"
-    if measured_ms <= target:
-        return "The budget is met, by measurement.", "good"
-    return f"The network measures {measured_ms / target - 1:.1%} over the budget.", "bad"
+        return "The search is unfinished.", "open", "Run the same command again to continue it."
+    if contents.search is None or contents.search.target is None:
+        return "No budget was set.", "open", ""
+    if contents.table is None:
+        if contents.architecture.macs > 1e6 * contents.search.target:
+            return "The budget in MACs is not met.", "bad", "Search with the data's own --classes."
+        return "The budget in MACs is met.", "good", ""
+    measurement = contents.measurement or predicted_only(contents.table, None)
+    result = measurement.judged(target_of(contents.run.path, None), contents.table)
+    kind = {"met": "good", "not met": "bad"}.get(result.budget or "", "open")
+    return f"The budget is {result.budget}.", kind, result.budget_note or ""
 
 
 def write_report(run: StrPath = "run") -> Path:
-    """Write `report.html` in the run's folder, from whatever the run holds so far."""
+    """Write `report.html` from whatever a run holds so far.
+
+    Args:
+        run: The run's folder.
+
+    Returns:
+        The report's path.
+
+    Raises:
+        DensenasError: The folder holds no run.
+    """
     contents = RunContents(run)
     prediction, distribution = _prediction(contents), contents.distribution
     plans = {"search": contents.search_plan, "train": contents.train_plan}
@@ -52,7 +63,7 @@ def write_report(run: StrPath = "run") -> Path:
     html = environment.from_string(template).render(
         **vars(contents),
         name=contents.run.path.resolve().name,
-        verdict=_verdict(contents, prediction),
+        verdict=_verdict(contents),
         prediction=prediction,
         diagram=distribution
         and draw_space(distribution, contents.search.blocks if contents.search else ()),

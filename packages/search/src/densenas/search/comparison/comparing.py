@@ -1,7 +1,8 @@
 """Training the found network beside its baselines, with one recipe."""
 
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from typing import ClassVar, Literal
 
 from densenas.core.arch import Architecture
@@ -24,10 +25,10 @@ from densenas.search.data.images import Data
 from densenas.search.data.loading import load_data
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.engine.distributed import Distributed
-from densenas.search.engine.stages import data_of_run
+from densenas.search.engine.stages import data_of_run, data_records
 from densenas.search.supernet.records import SearchPlan
 from densenas.search.training.settings import TrainSettings
-from densenas.search.training.training import train
+from densenas.search.training.training import TrainPlan, train
 
 # How far a baseline's cost may be from the found network's.
 _TOLERANCE = 0.025
@@ -111,6 +112,15 @@ def choose_contenders(
     return chosen
 
 
+def _folder_for(work: Path, network: Architecture, recipe: TrainSettings) -> Path:
+    """Found by what it holds: the hash in its name would change with any new setting."""
+    for path in sorted(work.glob("*/train-settings.json")):
+        plan = TrainPlan.load(path)
+        if network.same_body(plan.architecture) and plan.settings == recipe:
+            return path.parent
+    return work / short_hash(network.model_dump_json() + recipe.model_dump_json())
+
+
 def compare(
     run: StrPath = "run",
     data: StrPath | Data | None = None,
@@ -122,9 +132,25 @@ def compare(
     device: str | None = None,
     force: bool = False,
 ) -> Comparison:
-    """Train the run's network, `randoms` random ones and MobileNetV2, each with `seeds` seeds.
+    """Train the found network beside its baselines, with one recipe.
 
     The same call continues an interrupted comparison.
+
+    Args:
+        run: The folder of a finished search.
+        data: The images, or what `load_data` takes. By default, those of the run.
+        settings: The recipe for every network.
+        randoms: How many random networks of the same latency to train.
+        seeds: How often to train each network.
+        measure: Time networks if the table's device is at hand.
+        device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        force: Replace an earlier result.
+
+    Returns:
+        Each network's latency and accuracy.
+
+    Raises:
+        DensenasError: The search is unfinished, or the settings have a time limit.
     """
     folder, settings = RunFolder(run), settings or TrainSettings()
     if not folder.search_result.exists():
@@ -133,10 +159,11 @@ def compare(
         raise DensenasError("A time limit gives each network another schedule. Give --epochs.")
     if randoms < 0 or seeds < 1:
         raise DensenasError("Give --randoms 0 or more, and --seeds 1 or more.")
-    found, ranks = Architecture.load(folder.architecture), Distributed.join(device)
-    pricing = Pricing(Layout(SearchPlan.load(folder.search_settings).space), table_of(folder))
-    data = load_data(data_of_run(folder) if data is None else data)
-    work = folder.path / "compare"
+    data = load_data(data_of_run(folder) if data is None else data).split_as(data_records(folder))
+    classes, ranks, work = len(data.class_names), Distributed.join(device), folder.compare
+    found = Architecture.load(folder.architecture).replace(classes=classes)
+    space = SearchPlan.load(folder.search_settings).space.adapt(classes=classes)
+    pricing = Pricing(Layout(space), table_of(folder))
 
     def line_up() -> Comparison:
         # Kept, since measuring again could give MobileNetV2 another width.
@@ -160,7 +187,7 @@ def compare(
         results = []
         for seed in range(settings.seed, settings.seed + seeds):
             recipe = settings.replace(seed=seed)
-            out = work / short_hash(one.architecture.model_dump_json() + recipe.model_dump_json())
+            out = ranks.decide(partial(_folder_for, work, one.architecture, recipe))
             results.append(train(one.architecture, data, recipe, out, device=device, force=force))
         top1, balanced = [r.top1 for r in results], [r.balanced_top1 for r in results]
         trained.append(one.replace(top1=top1, balanced_top1=balanced))

@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 
 from densenas.core.files import Record, StrPath
-from densenas.core.progress import progress_bar
+from densenas.core.progress import Progress
 from densenas.search.data.decoding import UnreadableImageError
-from densenas.search.data.images import Data, Store
+from densenas.search.data.images import Data
 from densenas.search.data.loading import load_data
+from densenas.search.data.stores import Store
 
 _CHUNK_IMAGES = 256
 _LISTED_SIZES = 10
@@ -40,10 +41,21 @@ def _look(store: Store, index: int) -> tuple[str, bool] | str:
 
 
 def check_data(source: StrPath | Data) -> DataCheck:
+    """Read every image once.
+
+    Args:
+        source: The images, or what `load_data` takes.
+
+    Returns:
+        The classes, counts, sizes and unreadable files.
+
+    Raises:
+        DensenasError: The data cannot be found or understood.
+    """
     data = load_data(source)
     sizes: Counter[str] = Counter()
     grey, unreadable, sets = 0, [], (data.train, data.test)
-    with ThreadPoolExecutor(4) as pool, progress_bar("check", sum(map(len, sets)), "image") as bar:
+    with ThreadPoolExecutor(4) as pool, Progress("Checking", sum(map(len, sets)), "images") as bar:
         for images in sets:
             for chunk in np.array_split(images.indices, 1 + len(images) // _CHUNK_IMAGES):
                 for found in pool.map(partial(_look, images.store), chunk):

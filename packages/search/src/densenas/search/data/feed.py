@@ -23,8 +23,9 @@ from densenas.search.data.augmentation import (
     random_crop,
 )
 from densenas.search.data.decoding import UnreadableImageError, evaluation_box, resized
-from densenas.search.data.images import ArrayStore, Images, Indices
+from densenas.search.data.images import Images
 from densenas.search.data.shard import Shard
+from densenas.search.data.stores import ArrayStore, Indices
 
 UNREADABLE = -100  # The label that the loss ignores.
 Batch = tuple[Tensor, Tensor]

@@ -1,64 +1,22 @@
 """Labelled images, wherever they are kept."""
 
 import hashlib
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import Record
-from densenas.search.data.decoding import UnreadableImageError, decode
+from densenas.core.files import Record, added, what_changed
+from densenas.search.data.decoding import UnreadableImageError
+from densenas.search.data.stores import DIGEST, Digests, Indices, Store, digest
 
-Indices = NDArray[np.int64]
-Pixels = NDArray[np.uint8]
 _PROBED_IMAGES = 64
 HELD_OUT_FRACTION = 0.15
-
-
-class Store(ABC):
-    """Images by number."""
-
-    @abstractmethod
-    def open(self, index: int, at_least_px: int | None = None) -> Image.Image:
-        """An upright grey or RGB image, perhaps reduced to no less than `at_least_px` a side."""
-
-    @abstractmethod
-    def identity(self, index: int) -> bytes:
-        """What tells this image from others, without decoding it."""
-
-
-@dataclass(frozen=True)
-class ArrayStore(Store):
-    pixels: Pixels  # [image, height, width, 1 or 3]
-
-    def open(self, index: int, at_least_px: int | None = None) -> Image.Image:
-        values = self.pixels[index]
-        return Image.fromarray(values[..., 0] if values.shape[-1] == 1 else values)
-
-    def identity(self, index: int) -> bytes:
-        return bytes(self.pixels[index].tobytes())
-
-
-class FileStore(Store):
-    def __init__(self, root: Path, names: Sequence[str]) -> None:
-        self.root = root
-        # One buffer: workers would each copy a list of strings by merely reading it.
-        encoded = [name.encode(errors="surrogateescape") for name in names]
-        self._names = b"".join(encoded)
-        self._starts = np.cumsum([0, *map(len, encoded)])
-
-    def open(self, index: int, at_least_px: int | None = None) -> Image.Image:
-        path = self.root / self.identity(index).decode(errors="surrogateescape")
-        return decode(path, str(path), at_least_px)
-
-    def identity(self, index: int) -> bytes:
-        return self._names[self._starts[index] : self._starts[index + 1]]
 
 
 @dataclass(frozen=True)
@@ -77,7 +35,10 @@ class Images:
         return len(self.indices)
 
     def take(self, positions: Indices) -> "Images":
-        return Images(self.store, self.indices[positions], self.labels[positions])
+        part = Images(self.store, self.indices[positions], self.labels[positions])
+        if "digests" in vars(self):
+            vars(part)["digests"] = self.digests[positions]
+        return part
 
     def split(self, fraction: float, seed: int) -> tuple["Images", "Images"]:
         """The rest, and `fraction` of each class. A class's last image stays in the rest."""
@@ -89,6 +50,34 @@ class Images:
         if not held.any():
             raise DensenasError("There are too few images to hold some out. Add images.")
         return self.take(np.flatnonzero(~held)), self.take(np.flatnonzero(held))
+
+    def hold_out(self, fraction: float) -> tuple["Images", "Images"]:
+        """The rest, and about `fraction`. An image's own name or content decides its side.
+
+        So it stays there when others come and go, unless that would empty its class or the part
+        that is held out.
+        """
+        names = [self.store.name(index) for index in self.indices]
+        keys = (
+            self.digests
+            if None in names
+            else np.array(
+                [digest(str(name).encode(errors="surrogateescape")) for name in names], DIGEST
+            )
+        )
+        draws = keys.view(np.uint8).reshape(len(self), -1) @ 256.0 ** -np.arange(1, 7)
+        highest = np.zeros(self.labels.max() + 1)
+        np.maximum.at(highest, self.labels, draws)
+        spare = draws < highest[self.labels]
+        if not spare.any():
+            raise DensenasError("There are too few images to hold some out. Add images.")
+        held = spare & (draws <= max(fraction, draws[spare].min()))
+        return self.take(np.flatnonzero(~held)), self.take(np.flatnonzero(held))
+
+    @cached_property
+    def digests(self) -> Digests:
+        """Of each image's content."""
+        return self.store.digests(self.indices)
 
     def probe(
         self, count: int = _PROBED_IMAGES, at_least_px: int | None = None
@@ -106,14 +95,18 @@ class Images:
 
     @cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.labels.tobytes())
+        total = hashlib.sha256(self.labels.tobytes())
         for index in self.indices:
-            digest.update(self.store.identity(index))
-        return digest.hexdigest()[:16]
+            total.update(self.store.identity(index))
+        return total.hexdigest()[:16]
 
 
 class DataRecord(Record):
-    """What a run stores about its data. The fingerprints cover labels and names or pixels."""
+    """What a run stores about its data.
+
+    The first two fingerprints cover labels, and names or pixels. `content_fingerprint` covers the
+    class names and what every image holds.
+    """
 
     source: str | None
     classes: int
@@ -122,6 +115,12 @@ class DataRecord(Record):
     test_held_out: bool
     train_fingerprint: str
     test_fingerprint: str
+    content_fingerprint: str | None = added(None)
+
+    def changes(self, now: "DataRecord") -> str:
+        """Data that has moved is still the same data. An old record says less about it."""
+        ignored = {"source"} if self.content_fingerprint else {"source", "content_fingerprint"}
+        return what_changed(self.model_dump(exclude=ignored), now.model_dump(exclude=ignored))
 
 
 @dataclass(frozen=True)
@@ -133,6 +132,8 @@ class Data:
     class_names: tuple[str, ...]
     source: str | None = None
     test_held_out: bool = False
+    # All images, if some of them were held out.
+    unsplit: Images | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, train: Images, test: Images | None, class_names: Sequence[str]) -> "Data":
@@ -140,14 +141,33 @@ class Data:
         if len(np.unique(train.labels)) < 2:
             raise DensenasError("The training images must be of at least two classes. Add some.")
         if test is None or not len(test):
-            return cls(*train.split(HELD_OUT_FRACTION, 0), tuple(class_names), test_held_out=True)
+            return cls(*train.hold_out(HELD_OUT_FRACTION), tuple(class_names), None, True, train)
         return cls(train, test, tuple(class_names))
+
+    def split_by_position(self) -> "Data":
+        """As the first release held images out. Its runs and models must keep their split."""
+        if self.unsplit is None:
+            return self
+        train, test = self.unsplit.split(HELD_OUT_FRACTION, 0)
+        return replace(self, train=train, test=test)
+
+    def split_as(self, records: Iterable[DataRecord]) -> "Data":
+        """Split by position if that gives the training images of one of the `records`."""
+        others = {r.train_fingerprint for r in records if r.test_held_out}
+        if others and self.train.fingerprint not in others:
+            old = self.split_by_position()
+            return old if old.train.fingerprint in others else self
+        return self
 
     def first_classes(self, count: int) -> "Data":
         train, test = (s.take(np.flatnonzero(s.labels < count)) for s in (self.train, self.test))
-        return replace(self, train=train, test=test, class_names=self.class_names[:count])
+        return replace(
+            self, train=train, test=test, class_names=self.class_names[:count], unsplit=None
+        )
 
     def record(self) -> DataRecord:
+        content = hashlib.sha256(json.dumps(self.class_names).encode())
+        content.update(self.train.digests.tobytes() + self.test.digests.tobytes())
         return DataRecord(
             source=self.source,
             classes=len(self.class_names),
@@ -156,4 +176,5 @@ class Data:
             test_held_out=self.test_held_out,
             train_fingerprint=self.train.fingerprint,
             test_fingerprint=self.test.fingerprint,
+            content_fingerprint=content.hexdigest()[:16],
         )

@@ -19,7 +19,18 @@ _SMALL_PX = 64
 
 
 def load_data(source: StrPath | Data) -> Data:
-    """A named set, class folders, a list of paths and labels, Parquet, `.npz`, IDX or CIFAR."""
+    """Find labelled images, and split them into training and test images.
+
+    Args:
+        source: A known name, class folders, a list of paths and labels, Parquet, `.npz`, IDX or
+            CIFAR.
+
+    Returns:
+        The data. Images are decoded only when they are needed.
+
+    Raises:
+        DensenasError: The data cannot be found or understood.
+    """
     if isinstance(source, Data):
         return source
     if isinstance(source, str) and source in NAMED:
@@ -48,7 +59,15 @@ def _read(path: Path) -> Data:
 
 
 def fit_space(space: Space, data: Data) -> Space:
-    """The space with the data's classes and channels, and its size if that is uniform and small."""
+    """Adapt a space to images.
+
+    Args:
+        space: The space.
+        data: The images.
+
+    Returns:
+        The space with the data's classes and channels, and its size if that is uniform and small.
+    """
     sizes, modes = zip(*(((i.height, i.width), i.mode) for i in data.train.probe()), strict=True)
     keep = len(set(sizes)) == 1 and max(sizes[0]) <= max(_SMALL_PX, *space.input_size)
     channels = 1 if set(modes) == {"L"} else 3

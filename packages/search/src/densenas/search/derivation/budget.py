@@ -6,7 +6,7 @@ from densenas.core.distribution import Distribution
 from densenas.core.errors import DensenasError
 from densenas.core.layout import Choice
 from densenas.core.progress import log
-from densenas.latency.measurement import Measurement, measure
+from densenas.latency.measurement import Measurement, measure, seconds_for_measuring
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.ranking import CandidateRanker
 from densenas.search.derivation.records import Derived
@@ -45,6 +45,7 @@ class Deriver:
     ranker: CandidateRanker
     candidates: int
     measuring: bool
+    deadline_s: float | None = None
 
     def derive(
         self, target: float | None, margin: float = 0.0, limits: Limits = ()
@@ -78,7 +79,10 @@ class Deriver:
         found, warnings = self._candidates(target, margin_percent, limits)
         choice = self.ranker.best(found)
         architecture = pricing.layout.architecture(choice)
-        measurement = measure(architecture, pricing.table) if self.measuring else None
+        measurement = None
+        if self.measuring:
+            seconds = seconds_for_measuring(self.deadline_s)
+            measurement = measure(architecture, pricing.table, max_seconds=seconds)
         cost = pricing.costs.of(choice)
         return _Winner(choice, cost, margin_percent, len(found), measurement, warnings)
 

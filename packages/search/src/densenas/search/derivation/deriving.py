@@ -1,5 +1,6 @@
 """More architectures from a finished search, without training the supernet again."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,12 +9,12 @@ import numpy as np
 from densenas.core.arch import Architecture
 from densenas.core.distribution import Distribution
 from densenas.core.errors import DensenasError
-from densenas.core.files import StrPath, short_hash
+from densenas.core.files import StrPath
 from densenas.core.layout import Layout
-from densenas.core.model import load_tensors
 from densenas.core.network import to_device
 from densenas.core.progress import log
 from densenas.core.run import RunFolder
+from densenas.core.tensor_files import load_tensors, stored_identity
 from densenas.latency.table import Table
 from densenas.search.data.images import Data
 from densenas.search.data.loading import load_data
@@ -36,21 +37,39 @@ class _Finished:
             raise DensenasError(f"{run.path} holds no finished search. Run `search run` first.")
         self.plan = SearchPlan.load(run.search_settings)
         self.header, self.weights = load_tensors(run.supernet, SupernetHeader)
+        self.identity = stored_identity(run.supernet)
         own = Table.load(run.table) if self.plan.table_hash else None
         self.foreign = table is not None and table.content_hash != self.plan.table_hash
         self.pricing = Pricing(Layout(self.plan.space), table or own)
         self.measuring = self.pricing.can_measure(measure)
 
-    def deriver(self, data: StrPath | Data | None, device: str | None) -> Deriver:
-        plan, settings = self.plan, self.plan.settings
-        if (source := plan.data.source if data is None else data) is None:
+    def searched_data(self, given: StrPath | Data | None) -> Data:
+        record = self.plan.data
+        if (source := record.source if given is None else given) is None:
             raise DensenasError("The search's data came from Python. Pass it again as `data`.")
-        data = load_data(source)
-        if data.train.fingerprint != plan.data.train_fingerprint:
+        data = load_data(source).split_as([record])
+        now = data.record()
+        # Other test images do no harm here, but the content of both splits has one fingerprint.
+        same_test = now.test_fingerprint == record.test_fingerprint
+        if now.train_fingerprint != record.train_fingerprint or (same_test and record.changes(now)):
             raise DensenasError(
                 f"The training images are not those that {self.run.path} was searched on. Give "
                 "--data the same images."
             )
+        return data
+
+    def still_holds(self, old: DerivedFile, target: float | None) -> bool:
+        """Whether deriving now would answer the question that `old` did."""
+        table = self.pricing.table
+        return (
+            old.search_hash == self.identity
+            and old.target == target
+            and (old.measurement is not None) == self.measuring
+            and (not table or math.isclose(old.predicted_ms or 0, table.total_ms(old.architecture)))
+        )
+
+    def deriver(self, data: Data, device: str | None) -> Deriver:
+        plan, settings = self.plan, self.plan.settings
         split, ranks = SearchData(data, plan.space, settings), Distributed.join(device).alone
         supernet = Supernet(split.layout, settings)
         supernet.load_state_dict(self.weights)
@@ -105,7 +124,29 @@ def derive(
     device: str | None = None,
     force: bool = False,
 ) -> DerivedFile:
-    """The best network for `target`, by default the search's own, under any table of the space."""
+    """Derive the best network for a budget from a finished search.
+
+    Args:
+        run: The folder of a finished search.
+        target: The budget, in the search's unit. By default, the search's own.
+        table: Any table of the searched space. By default, the run's own.
+        out: The architecture file to write. By default, one in the run's `derived` folder.
+        margin_percent: How far under the target to stay. By default 0 when measuring, and
+            otherwise the table's stated error.
+        max_macs: The most multiply-accumulates that a network may have.
+        max_params: The most parameters that a network may have.
+        measure: Time networks if the table's device is at hand.
+        data: The images, or what `load_data` takes. By default, those of the run.
+        device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        force: Replace an earlier result.
+
+    Returns:
+        The network, its latency and its file.
+
+    Raises:
+        DensenasError: No network fits, the images are not those of the search, or `out` holds
+            another network.
+    """
     finished = _Finished(run, table, measure)
     if target is None and finished.header.target:
         if finished.foreign:
@@ -120,13 +161,20 @@ def derive(
     path = Path(out) if out else default
     # What was derived is kept beside the default path, so that asking again costs nothing.
     record = default.with_name(f"{default.stem}.result.json")
-    stamp = finished.header.model_dump_json()
-    result = DerivedFile.load(record) if record.exists() and not force else None
-    if result is None or result.search_hash != short_hash(stamp):
-        limits = finished.pricing.limits(max_macs, max_params)
-        derived, _ = finished.deriver(data, device).derive(target, margin, limits)
-        result = DerivedFile(**dict(derived), path=str(path), search_hash=short_hash(stamp))
-    return _store(result.replace(path=str(path)), record, force)
+    old = DerivedFile.load(record) if record.exists() and not force else None
+    images = None if data is None else finished.searched_data(data)
+    if old and finished.still_holds(old, target):
+        return _store(old.replace(path=str(path)), record, force)
+    limits = finished.pricing.limits(max_macs, max_params)
+    deriver = finished.deriver(images or finished.searched_data(None), device)
+    derived, _ = deriver.derive(target, margin, limits)
+    if old and not out and path.exists() and Architecture.load(path) == old.architecture:
+        log.info(
+            "%s was derived from another search or under other conditions: replacing it.", path
+        )
+        force = True
+    result = DerivedFile(**dict(derived), path=str(path), search_hash=finished.identity)
+    return _store(result, record, force)
 
 
 def derive_front(
@@ -143,7 +191,28 @@ def derive_front(
     device: str | None = None,
     force: bool = False,
 ) -> Front:
-    """A network at each of `points` budgets across `targets`, by default the search's range."""
+    """Derive a network at each of several budgets.
+
+    Args:
+        run: The folder of a finished search.
+        targets: The lowest and the highest budget. By default, the search's range.
+        points: How many budgets, spaced by ratio.
+        table: Any table of the searched space. By default, the run's own.
+        margin_percent: How far under the target to stay. By default 0 when measuring, and
+            otherwise the table's stated error.
+        max_macs: The most multiply-accumulates that a network may have.
+        max_params: The most parameters that a network may have.
+        measure: Time networks if the table's device is at hand.
+        data: The images, or what `load_data` takes. By default, those of the run.
+        device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        force: Replace an earlier result.
+
+    Returns:
+        The networks, from the fastest to the slowest.
+
+    Raises:
+        DensenasError: There is no range, or it lies outside the space's.
+    """
     finished = _Finished(run, table, measure)
     targets = targets or (None if finished.foreign else finished.header.target)
     if not targets or not 0 < targets[0] < targets[1] or not 2 <= points <= 50:

@@ -27,7 +27,9 @@ class Pricing:
             margin = f" (with a margin of {margin_percent:.1f}%)" if margin_percent else ""
             raise DensenasError(
                 f"A target of {target:g} is outside this space's range{margin}, {lowest:.4g} to "
-                f"{self.highest:.4g} {self.unit}. Choose one inside it, or change the space."
+                f"{self.highest:.4g} {self.unit}. Choose one inside it, or give "
+                f"a {'smaller' if target < lowest else 'larger'} --input-size or another --space "
+                "to `densenas run` or `latency build-lut`."
             )
 
     def margin_percent(self, given: float | None, measuring: bool) -> float:

@@ -11,7 +11,7 @@ import torch
 from densenas.core.distribution import Distribution
 from densenas.core.layout import Choice
 from densenas.core.network import recompute_norm_statistics, to_device
-from densenas.core.progress import progress_bar
+from densenas.core.progress import Progress
 from densenas.search.engine.distributed import RankFeed
 from densenas.search.engine.optimizer import cross_entropy
 from densenas.search.engine.scoring import Evaluation, evaluation_batch_size, score_network
@@ -49,7 +49,7 @@ class CandidateRanker:
         alive = list(range(min(len(candidates), max(2, int(allowed / rounds)))))
         losses, batches = np.zeros(len(candidates)), self.validation.shuffled(size, 0)
         unseen = self.validation.steps_per_epoch(size)
-        with progress_bar("select", rounds, "round") as bar:
+        with Progress("Ranking candidates", rounds, "rounds") as bar:
             for _ in range(rounds):
                 count = min(max(1, int(allowed / rounds / len(alive))), unseen)
                 unseen -= count

@@ -3,6 +3,7 @@
 import io
 import pickle
 import time
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,11 @@ _FORMAT, _VERSION = "densenas-checkpoint", 1
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     try:
+        with zipfile.ZipFile(path) as archive:  # torch does not look at the checksums.
+            if archive.testzip():
+                raise zipfile.BadZipFile
         stored = torch.load(path, "cpu", weights_only=True)
-    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError):
+    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError, zipfile.BadZipFile):
         raise DensenasError(
             f"{path} is truncated or damaged. Restore it, or start again with --force."
         ) from None

@@ -14,16 +14,17 @@ from torch import Tensor
 
 from densenas.core.devices import float32_math
 from densenas.core.errors import DensenasError, require
-from densenas.core.progress import log, progress_bar
+from densenas.core.progress import Progress, duration, log
 from densenas.search.engine.checkpoints import read_checkpoint, save_checkpoint
 from densenas.search.engine.distributed import Distributed, RankFeed
 from densenas.search.engine.failures import NOT_FINITE
+from densenas.search.engine.pace import Pace
 
 CHECKPOINT_SECONDS = 300.0
 History = list[dict[str, float]]
-_RECORDS, _LOGGED_RECORDS = 40, 8
+_RECORDS, _LINES = 40, 10
+_ACTIONS = {"search": "Searching", "train": "Training"}
 _SYNC_STEPS = 10
-_ESTIMATE_AFTER_S = 5.0
 # A short epoch ends without a checkpoint rather than spend more than this share on writing.
 _MAX_SAVING_SHARE = 0.03
 
@@ -34,14 +35,18 @@ class Task(Protocol):
     feed: RankFeed
     total_steps: int
     steps_per_epoch: int
-    # The mean work of a step over the whole schedule, relative to the first steps'.
-    relative_work: float
+
+    def work_before(self, step: int) -> float:
+        """The work of the steps before that one, where a plain weight step is 1."""
 
     def steps(self, start: int) -> Iterator[Tensor]:
         """Take each step from `start` on, and yield its loss."""
 
     def observe(self) -> dict[str, float]:
         """What the history records beside the loss."""
+
+    def describe(self, seen: dict[str, float]) -> str:
+        """A record of the history, for a person."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -104,19 +109,20 @@ def run_schedule(
     del stored
     total, record_every = task.total_steps, max(1, task.total_steps // _RECORDS)
     began_s = saved_s = time.perf_counter()
-    saving_s, estimated = 0.0, False
+    saving_s, pace, left_s = 0.0, Pace(task.work_before, start, total), None
+    lines = _LINES * start // total
     with (
         _board(
             checkpoint.parent / "tensorboard" / name if tensorboard and ranks.leads else None
         ) as show,
         _stop_requests() as stop,
         float32_math(tf32=True, tune=name == "train"),
-        progress_bar(name, total, "step", start) as bar,
+        Progress(_ACTIONS[name], total, "steps", start, own_lines=True) as bar,
     ):
         for done, loss in zip(range(start + 1, total + 1), task.steps(start), strict=False):
             sums[0] += loss
             sums[1] += 1
-            bar.update()
+            bar.update(1, left_s or 0)
             ends_epoch = done % task.steps_per_epoch == 0
             records = done % record_every == 0 or done == total
             # Reading the loss waits for a GPU, and deciding waits for the other ranks.
@@ -131,17 +137,13 @@ def run_schedule(
                 seen = {"loss": mean_loss, **task.observe()}
                 seen["data_wait"] = task.feed.waited_s / elapsed_s
                 history.append({"step": done, **seen})
-                bar.set_postfix_str(f"loss {mean_loss:.3f}", refresh=False)
-                if len(history) % _LOGGED_RECORDS == 0:
-                    log.info(
-                        "Step %d: %s", done, ", ".join(f"{k} {v:.3g}" for k, v in seen.items())
-                    )
                 show(done, seen)
                 sums.zero_()
-            if not estimated and elapsed_s > _ESTIMATE_AFTER_S and done > start + 1:
-                estimated = True
-                step_s = elapsed_s / (done - start) * (1 if start else task.relative_work)
-                log.info("Expected duration: %.1f minutes.", step_s * (total - start) / 60)
+            left_s = pace.left_s(done, time.perf_counter())
+            if records and _LINES * done // total > lines:
+                lines = _LINES * done // total
+                rest = f" About {duration(left_s)} left." if left_s else ""
+                log.info("Step %d of %d: %s.%s", done, total, task.describe(seen), rest)
             since_s = time.perf_counter() - saved_s
             due = since_s > checkpoint_seconds or done == total
             due = due or (ends_epoch and saving_s < _MAX_SAVING_SHARE * since_s)

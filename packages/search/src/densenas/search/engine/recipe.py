@@ -18,23 +18,41 @@ class Recipe(Record):
     DEFAULT_LENGTH: ClassVar[tuple[int, int, int]]
 
     epochs: int | None = Field(default=None, ge=1)
+    """Passes over the training images. By default, their number follows the size of the data."""
     steps: int | None = Field(default=None, ge=1)
+    """The length of the schedule in steps. It wins over `epochs`."""
     max_minutes: float | None = Field(default=None, gt=0)
+    """Fit the schedule into this time. `epochs` or `steps` are then upper limits."""
     batch_size: int = Field(default=64, ge=2)
+    """Images in one step."""
     accumulate: int = Field(default=1, ge=1)
+    """The parts that each rank splits its share of a batch into, to save memory."""
     lr: float = Field(default=0.25, gt=0)
+    """The peak learning rate."""
     final_lr: float = Field(default=0.0, ge=0)
+    """The learning rate that the cosine ends at."""
     warmup_fraction: float = Field(default=0.05, ge=0, lt=1)
+    """The share of the steps over which the learning rate rises to its peak."""
     momentum: float = Field(default=0.9, gt=0, lt=1)
+    """The optimiser's momentum."""
     nesterov: bool = True
+    """Whether SGD uses Nesterov's momentum."""
     weight_decay: float = Field(default=1e-4, ge=0)
+    """How strongly weights are drawn towards zero."""
     decay_norms: bool = False
+    """Whether biases and the norms' scales decay too."""
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)
+    """The probability that the loss spreads evenly over all classes."""
     clip_norm: float | None = Field(default=5.0, gt=0)
+    """The largest norm that a gradient may have. None leaves gradients as they are."""
     augment: Augment = "light"
+    """How training images are varied."""
     balance: bool = False
+    """Draw every class equally often."""
     mixed_precision: bool = True
+    """Compute in half precision on a GPU that has tensor cores."""
     seed: int = Field(default=0, ge=0, lt=2**32)
+    """Decides the initial weights, the order of the images and every other random draw."""
 
     @classmethod
     def preset(cls, name: str = "default", **changes: object) -> Self:

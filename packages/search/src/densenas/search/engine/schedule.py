@@ -8,21 +8,32 @@ from densenas.search.engine.distributed import RankFeed
 from densenas.search.engine.loop import Task
 from densenas.search.engine.recipe import Recipe
 
+# The rest of the time is left for selection and evaluation, and for a machine that slows down.
+_SCHEDULE_SHARE = 0.8
 
-def count_steps(recipe: Recipe, feed: RankFeed, make_task: Callable[[int], Task]) -> int:
-    """The schedule's length: as the recipe says, or what fits its `max_minutes`."""
+
+def count_steps(
+    recipe: Recipe, feed: RankFeed, make_task: Callable[[int], Task], deadline_s: float | None
+) -> int:
+    """The schedule's length: as the recipe says, or what fits its time and the deadline."""
     planned = recipe.total_steps(feed.steps_per_epoch(recipe.batch_size))
-    if recipe.max_minutes is None:
+    ends = [time.monotonic() + 60 * recipe.max_minutes] if recipe.max_minutes else []
+    ends += [] if deadline_s is None else [deadline_s]
+    if not ends:
         return planned
-    seconds = 60 * recipe.max_minutes
     # Miniature schedules, each longer than the last, until one gives a steady rate.
     for trial_steps in (3, 15, 60):
-        task, began_s = make_task(trial_steps), time.perf_counter()
-        float(sum(islice(task.steps(0), trial_steps)))
-        trial_s = feed.ranks.decide(lambda: time.perf_counter() - began_s)  # noqa: B023
-        seconds -= trial_s
-        if trial_s > 0.03 * seconds:
+        steps = make_task(1 + trial_steps).steps(0)
+        float(next(steps))  # The first starts the workers.
+        began_s = time.monotonic()
+        float(sum(islice(steps, trial_steps)))
+        now_s = time.monotonic()
+        trial_s, left_s = feed.ranks.decide(lambda: (now_s - began_s, min(ends) - now_s))  # noqa: B023
+        if trial_s > 0.02 * left_s:
             break
-    # The rest is left for selection and evaluation.
-    fitting = max(1, int(0.8 * seconds * trial_steps / trial_s))
-    return min(fitting, planned) if recipe.epochs or recipe.steps else fitting
+    fitting = max(1, int(_SCHEDULE_SHARE * left_s * trial_steps / trial_s))
+    return (
+        fitting
+        if recipe.max_minutes and not (recipe.epochs or recipe.steps)
+        else min(fitting, planned)
+    )

@@ -17,7 +17,10 @@ _MIN_BATCH = 16
 
 
 class Evaluation(Record):
-    """Percentages. `confusion` is [true][predicted], and is left out above 200 classes."""
+    """Percentages. `confusion` is [true][predicted], and is left out above 200 classes.
+
+    `seen_images` counts the scored images that the model was trained on, if that is known.
+    """
 
     top1: float
     top5: float
@@ -27,6 +30,7 @@ class Evaluation(Record):
     unreadable_images: int
     recall: dict[str, float | None]
     confusion: tuple[tuple[int, ...], ...] | None
+    seen_images: int | None = None
 
 
 def evaluation_batch_size(input_size: tuple[int, int]) -> int:

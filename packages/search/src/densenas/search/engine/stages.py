@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import Field
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import Document, differences, exclusive, read_json
+from densenas.core.files import Document, exclusive, read_json, what_changed
 from densenas.core.run import RunFolder
 from densenas.search.data.images import DataRecord
 from densenas.search.engine.distributed import Distributed
@@ -26,14 +26,16 @@ class Plan(Document):
 P = TypeVar("P", bound=Plan)
 
 
+def data_records(*runs: RunFolder | None) -> list[DataRecord]:
+    """What each run says about the data that it was trained on, and then searched on."""
+    paths = [path for run in runs if run for path in (run.train_settings, run.search_settings)]
+    plans = [(path, read_json(path)) for path in paths if path.exists()]
+    return [DataRecord.parse(p.get("data"), str(path)) for path, p in plans if isinstance(p, dict)]
+
+
 def data_of_run(run: RunFolder | None) -> str:
-    """The data that the run was trained or searched on."""
-    for path in (run.train_settings, run.search_settings) if run else ():
-        stored = read_json(path) if path.exists() else None
-        if isinstance(stored, dict) and (
-            source := DataRecord.parse(stored.get("data"), str(path)).source
-        ):
-            return source
+    if source := next((record.source for record in data_records(run) if record.source), None):
+        return source
     raise DensenasError("No data is named. Give --data, for instance --data sample.")
 
 
@@ -44,6 +46,11 @@ def hold(run: RunFolder, ranks: Distributed) -> Iterator[None]:
         for scratch in run.path.glob(".*.tmp") if ranks.leads else ():
             scratch.unlink()
         yield
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    values = plan.model_dump(exclude={"total_steps", "software", "data"})
+    return {**values.pop("settings"), **values}
 
 
 def settle_plan(
@@ -64,16 +71,18 @@ def settle_plan(
                 raise DensenasError(f"{found} exists. Choose another --out, or use --force.")
             return None
         old = type(wanted).load(path)
-        # Data that has moved is still the same data.
-        ignored = {"total_steps": True, "software": True, "data": {"source"}}
-        if changes := differences(*(p.model_dump(exclude=ignored) for p in (old, wanted))):  # type: ignore[arg-type]
+        found_changes = (
+            ("different settings", what_changed(_settings(old), _settings(wanted))),
+            ("different images", old.data.changes(wanted.data)),
+        )
+        if changes := ", and with ".join(f"{what}: {how}" for what, how in found_changes if how):
             if not any(file.exists() for file in stale):
                 return None
             raise DensenasError(
-                f"{path.parent} was started otherwise: {'; '.join(changes)}. Repeat the first "
-                "command, choose another --out, or start again with --force."
+                f"{path.parent}/ was started with {changes}. Repeat the first command, choose "
+                "another --out, or start again with --force."
             )
-        return old.replace(data=wanted.data)
+        return old.replace(data=old.data.replace(source=wanted.data.source))
 
     plan = ranks.decide(stored)
     if plan is None:

@@ -21,7 +21,7 @@ def _outer_nodes(layer: Layer) -> frozenset[str]:
     tied = [
         {node.name, *node.inputs}
         for node in layer.nodes
-        if isinstance(spec := node.primitive, str) or (isinstance(spec, Conv) and spec.groups > 1)
+        if isinstance(spec := node.primitive, str) or (isinstance(spec, Conv) and spec.depthwise)
     ]
     outer = {INPUT, layer.nodes[-1].name}
     for _ in tied:

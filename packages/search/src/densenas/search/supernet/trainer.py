@@ -54,13 +54,21 @@ class Search:
         to_device(self.supernet, self.ranks.device)
         self.optimizer = WeightOptimizer(self.supernet, settings, self.ranks)
         architecture_steps = self._architecture_steps_before(total_steps)
-        self.relative_work = 1 + _ARCHITECTURE_STEP_WORK * architecture_steps / total_steps
         lr = settings.arch_lr or scaled_lr(architecture_steps)
         self.arch_params = ArchParams(layout, lr, settings.arch_weight_decay)
         # How far the data and the cost have each pulled on α, for the diagnosis.
         self.pulls = np.zeros((2, *layout.allowed.shape))
         self._steer()
         self._decided_at_start = np.array(decidedness(self.arch_params.distribution()))
+
+    def work_before(self, step: int) -> float:
+        return step + _ARCHITECTURE_STEP_WORK * self._architecture_steps_before(step)
+
+    def describe(self, seen: dict[str, float]) -> str:
+        return (
+            f"the training loss is {seen['loss']:.3f}, and the likeliest network gets "
+            f"{seen['top1']:.0f}% of a validation batch right"
+        )
 
     def _architecture_steps_before(self, step: int) -> int:
         settings = self.settings

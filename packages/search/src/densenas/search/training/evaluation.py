@@ -8,25 +8,45 @@ from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath
 from densenas.core.model import Model
 from densenas.core.network import to_device
+from densenas.core.progress import log
 from densenas.core.run import find_source, load_model
 from densenas.search.data.feed import Feed
 from densenas.search.data.images import Data, Images
 from densenas.search.data.loading import load_data
 from densenas.search.engine.distributed import Distributed
 from densenas.search.engine.scoring import Evaluation, evaluation_batch_size, score_network
-from densenas.search.engine.stages import data_of_run
+from densenas.search.engine.stages import data_of_run, data_records
+from densenas.search.training.leaks import count_seen, warn_of_seen
 
 
 def evaluate(
     model: Model | StrPath, data: StrPath | Data | None = None, device: str | None = None
 ) -> Evaluation:
-    """Score a model, or a run's model, on the data's test images. Classes are matched by name.
+    """Score a model on test images. Classes are matched by name.
 
-    The data defaults to the run's own.
+    Args:
+        model: A model, its file or its run.
+        data: The images, or what `load_data` takes. By default, those of the run.
+        device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+
+    Returns:
+        The accuracies, and how many of the images the model was trained on.
+
+    Raises:
+        DensenasError: The data has classes that the model does not know.
     """
     home = None if isinstance(model, Model) else find_source(model).home
     model = model if isinstance(model, Model) else load_model(model)
     data = load_data(data_of_run(home) if data is None else data)
+    records = data_records(home)
+    data = data.split_as(records)
+    if model.trained_on is None and data.test_held_out:
+        data = data.split_by_position()
+        if all(record.train_fingerprint != data.train.fingerprint for record in records):
+            log.warning(
+                "This model does not record its training images, so some of those held out here "
+                "may be among them. Score it on a separate test folder, or train it again."
+            )
     numbers = {name: number for number, name in enumerate(model.class_names)}
     if unknown := [name for name in data.class_names if name not in numbers]:
         raise DensenasError(
@@ -39,4 +59,7 @@ def evaluate(
     network = copy.deepcopy(model.network).eval()
     to_device(network, ranks.device)
     batch_size = evaluation_batch_size(model.preprocessing.input_size)
-    return score_network(network, feed, model.class_names, batch_size)
+    scores = score_network(network, feed, model.class_names, batch_size)
+    scores = scores.replace(seen_images=count_seen(data.test, model.trained_on))
+    warn_of_seen(scores)
+    return scores

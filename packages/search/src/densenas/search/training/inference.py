@@ -22,6 +22,19 @@ class Classified(Record):
 
 @torch.no_grad()
 def classify(model: Model | StrPath, images: Iterable[StrPath], top: int = 5) -> list[Classified]:
+    """Classify image files.
+
+    Args:
+        model: A model, its file or its run.
+        images: The files.
+        top: How many classes to list for each.
+
+    Returns:
+        An answer for each file, in order. An unreadable file has an `error`.
+
+    Raises:
+        DensenasError: The model is missing or damaged.
+    """
     model = model if isinstance(model, Model) else load_model(model)
     settings, names = model.preprocessing, model.class_names
     results = []

@@ -17,8 +17,6 @@ _NORM_BATCHES = 32
 
 
 class Training:
-    relative_work = 1.0
-
     def __init__(
         self,
         architecture: Architecture,
@@ -47,6 +45,12 @@ class Training:
             self.feed.shuffled(settings.batch_size, settings.seed, start), start
         ):
             yield self.optimizer.step(self._forward, batch, settings.lr_at(step, self.total_steps))
+
+    def work_before(self, step: int) -> float:
+        return step
+
+    def describe(self, seen: dict[str, float]) -> str:
+        return f"the training loss is {seen['loss']:.3f}"
 
     def observe(self) -> dict[str, float]:
         return {}

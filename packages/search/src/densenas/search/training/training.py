@@ -20,7 +20,8 @@ from densenas.search.engine.failures import explained_failures
 from densenas.search.engine.loop import CHECKPOINT_SECONDS, run_schedule
 from densenas.search.engine.schedule import count_steps
 from densenas.search.engine.scoring import Evaluation, evaluation_batch_size, score_network
-from densenas.search.engine.stages import Plan, data_of_run, hold, settle_plan
+from densenas.search.engine.stages import Plan, data_of_run, data_records, hold, settle_plan
+from densenas.search.training.leaks import count_seen, training_digests, warn_of_seen
 from densenas.search.training.settings import TrainSettings
 from densenas.search.training.trainer import Training
 
@@ -53,18 +54,38 @@ def train(
     device: str | None = None,
     force: bool = False,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    deadline_s: float | None = None,
 ) -> TrainResult:
-    """Train a run's or a bare architecture, into `out`: by default that run, or else `run`.
+    """Train a network on the classes of the data. The same call continues an interrupted training.
 
-    The data sets the class count. The same call continues an interrupted training. With `init`,
-    that model is fine-tuned, by default into `fine-tuned`.
+    Args:
+        source: A run, a model, an architecture or its file, or the name of a known network.
+        data: The images, or what `load_data` takes. By default, those of the run.
+        settings: The recipe. The default suits the weights that training starts from.
+        out: The folder to write. By default the run itself, `fine-tuned` with `init`, or else
+            `run`.
+        init: A model to fine-tune.
+        tensorboard: Also write TensorBoard logs into the run's folder.
+        device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        force: Replace an earlier result.
+        checkpoint_seconds: The longest time between two checkpoints.
+        deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
+
+    Returns:
+        The accuracy on the test images, and the model's file.
+
+    Raises:
+        DensenasError: `out` holds another network, or was started with different settings.
     """
     settings = settings or TrainSettings.preset("fine-tune" if init else "default")
     found = find_source(source or init or "run")
     run = RunFolder(out or ("fine-tuned" if init else found.run.path if found.run else "run"))
     data = load_data(data_of_run(found.home) if data is None else data)
+    data = data.split_as(data_records(found.home, None if force else run))
     architecture = found.architecture.replace(classes=len(data.class_names))
     donor = _donor(init, architecture, run) if init else None
+    if donor and donor.trained_on is None:
+        data = data.split_by_position()  # As it was, if the donor was trained on these images.
     ranks = Distributed.join(device)
     with hold(run, ranks), explained_failures(), keeping_freed_memory():
         replaces = run.architecture.exists() and not architecture.same_body(
@@ -88,19 +109,22 @@ def train(
                 data=data.record(),
                 architecture=architecture,
                 settings=settings,
-                init_sha256=_digest(donor) if donor else None,
+                init_sha256=_digest(init, donor) if init and donor else None,
             ),
             run.train_settings,
             [run.train_result, run.model, run.train_checkpoint],
             force,
-            lambda: count_steps(settings, feed, make_task),
+            lambda: count_steps(settings, feed, make_task, deadline_s),
             ranks,
         )
         if finished := ranks.decide(lambda: _finished(run)):
+            warn_of_seen(finished)
             return finished
         if ranks.leads:
             if replaces or not run.architecture.exists():
                 found.architecture.save(run.architecture)
+            if architecture != found.architecture or replaces:
+                run.measurement.unlink(missing_ok=True)  # It is that of another classifier.
             if found.home and found.home.table.exists() and not run.table.exists():
                 write_atomic(run.table, found.home.table.read_bytes())
         log.info("Training on %s for %d steps.", ranks.device, plan.total_steps)
@@ -112,9 +136,14 @@ def train(
         test = Feed(data.test, preprocessing, ranks)
         batch_size = evaluation_batch_size(architecture.input_size)
         scores = score_network(task.network, test, data.class_names, batch_size)
+        trained_on = training_digests(data.train, donor)
+        scores = scores.replace(seen_images=count_seen(data.test, trained_on))
+        warn_of_seen(scores)
         result = TrainResult(**dict(scores), model=str(run.model), history=tuple(history))
         if ranks.leads:
-            Model(architecture, data.class_names, preprocessing, task.network).save(run.model)
+            Model(architecture, data.class_names, preprocessing, task.network, trained_on).save(
+                run.model
+            )
             result.save(run.train_result)
             run.train_checkpoint.unlink()
     return result
@@ -122,7 +151,10 @@ def train(
 
 def _finished(run: RunFolder) -> TrainResult | None:
     done = run.train_result.exists() and run.model.exists()
-    return TrainResult.load(run.train_result).replace(model=str(run.model)) if done else None
+    if not done:
+        return None
+    Model.load(run.model)  # A damaged model is no finished result.
+    return TrainResult.load(run.train_result).replace(model=str(run.model))
 
 
 def _donor(init: StrPath, architecture: Architecture, run: RunFolder) -> Model:
@@ -142,5 +174,9 @@ def _inherited(donor: Model, class_names: tuple[str, ...]) -> dict[str, Tensor]:
     return kept.state_dict()
 
 
-def _digest(model: Model) -> str:
-    return hashlib.sha256(model.to_bytes()).hexdigest()
+def _digest(source: StrPath, model: Model) -> str:
+    """Of the stored file, which stays the same when the format grows."""
+    path = find_source(source).model_path
+    ours = path is not None and path.suffix == ".safetensors"
+    content = path.read_bytes() if path and ours else model.to_bytes(checksum=False)
+    return hashlib.sha256(content).hexdigest()

@@ -1,22 +1,38 @@
 """Map-style data sets, such as those of torch and torchvision."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
 from densenas.core.errors import DensenasError
+from densenas.core.progress import log
 from densenas.search.data.decoding import UnreadableImageError, plain
-from densenas.search.data.images import Data, Images, Store
+from densenas.search.data.images import Data, Images
+from densenas.search.data.stores import DIGEST, Digests, Indices, Store, digest
 
 
 class MapDataset(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Any: ...
+
+
+@contextmanager
+def _random_states_kept() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @dataclass(frozen=True)
@@ -45,13 +61,44 @@ class _DatasetStore(Store):
     def identity(self, index: int) -> bytes:
         return int(index).to_bytes(8)
 
+    def content(self, index: int) -> bytes:
+        # A random transform must give the same pixels each time that they are compared.
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        try:
+            return self.open(index).tobytes()
+        except UnreadableImageError:
+            return self.identity(index)
+
+    def digests(self, indices: Indices) -> Digests:
+        with _random_states_kept():
+            if all(self.content(index) == self.content(index) for index in indices[:8]):
+                return super().digests(indices)
+        log.warning(
+            "This Dataset gives other pixels each time it is read, so a change of its images "
+            "cannot be noticed. Use a new folder, or force=True, when you change them."
+        )
+        return np.array([digest(self.identity(index)) for index in indices], DIGEST)
+
 
 def data_from_datasets(
     train: MapDataset, test: MapDataset | None = None, class_names: Sequence[str] | None = None
 ) -> Data:
-    """From data sets of (image, class number) pairs.
+    """Take images from data sets of (image, class number) pairs.
 
     Their `targets` and `classes` are used where they have them, as torchvision's do.
+
+    Args:
+        train: The training images.
+        test: The test images. Without them, some training images are held out.
+        class_names: The name of each class number.
+
+    Returns:
+        The data.
+
+    Raises:
+        DensenasError: An item is not an image and a class number.
     """
 
     def images(dataset: MapDataset) -> Images:

@@ -8,7 +8,8 @@ from typing import TypeVar
 import numpy as np
 
 from densenas.core.errors import DensenasError
-from densenas.search.data.images import Data, FileStore, Images, Indices
+from densenas.search.data.images import Data, Images
+from densenas.search.data.stores import FileStore, Indices
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),

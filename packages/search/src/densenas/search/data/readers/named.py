@@ -8,7 +8,7 @@ from pathlib import Path
 
 from densenas.core.errors import DensenasError
 from densenas.core.files import cache_folder, write_atomic
-from densenas.core.progress import progress_bar
+from densenas.core.progress import Progress
 from densenas.search.data.images import Data
 from densenas.search.data.readers.cifar import read_cifar
 from densenas.search.data.readers.idx import holds_idx, read_idx
@@ -42,7 +42,7 @@ def download(url: str, md5: str, path: Path) -> Path:
     try:
         with (
             urllib.request.urlopen(url, timeout=60) as response,
-            progress_bar(path.name, (response.length or 0) >> 20, "MB") as bar,
+            Progress(f"Downloading {path.name}", (response.length or 0) >> 20, "MB") as bar,
         ):
             while chunk := response.read(2**20):
                 content += chunk

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from densenas.core.errors import DensenasError
-from densenas.search.data.images import ArrayStore, Data, Images, Pixels
+from densenas.search.data.images import Data, Images
 from densenas.search.data.readers.listing import merge_splits, number_classes
+from densenas.search.data.stores import ArrayStore, Pixels
 
 
 def _arrays(path: Path, stored: Any, split: str) -> list[tuple[Pixels, list[str]]]:

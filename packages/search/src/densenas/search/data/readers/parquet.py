@@ -1,5 +1,6 @@
 """Parquet files with a column of encoded images, as Hugging Face data sets keep them."""
 
+import hashlib
 import io
 import json
 import re
@@ -17,9 +18,10 @@ from PIL import Image
 from densenas.core.errors import DensenasError, require
 from densenas.core.files import cache_folder
 from densenas.search.data.decoding import decode
-from densenas.search.data.images import Data, Images, Store
+from densenas.search.data.images import Data, Images
 from densenas.search.data.readers.listing import SPLITS, merge_splits, number_classes
 from densenas.search.data.readers.lists import LABEL_COLUMNS
+from densenas.search.data.stores import Store
 
 
 class _BlobStore(Store):
@@ -32,10 +34,16 @@ class _BlobStore(Store):
         self.index = np.zeros((0, 3), np.int64)  # Start, length and checksum.
 
     def open(self, index: int, at_least_px: int | None = None) -> Image.Image:
+        return decode(io.BytesIO(self._encoded(index)), f"image {index}", at_least_px)
+
+    def _encoded(self, index: int) -> bytes:
         start, length, _ = self.index[index]
         with self.path.open("rb") as stream:
             stream.seek(start)
-            return decode(io.BytesIO(stream.read(length)), f"image {index}", at_least_px)
+            return stream.read(length)
+
+    def content(self, index: int) -> bytes:
+        return hashlib.sha256(self._encoded(index)).digest()  # As for the same image in a file.
 
     def identity(self, index: int) -> bytes:
         return bytes(self.index[index, 1:].tobytes())

@@ -1,0 +1,34 @@
+"""Which images a model was trained on, and whether it is being scored on them."""
+
+import numpy as np
+
+from densenas.core.model import Model
+from densenas.core.progress import log
+from densenas.search.data.images import Images
+from densenas.search.data.stores import DIGEST
+from densenas.search.engine.scoring import Evaluation
+
+# A safetensors header holds 100 MB.
+_MAX_RECORDED_IMAGES = 10_000_000
+
+
+def training_digests(images: Images, donor: Model | None) -> bytes | None:
+    """What a model stores about its training images, and those of the model it started from."""
+    earlier = np.frombuffer((donor and donor.trained_on) or b"", DIGEST)
+    found = np.union1d(images.digests, earlier)
+    return found.astype(DIGEST).tobytes() if len(found) <= _MAX_RECORDED_IMAGES else None
+
+
+def count_seen(test: Images, trained_on: bytes | None) -> int | None:
+    if trained_on is None:
+        return None
+    return int(np.isin(test.digests, np.frombuffer(trained_on, DIGEST)).sum())
+
+
+def warn_of_seen(scores: Evaluation) -> None:
+    if scores.seen_images:
+        log.warning(
+            "The model was trained on %d of these %d test images, so this accuracy is too high. "
+            "Remove the copies, or score it on other images.",
+            *(scores.seen_images, scores.images),
+        )
