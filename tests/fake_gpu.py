@@ -17,6 +17,7 @@ class Device:
         self.memory, self.queue = weakref.WeakValueDictionary(), []
         self.current, self.clock_ms, self.next_address = 0, 0.0, 4096
         self.allocations_left = np.inf
+        self.build_log = []
 
     def synchronize(self):
         while self.queue:
@@ -134,6 +135,8 @@ def tensorrt(device, version):
     builder_flag = enum.Enum("BuilderFlag", ["TF32", "FP16"] if major < 11 else ["TF32"])
     mode, builds = enum.Enum("Mode", ["INPUT", "OUTPUT"]), []
 
+    made = []
+
     class Engine:
         num_io_tensors = 2
 
@@ -170,6 +173,7 @@ def tensorrt(device, version):
             return 0
 
         def create_timing_cache(self, stored):
+            made.append("timing cache")
             return SimpleNamespace(stored=stored, serialize=lambda: stored + b"+")
 
         def set_timing_cache(self, cache, ignore_mismatch):
@@ -186,6 +190,8 @@ def tensorrt(device, version):
 
         def __init__(self, logger):
             assert device.current, "no context"
+            made.append("builder")
+            self.logger = logger
 
         def create_network(self, flags):
             assert flags == 1 << creation_flag[creation[major][-1]]
@@ -195,6 +201,8 @@ def tensorrt(device, version):
             half = any(t.data_type == onnx.TensorProto.FLOAT16 for t in network.graph.initializer)
             assert ("FP16" in {flag.name for flag in config.flags}) == (half and major == 8)
             builds.append(config)
+            for line in device.build_log:
+                self.logger.log(2, line)
             batch = network.get_input(0).shape[0]
             least, most = config.range if batch < 0 else (batch, batch)
             return f"{version} {least} {most} ".encode() + network.model
@@ -229,4 +237,5 @@ def tensorrt(device, version):
         OnnxParser=parser,
         Runtime=runtime,
         builds=builds,
+        made=made,
     )

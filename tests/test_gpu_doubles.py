@@ -1,25 +1,31 @@
 """The GPU code paths against doubles. None of this shows that a card works."""
 
 import importlib.machinery
+import itertools
 import json
 import os
 import shutil
 import subprocess
 import sys
+from functools import partialmethod
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import fake_gpu
 import pytest
-from helpers import TINY_TOML, cli, invoke, refused, tiny_space
+import torch
+from helpers import ROOT, TINY_TOML, cli, invoke, refused, tiny_space
 from simulation import Simulated
 
+from densenas.core import memory_layout
 from densenas.core.devices import has_kernels
 from densenas.latency import BackendSettings, Table, build_table
 from densenas.latency.backends import BACKENDS
-from densenas.latency.gpu import cards, streams
+from densenas.latency.gpu import cards, engine_cache, streams
 from densenas.latency.gpu.cards import Card
 from densenas.latency.gpu.monitor import Monitor
+from densenas.latency.timer import Timer
 from densenas.search.engine import distributed
 
 TITAN = Card(0, "TITAN Xp", (6, 1), "CUDA 12.6", "0000:01:00.0")
@@ -64,7 +70,7 @@ def test_the_three_commands_on_a_titan_xp_after_running_out_of_memory(machine, m
     assert json.loads(Path("run/model.engine.json").read_text())["origin"][
         "compute_capability"
     ] == [6, 1]
-    assert [len(config.cache) for config in trt.builds] == list(range(len(trt.builds)))
+    assert trt.made == ["builder", "timing cache"]
     assert not any(config.flags for config in trt.builds)
     assert device.current == 0
     other = cli("export", "trt", "--batch-size", 2, "--out", "two.engine")
@@ -122,7 +128,9 @@ class SharedCard(Simulated):
     def __init__(self, settings):
         super().__init__(settings.replace(gpu=None))
         self.settings, self.card = settings, TITAN
-        Path(f"used-{settings.gpu}-{os.getpid()}").touch()
+        used = Path(f"used-{settings.gpu}-{os.getpid()}")
+        used.write_text("pushed")
+        self.resources.callback(used.write_text, "popped")
 
 
 def test_identical_cards_share_a_table(monkeypatch):
@@ -137,6 +145,7 @@ def test_identical_cards_share_a_table(monkeypatch):
     )
     assert table.error.mean_percent < 3
     assert list(Path().glob("used-1-*"))
+    assert {path.read_text() for path in Path().glob("used-*")} == {"popped"}
 
 
 def test_the_monitor_reports_throttling_and_other_processes(monkeypatch):
@@ -145,6 +154,7 @@ def test_the_monitor_reports_throttling_and_other_processes(monkeypatch):
         NVML_CLOCK_SM=1500,
         NVML_CLOCK_MEM=5000,
         NVML_TEMPERATURE_GPU=84,
+        nvmlDeviceGetPowerUsage=lambda handle: 250_000,
         nvmlInit=lambda: None,
         nvmlShutdown=lambda: None,
         nvmlDeviceGetHandleByPciBusId={TITAN.pci_bus_id: 1}.get,
@@ -154,8 +164,10 @@ def test_the_monitor_reports_throttling_and_other_processes(monkeypatch):
         nvmlDeviceGetComputeRunningProcesses=lambda handle: [1, 2],
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    with Monitor(TITAN) as monitor:
-        assert monitor.readings["max_temperature_c"] == 84
+    monitor = Monitor(TITAN)
+    assert not monitor.readings
+    monitor.sample()
+    assert (monitor.readings["max_temperature_c"], monitor.readings["median_power_w"]) == (84, 250)
     assert monitor.warnings == ["another process was using the card", "the card throttled (heat)"]
 
 
@@ -191,3 +203,151 @@ def test_cards_are_read_from_a_driver_library():
         subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
         == f"{[TITAN]}\n"
     )
+
+
+def test_engines_are_built_once_and_a_damaged_one_again(machine, monkeypatch):
+    _, trt = machine(TITAN, "8.6.1")
+    cli(*BUILD)
+    stored = list(Path("cache").rglob("*.engine"))
+    assert len(trt.builds) == len(stored)
+    _, trt = machine(TITAN, "8.6.1")  # As in a new process.
+    cli(*BUILD, "--force")
+    assert not trt.made
+    stored[0].write_bytes(stored[0].read_bytes()[:-9])
+    cli(*BUILD, "--force")
+    assert [config.cache for config in trt.builds] == [b"+"]
+    monkeypatch.setattr(engine_cache, "MAX_BYTES", 200_000)
+    cli("latency", "measure", "arch.json", "--workspace-mb", 64)
+    assert len(trt.builds) == 3  # The network and the gauge are new under these settings.
+    assert sum(path.stat().st_size for path in Path("cache").rglob("*.engine")) <= 200_000
+
+
+def test_skipped_tactics_are_shown_and_leave_nothing_in_the_cache(machine, monkeypatch):
+    device, _ = machine(TITAN, "8.6.1")
+    device.build_log = [f"Skipping tactic {n} due to insufficient memory" for n in (3, 8)]
+    released = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: released.append(True))
+    monkeypatch.setattr("gc.collect", lambda: None)
+    assert invoke(*BUILD).stderr.count("TensorRT says: Skipping tactic") == 1
+    assert "TensorRT skipped tactics for lack of memory" in Table.load("lut.json").doubts
+    assert released
+    assert not Path("cache/tensorrt").exists()
+
+
+def test_a_table_says_when_its_ops_are_bound_by_launches(machine, monkeypatch):
+    machine(TITAN, "8.6.1")
+    tiny = TINY_TOML.replace('"mbconv_k3_t1", ', "").replace("stacking = 2", "stacking = 0")
+    Path("tiny.toml").write_text(tiny)
+    assert cli(*BUILD)["environment"] == {"launch_bound_share": 0}
+    clock = itertools.count(0, 1.0)  # Each launch takes a second.
+    monkeypatch.setattr(streams, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    assert "Build it with --cuda-graphs" in invoke(*BUILD, "--force").stdout
+
+
+def test_the_card_is_only_sampled_while_it_is_timed_and_a_retry_gets_its_time(monkeypatch):
+    events = []
+
+    class SlowToBuild(Simulated):
+        loaded = []  # noqa: RUF012
+
+        @staticmethod
+        def slowdown(now_s):
+            return 1 if now_s < 201 else 3  # Never quiet again, so no job settles.
+
+        def load(self, segment):
+            type(self).clock_s += 200
+            events.append("load")
+            return super().load(segment)
+
+    backend = SlowToBuild(BackendSettings())
+    backend.monitor.sample = lambda: events.append("sample")
+    timer = Timer(backend)
+    timer.time([timer.job(part) for part in tiny_space().segments()[:3]], 2.0)
+    assert events[:5] == ["load"] * 4 + ["sample"]
+    monkeypatch.setattr("densenas.latency.timer.GROUP_BYTES", 1)
+    began_s, loaded_s = backend.now_s(), timer.loading_s
+    timer.time([timer.job(part) for part in tiny_space().segments()[3:6]], 2.0)
+    assert backend.now_s() - began_s - (timer.loading_s - loaded_s) == pytest.approx(2.0, rel=0.1)
+
+
+def test_a_missing_cudnn_8_is_named(machine, monkeypatch):
+    machine(TITAN, "8.6.1")
+    monkeypatch.delitem(sys.modules, "tensorrt")
+    Path("tensorrt.py").write_text("raise ImportError('libnvinfer_plugin.so.8: cannot open')")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr("ctypes.CDLL", Mock(side_effect=OSError))
+    assert "libcudnn.so.8 cannot be found" in refused(*BUILD)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_more_ranks_than_cards_are_refused_on_every_rank(monkeypatch, rank):
+    for name, value in {"WORLD_SIZE": 3, "LOCAL_WORLD_SIZE": 3, "LOCAL_RANK": rank}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(distributed, "torch_problem", lambda index: "None." if index > 1 else None)
+    assert "--nproc-per-node 2" in refused("search", "run", "--macs", "--space", "small")
+
+
+def test_the_quicker_layout_is_taken_and_a_table_keeps_its_own(monkeypatch):
+    times_s = memory_layout.time_layouts(torch.device("cpu"), torch.float32, 1, True)
+    assert all(0 < seconds < 10 for seconds in times_s.values())
+    monkeypatch.setattr(
+        memory_layout, "time_layouts", lambda *_: {"channels_last": 2, "channels_first": 1}
+    )
+    choose = memory_layout.quickest_layout.__wrapped__
+    assert choose(torch.device("cuda"), torch.float32, 32, True) == "channels_first"
+    Path("tiny.toml").write_text(TINY_TOML)
+    flags = [
+        "latency",
+        "build-lut",
+        "--space",
+        "tiny.toml",
+        "--backend",
+        "torch",
+        "--max-seconds",
+        0.1,
+    ]
+    assert cli(*flags, "--layout", "channels_first") == cli(*flags)
+
+
+def test_the_gpu_check_goes_through_its_steps_on_a_doubled_card(machine, monkeypatch):
+    _, trt = machine(TITAN, "8.6.1")
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    gpu_check = importlib.import_module("gpu_check")
+
+    class InProcess:
+        def __init__(self, command, **options):
+            self.result = invoke(*(word.replace("32", "2") for word in command[3:]))
+            self.returncode = self.result.exit_code
+
+        def communicate(self, timeout):
+            return self.result.stdout, self.result.stderr
+
+    monkeypatch.setattr(
+        gpu_check, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": InProcess})
+    )
+    monkeypatch.setattr(
+        gpu_check, "SPACE", gpu_check.SPACE.replace("input_size = 96", "input_size = 16")
+    )
+    monkeypatch.setattr(Timer, "time", partialmethod(Timer.time, at_least=0))
+    check = gpu_check.Check(Path.cwd(), Path("check.json"), {})
+    gpu_check.check_all(check, TITAN)
+    steps = json.loads(Path("check.json").read_text())["steps"]
+    passed = [name for name, step in steps.items() if step["status"] == "passed"]
+    assert passed == [
+        "doctor",
+        "build-lut, tensorrt",
+        "search run, on cpu",
+        "search train, on cpu",
+        "export trt",
+    ]
+    assert all(
+        step["status"] == "skipped" and step["reason"]
+        for name, step in steps.items()
+        if name not in passed
+    )
+    assert steps["build-lut, tensorrt"]["error"]["networks"] >= 4
+    assert steps["export trt"]["predicted_ms"] == pytest.approx(
+        steps["export trt"]["measured_ms"], rel=0.1
+    )
+    assert len(trt.builds) <= 36

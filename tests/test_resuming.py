@@ -1,5 +1,6 @@
 """Runs in real processes: killed, stopped, and shared among ranks."""
 
+import copy
 import errno
 import json
 import os
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import islice
 from multiprocessing import active_children, resource_sharer
 from pathlib import Path
 from threading import Timer
@@ -19,8 +21,11 @@ from helpers import brightness_data, cli, made_up_table, refused, tiny_space, wr
 from densenas.core import DensenasError
 from densenas.core.files import exclusive
 from densenas.search import SearchSettings, TrainSettings, load_data, search, train
+from densenas.search.data.feed import Feed, preprocessing_for
 from densenas.search.data.stores import FileStore
 from densenas.search.engine.checkpoints import read_checkpoint
+from densenas.search.engine.distributed import Distributed
+from densenas.search.training.trainer import Training
 
 CHILD = Path(__file__).with_name("child.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
@@ -182,3 +187,38 @@ def test_the_command_prints_once_under_torchrun():
     command = [*TORCHRUN, "-m", "densenas", "search", "run", "--steps", "6", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert json.loads(done.stdout)["history"][-1]["step"] == 6
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("stalls", [False, True])
+def test_a_full_or_stalled_shared_memory_is_named_and_no_workers_need_none(monkeypatch, stalls):
+    def share(tensor):
+        if stalls:
+            time.sleep(1)
+        raise RuntimeError("unable to allocate shared memory(shm): No space left on device (28)")
+
+    monkeypatch.setattr(torch.Tensor, "share_memory_", share)
+    monkeypatch.setattr("densenas.search.data.feed.BATCH_TIMEOUT_S", 0.3 if stalls else 60)
+    NETWORK.replace(input_size=72).save("net.json")
+    command = ["search", "train", "net.json", "--data", write_folders(Path("d")), "--steps", 4]
+    message = refused(*command, "--workers", 1)
+    assert "/dev/shm" in message
+    assert ("No images came" in message) == stalls
+    assert cli(*command, "--workers", 0)["history"][-1]["step"] == 4
+
+
+def test_a_checkpoint_continues_in_the_other_memory_layout():
+    def task(layout):
+        images, ranks = brightness_data().train, Distributed(torch.device("cpu"), layout=layout)
+        feed = Feed(images, preprocessing_for(images, network.input_shape, "none"), ranks)
+        return Training(network, feed, TrainSettings(), 6)
+
+    network = tiny_space().architecture([(2, ["basic_block"])])
+    first, second = task(torch.channels_last), task(torch.contiguous_format)
+    list(islice(first.steps(0), 3))
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    for each in (first, second):
+        list(islice(each.steps(3), 2))
+    torch.testing.assert_close(
+        first.network.state_dict(), second.network.state_dict(), atol=1e-3, rtol=1e-3
+    )

@@ -2,11 +2,14 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import TINY_TOML, all_choices, cli, refused, tiny_space
+from helpers import TINY_TOML, all_choices, brightness_data, cli, invoke, refused, tiny_space
 
 from densenas.core import DensenasError, load_architecture, load_space, write_space
 from densenas.core.layout import Layout
 from densenas.core.space import preset_names
+from densenas.search import search
+from densenas.search.derivation.viterbi import dearest_below
+from densenas.search.supernet.settings import SearchSettings
 
 
 def test_published_spaces_have_their_published_sizes():
@@ -85,3 +88,33 @@ def test_a_huge_space_is_refused_without_being_walked():
     with pytest.raises(DensenasError, match="at most 64"):
         tiny_space(blocks=[{"width": 8, "reduction": 2}] * 5000, max_jump=5000)
     assert time.process_time() - began < 20
+
+
+def test_a_block_offers_its_own_ops_everywhere():
+    blocks = [block.model_dump() for block in tiny_space().blocks]
+    blocks[0]["ops"] = ["fused_k3_t2", "mbconv_k5_t2"]
+    space = tiny_space(blocks=blocks)
+    layout = Layout(space)
+    choices = list(all_choices(layout))
+    networks = [layout.architecture(choice) for choice in choices]
+    offered = {
+        w: {op for n in networks for b in n.blocks if b.width == w for op in b.ops} for w in (8, 12)
+    }
+    assert offered == {8: {"fused_k3_t2", "mbconv_k5_t2"}, 12: {"mbconv_k3_t1", "mbconv_k5_t2"}}
+    assert set(space.segments()) == {part for network in networks for part in network.segments}
+    costs, macs = layout.costs(lambda part: part.macs), sorted({n.macs for n in networks})
+    assert layout.cost_range(costs) == (macs[0], macs[-1])
+    for most in macs[::7]:
+        assert dearest_below(layout, costs, most + 0.5) == most
+    found = search(space, brightness_data(), SearchSettings(steps=12, batch_size=8))
+    assert found.architecture.replace(classes=10) in networks
+    write_space(space, "tiny.toml")
+    assert load_space("tiny.toml") == space
+    assert "fused_k3_t2" in invoke("space", "show", "tiny.toml").stdout
+
+
+def test_the_gpu_preset_offers_fused_blocks_early_only():
+    space = load_space("gpu")
+    for index, block in enumerate(space.blocks, 1):
+        families = {op.partition("_")[0] for op in space.ops_of(index)}
+        assert families == ({"fused", "mbconv"} if block.reduction <= 8 else {"mbconv"})

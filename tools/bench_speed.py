@@ -8,6 +8,7 @@ import argparse
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from itertools import islice
 from multiprocessing import get_context
 from unittest.mock import patch
@@ -38,15 +39,13 @@ CLASSES = 100
 
 
 def plain_torch():
-    """NCHW, and torch's own depthwise gradient."""
+    """torch's own depthwise gradient."""
 
     def convolve(x, weight, bias, stride, groups):
         return torch.conv2d(x, weight, bias, stride, weight.shape[-1] // 2, 1, groups)
 
     # `patch` refuses a name that does not exist, which plain assignment would create.
     patch.object(shared_weights, "convolve", convolve).start()
-    patch.object(trainer, "to_device", lambda module, device: module.to(device)).start()
-    patch.object(feed, "_channels_last", torch.Tensor.contiguous).start()
 
 
 def make_task(variant, lut, batch_size, steps, ranks):
@@ -67,6 +66,7 @@ def make_task(variant, lut, batch_size, steps, ranks):
     settings = SearchSettings(target=target, **common)
     if paper:
         plain_torch()
+        ranks = replace(ranks, layout=torch.contiguous_format)
         settings = SearchSettings.preset("paper", mixed_precision=False, **common)
     split, costs = SearchData(data, space, settings), Pricing(Layout(space), table).costs
     feeds = split.feeds(preprocessing, ranks)

@@ -1,14 +1,16 @@
-"""Everything that needs a real card, in under 8 minutes. Writes one JSON result.
+"""The three commands on a real card and a small space, in under 8 minutes. Writes one JSON file.
 
-Each step is a command in a process of its own, so that one failure does not hide the rest.
+Each step is a command in a process of its own. It passes, fails or is skipped with a reason.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from importlib.metadata import distributions
 from pathlib import Path
 
 from harness import machine
@@ -16,108 +18,117 @@ from harness import machine
 from densenas.core.devices import torch_problem
 from densenas.latency.gpu.cards import has_fast_fp16, list_cards
 
-LIMIT_S = 465
-# Few ops and networks, since each is an engine to build.
+LIMIT_S = 460
+# 18 networks of 10 ops: few engines to build, and still enough for the table to state its error.
 SPACE = """
-input_size = 64
+input_size = 96
 channels = 3
 classes = 10
-max_jump = 2
+max_jump = 1
 tail_width = 256
-ops = ["mbconv_k3_t3", "mbconv_k5_t6"]
+ops = ["mbconv_k3_t3", "mbconv_k3_t6", "mbconv_k5_t6"]
 fixed = [{ op = "conv_k3", width = 16, stride = 2 }]
 blocks = [
-    { width = 32, reduction = 4, stacking = 1 },
-    { width = 48, reduction = 4, stacking = 0 },
+    { width = 32, reduction = 4, stacking = 1, ops = ["fused_k3_t2", "mbconv_k5_t6"] },
     { width = 96, reduction = 8, stacking = 0 },
 ]
 """
-KEPT = (
-    "error",
-    "doubts",
-    "supernet_top1",
-    "top1",
-    "parity_error",
-    "predicted_ms",
-    "measured_ms",
-    "backends",
-)
+KEPT = {
+    *("backends", "conditions", "environment", "error", "doubts", "supernet_top1", "top1"),
+    *("parity_error", "predicted_ms", "measured_ms", "median_ms", "error_percent", "budget"),
+}
+LIBRARIES = ("densenas", "torch", "tensorrt", "onnx", "pycuda", "nvidia-cudnn", "nvidia-ml-py")
 
 
 class Check:
-    def __init__(self, folder):
-        self.folder, self.steps, self.deadline = folder, {}, time.monotonic() + LIMIT_S
+    def __init__(self, folder, out, header):
+        self.folder, self.out, self.header = folder, out, header
+        self.steps, self.deadline = {}, time.monotonic() + LIMIT_S
 
     def note(self, name, status, **details):
         self.steps[name] = {"status": status, **details}
-        print(f"{status:8}{name} {details.get('reason', '')}", flush=True)
+        self.out.write_text(json.dumps({**self.header, "steps": self.steps}, indent=1) + "\n")
+        print(f"{status:8}{name}. {details.get('reason', '')}", flush=True)
         return details if status == "passed" else None
 
-    def run(self, name, limit_s, *arguments, read=None):
-        began = time.monotonic()
-        try:
-            done = subprocess.run(
-                [sys.executable, *map(str, arguments)],
-                cwd=self.folder,
-                capture_output=True,
-                text=True,
-                timeout=max(1, min(limit_s, self.deadline - began)),
-            )
-        except subprocess.TimeoutExpired:
-            return self.note(name, "failed", reason="it ran out of time")
-        if done.returncode:
-            return self.note(name, "failed", reason=done.stderr[-1500:])
-        values = json.loads((self.folder / read).read_text() if read else done.stdout)
-        kept = {key: value for key, value in values.items() if read or key in KEPT}
-        return self.note(name, "passed", seconds=round(time.monotonic() - began, 1), **kept)
+    def lacks(self, name):
+        """Why a step that needs that one cannot run."""
+        step = self.steps[name]
+        if step["status"] == "skipped":
+            return step["reason"]
+        return f"The step '{name}' failed." if step["status"] == "failed" else None
 
-    def command(self, name, limit_s, *arguments):
-        return self.run(name, limit_s, "-m", "densenas", *arguments, "--json")
+    def run(self, name, limit_s, *arguments, skip=None):
+        began = time.monotonic()
+        if skip or self.deadline - began < 15:
+            return self.note(name, "skipped", reason=skip or "The 8 minutes are used up.")
+        process = subprocess.Popen(
+            [sys.executable, "-m", "densenas", *map(str, arguments), "--json"],
+            cwd=self.folder,
+            # Earlier engines would hide how long building takes.
+            env={**os.environ, "DENSENAS_CACHE": str(self.folder / "cache")},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        try:
+            out, errors = process.communicate(timeout=min(limit_s, self.deadline - began))
+        except subprocess.TimeoutExpired:
+            process.kill()
+            return self.note(name, "failed", reason="It ran out of time.")
+        if process.returncode:
+            return self.note(name, "failed", reason=errors[-1500:])
+        kept = {key: value for key, value in json.loads(out).items() if key in KEPT}
+        warnings = [line for line in errors.splitlines() if line.startswith("Warning")]
+        seconds = round(time.monotonic() - began, 1)
+        return self.note(name, "passed", seconds=seconds, **kept, warnings=warnings)
 
 
 def check_all(check, card):
     """Without a card, the same steps on the CPU: that tries the script itself."""
-    gpu, on = (card.index, ["--gpu", card.index]) if card else (None, [])
-    problem = torch_problem(gpu) if card else None
-    device = f"cuda:{gpu}" if card and not problem else "cpu"
+    problem = torch_problem(card.index) if card else None
+    device = f"cuda:{card.index}" if card and not problem else "cpu"
     (check.folder / "space.toml").write_text(SPACE)
-    doctor = check.command("doctor", 60, "doctor") or {"backends": []}
-    tables = []
-    for backend in (row for row in doctor["backends"] if (row["gpu"] is None) == (card is None)):
-        name = backend["backend"]
-        if not backend["works"]:
-            check.note(f"table, {name}", "skipped", reason=backend["problem"])
-            continue
-        flags = ["--space", "space.toml", "--backend", name, *on, "--batch-size", 32 if card else 1]
-        flags += ["--optimization-level", 1, "--max-seconds", 8, "--out", f"{name}.json"]
-        limit_s = 170 if name == "tensorrt" else 50
-        if check.command(f"table, {name}", limit_s, "latency", "build-lut", *flags):
-            tables.append(f"{name}.json")
-    if not tables:
-        return
-    short = ["--data", "sample", "--steps", 40 if device == "cpu" else 300, "--device", device]
-    check.command(f"search, {device}", 60, "search", "run", "--lut", tables[-1], *short)
-    check.command(f"training, {device}", 45, "search", "train", *short)
-    variants = {"": []}
-    if card:
-        variants[", CUDA graphs"] = ["--cuda-graphs"] if not problem else None
-        variants[", FP16"] = ["--precision", "fp16"] if has_fast_fp16(card) else None
-    for table in tables:
-        kind = "trt" if table == "tensorrt.json" else "onnx"
-        for label, flags in variants.items():
-            name = f"export {kind}, {table.removesuffix('.json')}{label}"
-            if flags is None:
-                check.note(name, "skipped", reason="the card, or torch on it, lacks this")
-            else:
-                check.command(
-                    name, 30, "export", kind, "--lut", table, "--max-seconds", 2, "--force", *flags
-                )
-    if device == "cpu":
-        check.note("throughput and memory", "skipped", reason=problem or "no card")
-        return
-    flags = ["--device", device, "--steps", 12, 90, 60, "--out", "speed.json"]
-    script = Path(__file__).resolve().with_name("bench_speed.py")
-    check.run("throughput and memory", 120, script, *flags, read="speed.json")
+    problems = {"tensorrt": None if card else "TensorRT needs a GPU."}
+    for row in (check.run("doctor", 70, "doctor") or {}).get("backends", []):
+        if (row["gpu"] is None) == (card is None):
+            problems[row["backend"]] = row["problem"]
+
+    def table(backend, limit_s):
+        flags = ["--space", "space.toml", "--backend", backend, "--out", f"{backend}.json"]
+        flags += ["--max-seconds", 8, *(["--gpu", card.index, "--batch-size", 32] if card else [])]
+        name, skip = f"build-lut, {backend}", problems.get(backend)
+        return check.run(name, limit_s, "latency", "build-lut", *flags, skip=skip)
+
+    # The three commands come first, with the best table that builds.
+    backends = {"tensorrt": 210, "onnxruntime": 60, "torch": 50}
+    best = next((name for name, limit_s in backends.items() if table(name, limit_s)), None)
+    short = ["--data", "sample", "--steps", 20 if device == "cpu" else 200, "--device", device]
+    searched = f"search run, on {device}"
+    flags = ["--lut", f"{best}.json", "--no-measure", "--margin", 0, *short]
+    check.run(searched, 70, "search", "run", *flags, skip=None if best else "No table was built.")
+    check.run(
+        f"search train, on {device}", 50, "search", "train", *short, skip=check.lacks(searched)
+    )
+    # An export needs no search: without one, it takes random weights of a published network.
+    export = [
+        "mobilenet-v2-0.35" if check.lacks(searched) else "run",
+        "--max-seconds",
+        3,
+        "--force",
+    ]
+    engine = ["export", "trt", *export, "--gpu", card.index if card else 0]
+    no_engine = problems["tensorrt"]
+    check.run("export trt", 60, *engine, skip=no_engine)
+
+    for name, limit_s in backends.items():
+        if f"build-lut, {name}" not in check.steps:
+            table(name, limit_s)
+    skip = check.lacks("build-lut, onnxruntime") or check.lacks(searched)
+    check.run("export onnx", 40, "export", "onnx", *export, "--lut", "onnxruntime.json", skip=skip)
+    check.run("export trt, CUDA graphs", 40, *engine, "--cuda-graphs", skip=no_engine or problem)
+    slow = None if card and has_fast_fp16(card) else "The card has no fast FP16."
+    check.run("export trt, FP16", 60, *engine, "--precision", "fp16", skip=no_engine or slow)
 
 
 def main():
@@ -128,14 +139,14 @@ def main():
     arguments = parser.parse_args()
     cards = {} if arguments.cpu else {card.index: card for card in list_cards()}
     card = cards.get(arguments.gpu)
+    versions = {d.name: d.version for d in distributions() if d.name.lower().startswith(LIBRARIES)}
+    header = {"machine": machine(), "card": card and vars(card), "versions": versions}
     with tempfile.TemporaryDirectory() as folder:
-        check = Check(Path(folder))
+        check = Check(Path(folder), arguments.out, header)
         if card or arguments.cpu:
             check_all(check, card)
         else:
             check.note("card", "failed", reason=f"There is no GPU {arguments.gpu}.")
-    result = {"machine": machine(), "card": card and vars(card), "steps": check.steps}
-    arguments.out.write_text(json.dumps(result, indent=1) + "\n")
     sys.exit(any(step["status"] == "failed" for step in check.steps.values()))
 
 

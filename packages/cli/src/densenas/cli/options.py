@@ -88,7 +88,12 @@ data = click.option(
     help="Images: a path, sample, fashion-mnist, cifar10 or cifar100.",
 )
 lut = click.option("--lut", metavar="FILE", help="The table. [default: a run's own, or lut.json]")
-device = click.option("--device", help="cpu, cuda or cuda:N. [default: a GPU if there is one]")
+device = bundle(
+    click.option("--device", help="cpu, cuda or cuda:N. [default: a GPU if there is one]"),
+    click.option(
+        "--workers", type=click.IntRange(0, 256), help="Processes that decode images; 0 for none."
+    ),
+)
 no_measure = click.option("--no-measure", is_flag=True, help="Rely on predicted latency.")
 tensorboard = click.option("--tensorboard", is_flag=True, help="Also write TensorBoard logs.")
 max_seconds = click.option("--max-seconds", type=POSITIVE, help="Time to spend on sampling.")
@@ -119,6 +124,11 @@ backend = bundle(
     click.option("--backend", metavar="NAME", help="torch, onnxruntime or tensorrt."),
     engine,
     click.option("--threads", type=int, help="CPU threads. [default: 1]"),
+    click.option(
+        "--layout",
+        type=click.Choice(["channels_last", "channels_first"]),
+        help="For torch. [default: the quicker]",
+    ),
 )
 learning = bundle(
     click.option("--preset", default="default", help="default, or paper for the published recipe."),

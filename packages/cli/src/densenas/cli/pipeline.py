@@ -64,6 +64,7 @@ def run_pipeline(
     margin_percent: float | None = None,
     measure: bool = True,
     device: str | None = None,
+    workers: int | None = None,
     force: bool = False,
     deadline_s: float | None = None,
 ) -> PipelineResult:
@@ -82,6 +83,7 @@ def run_pipeline(
             otherwise the table's stated error.
         measure: Time networks if the table's device is at hand.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        workers: Processes that decode images. By default, their number follows the cores.
         force: Replace an earlier result.
         deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
 
@@ -91,7 +93,7 @@ def run_pipeline(
     Raises:
         DensenasError: A stage refuses its input.
     """
-    run, data, ranks = RunFolder(out), load_data(data), Distributed.join(device)
+    run, data, ranks = RunFolder(out), load_data(data), Distributed.join(device, workers)
 
     def until(share: float) -> float | None:
         """When a stage must end, if it may take that share of the time that is left."""
@@ -120,10 +122,13 @@ def run_pipeline(
         measure=measure,
         margin_percent=margin_percent,
         device=device,
+        workers=workers,
         force=force,
         deadline_s=until(SEARCH_SHARE),
     )
-    trained = train(out, data, train_settings, device=device, force=force, deadline_s=until(1))
+    trained = train(
+        out, data, train_settings, device=device, workers=workers, force=force, deadline_s=until(1)
+    )
 
     def finish() -> PipelineResult:
         exports = [export_onnx(out, max_seconds=seconds_for_measuring(deadline_s), force=force)]

@@ -95,7 +95,9 @@ def backend(
         return None, ()
     # The table's backend and precision need not exist on another kind of device.
     moved = base is not None and "gpu" in given and not base.conditions.on_gpu
-    inherited = base.settings.model_dump(exclude={"backend"} if moved else None) if base else {}
+    inherited = (
+        base.settings.model_dump(exclude={"backend", "layout"} if moved else None) if base else {}
+    )
     return BackendSettings.parse(inherited | given, "Settings"), more
 
 

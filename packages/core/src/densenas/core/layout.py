@@ -42,8 +42,15 @@ class Layout:
         self.space = space
         self.edges = space.edges
         self.tail = space.tail_index
-        self.op_names = (*space.ops, SKIP)
-        self.skip = len(space.ops)
+        ops = (*dict.fromkeys(op for n in range(1, self.tail) for op in space.ops_of(n)),)
+        self.op_names, self.skip = (*ops, SKIP), len(ops)
+        owners: list[int] = []  # Each layer's block.
+
+        def columns(block: int) -> list[str]:
+            """An op that the block lacks is never allowed, and its first fills the column."""
+            own = space.ops_of(block)
+            return [op if op in own else own[0] for op in ops]
+
         self.leaving: list[list[int]] = [[] for _ in range(self.tail)]
         self.candidates: list[list[Segment]] = []
         self.heads: dict[int, int] = {}
@@ -51,11 +58,15 @@ class Layout:
             self.leaving[source].append(edge)
             if target != self.tail:
                 self.heads[edge] = len(self.candidates)
-                self.candidates.append([space.head(source, target, op) for op in space.ops])
+                self.candidates.append([space.head(source, target, op) for op in columns(target)])
+                owners.append(target)
         self.stacks = [range(0)]
         for index, block in enumerate(space.blocks, 1):
             self.stacks.append(range(len(self.candidates), len(self.candidates) + block.stacking))
-            self.candidates += [[space.stacking(index, op) for op in space.ops]] * block.stacking
+            self.candidates += [
+                [space.stacking(index, op) for op in columns(index)]
+            ] * block.stacking
+            owners += [index] * block.stacking
         self.stacks.append(range(0))
         # The layers that taking an edge commits to: its head, then its target's stacking layers.
         self.layers_of = [
@@ -65,7 +76,7 @@ class Layout:
         self.incidence = np.zeros((len(self.edges), len(self.candidates)))
         for edge, layers in enumerate(self.layers_of):
             self.incidence[edge, layers] = 1
-        self.allowed = np.ones((len(self.candidates), self.skip + 1), bool)
+        self.allowed = np.array([[*(op in space.ops_of(n) for op in ops), True] for n in owners])
         self.allowed[: len(self.heads), self.skip] = False
         self.sources = np.array([source for source, _ in self.edges])
         self.targets = np.array([target for _, target in self.edges])

@@ -113,9 +113,8 @@ class Backbone(nn.Module):
         return maps
 
 
-def to_device(module: nn.Module, device: torch.device) -> None:
-    """Move a module, in the channels-last layout that convolutions are quickest in."""
-    module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+def to_device(module: nn.Module, device: torch.device, layout: torch.memory_format) -> None:
+    module.to(device, memory_format=layout)  # type: ignore[call-overload]
 
 
 def recompute_norm_statistics(module: nn.Module, batches: Iterable[Tensor]) -> None:

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from densenas.core.arch import Architecture, Block, Stem, Width
 from densenas.core.errors import DensenasError
-from densenas.core.files import Record, StrPath, read_toml
+from densenas.core.files import Record, StrPath, added, read_toml
 from densenas.core.layers import Segment, place
 from densenas.core.ops import SKIP, OpName
 from densenas.core.primitives import Shape
@@ -23,12 +23,16 @@ _PRESETS = files("densenas.core") / "presets"
 
 
 class SpaceBlock(Record):
-    """`reduction` is how many times smaller than the input image the block's maps are."""
+    """`reduction` is how many times smaller than the input image the block's maps are.
+
+    `ops` are the candidates of its layers, in place of the space's.
+    """
 
     width: Width
     reduction: int = Field(ge=1)
     stacking: int = Field(default=3, ge=0, le=MAX_STACKING)
     stage: int | None = Field(default=None, ge=0)
+    ops: tuple[OpName, ...] | None = added(None, min_length=1, max_length=MAX_OPS)
 
 
 class Space(Stem):
@@ -41,7 +45,7 @@ class Space(Stem):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if len(set(self.ops)) < len(self.ops):
+        if any(len(set(ops)) < len(ops) for ops in (self.ops, *(b.ops or () for b in self.blocks))):
             raise ValueError("an op is listed twice in 'ops': remove one")
         if len({block.stage is None for block in self.blocks}) > 1:
             raise ValueError("give 'stage' for every block or for none")
@@ -90,6 +94,9 @@ class Space(Stem):
             counts[target] += counts[source]
         return counts[-1]
 
+    def ops_of(self, block: int) -> tuple[str, ...]:
+        return self.blocks[block - 1].ops or self.ops
+
     def shape(self, block: int) -> Shape:
         width = self.blocks[block - 1].width if block else self.fixed[-1].width
         return self.input_shape.through(width, self._reductions[block])
@@ -111,9 +118,9 @@ class Space(Stem):
             if target == self.tail_index:
                 found += self.closing_segments(self.shape(source))
                 continue
-            found += [self.head(source, target, op) for op in self.ops]
+            found += [self.head(source, target, op) for op in self.ops_of(target)]
             if self.blocks[target - 1].stacking:
-                found += [self.stacking(target, op) for op in self.ops]
+                found += [self.stacking(target, op) for op in self.ops_of(target)]
         return list(dict.fromkeys(found))
 
     def architecture(self, path: Iterable[tuple[int, Sequence[str]]]) -> Architecture:

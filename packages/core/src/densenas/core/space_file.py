@@ -16,7 +16,7 @@ _COMMENTS = {
     "blocks": (
         "In order. `reduction` is how many times smaller than the input a block's maps are, and\n"
         "# `stacking` how many layers may follow its head. With `stage` on every block, a\n"
-        "# connection spans one stage at most."
+        "# connection spans one stage at most. A block's own `ops` replace those above."
     ),
 }
 _ORDER = (
@@ -34,7 +34,8 @@ _ORDER = (
 
 def _toml(value: object) -> str:
     if isinstance(value, Record):
-        return f"{{ {', '.join(f'{k} = {_toml(v)}' for k, v in value if v is not None)} }}"
+        pairs = (f"{key} = {json.dumps(item)}" for key, item in value if item is not None)
+        return f"{{ {', '.join(pairs)} }}"
     if isinstance(value, tuple) and not isinstance(value[0], int):
         return "[\n" + "".join(f"    {_toml(item)},\n" for item in value) + "]"
     return json.dumps(value)

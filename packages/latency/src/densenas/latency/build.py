@@ -7,32 +7,22 @@ from pathlib import Path
 
 import numpy as np
 
-from densenas.core.arch import Architecture
-from densenas.core.distribution import Distribution, spread_networks
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, exclusive
 from densenas.core.layers import Segment
-from densenas.core.layout import Layout
 from densenas.core.progress import Progress, log
 from densenas.core.space import Space
 from densenas.latency.backends import open_backend
 from densenas.latency.backends.base import Backend
 from densenas.latency.calibration import calibrate
 from densenas.latency.conditions import BackendSettings
-from densenas.latency.frames import Framed
-from densenas.latency.gpu.monitor import Monitor
 from densenas.latency.multi_gpu import check_identical, time_on_cards
+from densenas.latency.planning import Work, reference_networks
 from densenas.latency.size_model import fit_to_sizes
-from densenas.latency.table import Table, TimedNetwork
+from densenas.latency.table import LAUNCH_BOUND, Table, TimedNetwork
 from densenas.latency.timer import Scale, Timer, Timing
 
-# Networks to fit and to hold out: in a new table, and added when its space is widened.
-_NEW_NETWORKS, _ADDED_NETWORKS = (28, 16), (6, 6)
-# Where in the range of MACs the reference networks lie, on a logarithmic scale.
-_REFERENCE_SHARES = (0.03, 0.2, 0.4, 0.6, 0.82)
 _RETIMING_SHARE = 0.1
-# Set apart from the seeds that users give `validate`.
-_SEED = (0xCA11B, 1)
 
 Save = Callable[[Scale, Mapping[str, Timing]], None]
 
@@ -66,6 +56,9 @@ def build_table(
         DensenasError: The backend does not run here, or `out` was measured under other conditions.
     """
     path, settings = Path(out), settings or BackendSettings()
+    if settings.layout is None and path.exists() and not force:
+        # A short measurement chose it, and another might not agree.
+        settings = settings.replace(layout=Table.load(path).settings.layout)
     with open_backend(settings) as backend, exclusive(path):
         check_identical(backend, more_gpus)
         log.info("Measuring %s at %s with %s.", space.name, space.input_shape, backend.conditions)
@@ -85,24 +78,19 @@ def build_table(
         elif table != old:
             table.save(path)
     table.warn_if_unreliable()
+    if table.launch_notice:
+        log.warning("%s", table.launch_notice)
     return table
 
 
 def _empty(space: Space, backend: Backend) -> Table:
-    layout, rng = Layout(space), np.random.default_rng(_SEED)
-    macs = layout.costs(lambda segment: segment.macs)
-    low, high = layout.cost_range(macs)
-    choices = [
-        Distribution(layout).sample_near(macs, low * (high / low) ** share, rng)[0]
-        for share in _REFERENCE_SHARES
-    ]
     return Table(
         space=space,
         conditions=backend.conditions,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         gpu_index=backend.settings.gpu,
         complete=False,
-        references=tuple(map(layout.architecture, choices)),
+        references=reference_networks(space),
         entries={},
     )
 
@@ -126,19 +114,6 @@ def _resumed(draft: Table, table: Table) -> Table:
     return draft if same and table.entries.keys() <= draft.entries.keys() else table
 
 
-def _planned_networks(table: Table) -> dict[Architecture, bool]:
-    """The networks still to time, and whether each is held out. The same after an interruption."""
-    layout, rng = Layout(table.space), np.random.default_rng(_SEED)
-    macs = layout.costs(lambda segment: segment.macs)
-    counts = _ADDED_NETWORKS if table.error else _NEW_NETWORKS
-    planned: dict[Architecture, bool] = {}
-    for held_out, count in zip((False, True), counts, strict=True):
-        networks = spread_networks(layout, macs, count, rng, [*table.references, *planned])
-        planned |= dict.fromkeys(networks, held_out)
-    done = {network.architecture for network in table.networks}
-    return {network: held_out for network, held_out in planned.items() if network not in done}
-
-
 def _fill(
     start: Table,
     backend: Backend,
@@ -147,23 +122,11 @@ def _fill(
     deadline_s: float | None,
     draft: Path,
 ) -> Table:
-    space, table = start.space, start
-    ops = {
-        segment: Framed.of(segment, space.input_shape)
-        for segment in space.segments()
-        if segment.key not in start.entries
-    }
-    networks = {
-        network: (network.whole, held) for network, held in _planned_networks(start).items()
-    }
-    frames = [frame for framed in ops.values() for frame in framed.empty_frames]
-    # Shuffled, so that what is left of any drift is noise and not a bias between blocks.
-    rest = [framed.graph for framed in ops.values()] + [whole for whole, _ in networks.values()]
-    order = np.random.default_rng(_SEED).permutation(len(rest))
-    graphs = list(dict.fromkeys(frames + [rest[index] for index in order]))
-
-    monitor = Monitor(backend.card, own_processes=2 if more_gpus else 1)
-    with monitor, Progress("Measuring the table", len(graphs), "graphs") as bar:
+    table, work = start, Work(start)
+    ops, networks, graphs = work.ops, work.networks, work.graphs
+    timer = Timer(backend, [network.whole for network in start.references], start.scale)
+    began_s = backend.now_s()
+    with Progress("Measuring the table", len(graphs), "graphs") as bar:
 
         def save(scale: Scale, timings: Mapping[str, Timing]) -> None:
             nonlocal table
@@ -173,17 +136,21 @@ def _fill(
                 for network, (whole, held_out) in networks.items()
                 if whole.key in timings
             ]
+            bound = [
+                timings[f.graph.key].launch_bound for op, f in ops.items() if op.key in entries
+            ]
+            launches = {LAUNCH_BOUND: float(np.mean(bound))} if backend.card and bound else {}
             table = start.replace(
                 scale=scale,
                 entries=start.entries | entries,
                 networks=(*start.networks, *timed),
-                environment=monitor.readings,
-                warnings=tuple(dict.fromkeys((*start.warnings, *monitor.warnings))),
+                environment=start.environment | backend.monitor.readings | launches,
+                warnings=tuple(dict.fromkeys((*start.warnings, *backend.warnings))),
             )
             table.save(draft)
-            bar.update(len(timings) - bar.done)
+            sampling_s = backend.now_s() - began_s - timer.loading_s
+            bar.update(len(timings) - bar.done, work.left_s(timings, timer.loading_s, sampling_s))
 
-        timer = Timer(backend, [network.whole for network in start.references], start.scale)
         budget_s = max_seconds or timer.default_budget_s(graphs)
         if deadline_s is not None:
             budget_s = min(budget_s, max(deadline_s - time.monotonic(), 1.0))

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from densenas.core.files import Record, differences
+from densenas.core.memory_layout import MemoryLayout
 
 BackendName = Literal["torch", "onnxruntime", "tensorrt"]
 Precision = Literal["fp32", "tf32", "fp16"]
@@ -30,6 +31,8 @@ class BackendSettings(Record):
     """TensorRT's scratch memory."""
     optimization_level: int = Field(default=3, ge=0, le=5)
     """How hard TensorRT looks for quick kernels, from 0 to 5."""
+    layout: MemoryLayout | None = None
+    """The torch backend's memory layout. By default, a short measurement chooses on a card."""
 
 
 class Conditions(Record):

@@ -21,7 +21,6 @@ from densenas.latency.backends.base import Backend, Runner, cpu_name
 from densenas.latency.backends.tensorrt import TensorRTBackend
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.gpu.cards import list_cards
-from densenas.latency.gpu.monitor import Monitor
 from densenas.latency.prediction import predict
 from densenas.latency.table import Table, table_of
 from densenas.latency.timer import Job, Timer
@@ -135,14 +134,13 @@ def measure_runner(
     predicted_ms: float | None,
     max_seconds: float | None = None,
 ) -> Measurement:
-    with Monitor(backend.card):
-        timer = timer_for(backend, table)
-        # With references, the gauge says when the machine is quiet; without, only time can.
-        timer.time(
-            [Job("it", lambda: runner)],
-            max_seconds or _DEFAULT_SECONDS,
-            at_least=0.05 if timer.references else 0.3,
-        )
+    timer = timer_for(backend, table)
+    # With references, the gauge says when the machine is quiet; without, only time can.
+    timer.time(
+        [Job("it", lambda: runner)],
+        max_seconds or _DEFAULT_SECONDS,
+        at_least=0.05 if timer.references else 0.3,
+    )
     timing = timer.timings(["it"])["it"]
     warn_of_drift(timing.ms / timing.uncorrected_ms - 1)
     comparable = bool(timer.references)

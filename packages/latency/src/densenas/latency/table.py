@@ -23,6 +23,9 @@ from densenas.latency.timer import Scale
 MIN_SHARE = 0.25
 _MAX_NOISY_SHARE = 0.1
 _MAX_ERROR_PERCENT = 5.0
+# The key in `environment` for the share of ops whose time was that of launching them.
+LAUNCH_BOUND = "launch_bound_share"
+_MAX_LAUNCH_BOUND_SHARE = 0.25
 
 
 class Entry(Record):
@@ -135,6 +138,19 @@ class Table(Document):
         if self.error and self.error.mean_percent > _MAX_ERROR_PERCENT:
             found.append(f"its mean error on held-out networks is {self.error.mean_percent:.1f}%")
         return found
+
+    @property
+    def launch_notice(self) -> str | None:
+        """No doubt in itself: the stated error shows how far the calibration makes up for it."""
+        share = self.environment.get(LAUNCH_BOUND, 0.0)
+        if share <= _MAX_LAUNCH_BOUND_SHARE:
+            return None
+        graphs = "" if self.conditions.options.get("cuda_graphs") else "--cuda-graphs or "
+        return (
+            f"For {share:.0%} of the ops, the card was waiting for the host to launch them, so the "
+            "table says more about the number of layers than about their size. Build it with "
+            f"{graphs}a larger --batch-size, if you can deploy that way."
+        )
 
     def warn_if_unreliable(self) -> None:
         if self.doubts:

@@ -26,6 +26,8 @@ MIN_ROUNDS = 3
 MIN_QUIET_SAMPLES = 8
 MAX_QUIET_SAMPLES = 40
 TARGET_ERROR = 0.005
+# As in trtexec: a card that takes hardly longer than the host's launches is waiting for them.
+_LAUNCH_BOUND_SHARE = 0.8
 _MAX_BURST_CALLS = 16
 _GAUGE = place("mbconv_k3_t3", Shape(16, 14, 14), 16)
 _GAUGE_CALLS = 4
@@ -48,6 +50,7 @@ class Timing(Record):
     spread_ms: float
     samples: int
     quiet: bool
+    launch_bound: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class _Samples:
     gauge_ms: list[float] = field(default_factory=list)
     rounds: list[int] = field(default_factory=list)
     calls_ms: list[float] = field(default_factory=list)
+    launch_shares: list[float] = field(default_factory=list)
 
 
 def _statistic(values: NDArray[np.float64]) -> float:
@@ -102,6 +106,7 @@ class Timer:
         self._samples: dict[str, _Samples] = {}
         self._gauges_ms = [self._read_gauge()]
         self._round = 0
+        self.loading_s = 0.0
         self._gauge_floor_ms = math.inf
         for _ in range(MIN_ROUNDS):
             self._run_round([])
@@ -142,28 +147,32 @@ class Timer:
         """
         now_s = self.backend.now_s
         s_per_ms = budget_s / sum(job.burst_ms for job in jobs) if jobs else 0
-        deadline_s = now_s() + budget_s
+        deadline_s = now_s() - self.loading_s + budget_s
+
+        def left_s() -> float:
+            """Loading, which for TensorRT may mean building, is not charged to the budget."""
+            return deadline_s - (now_s() - self.loading_s)
+
         groups = list(self._groups(jobs))
         for group in groups:
             share_s = s_per_ms * sum(job.burst_ms for job in group)
-            loading_s = now_s()
             runners = self._load(group)
-            deadline_s += now_s() - loading_s
             # Waiting out a slow spell is left for later, unless nothing else is to be done.
             self._visit(runners, at_least * share_s, share_s * (0.6 if groups[1:] else 1))
             del runners
             after_group()
-        while now_s() < deadline_s and (pending := [j for j in jobs if not self._settled(j.key)]):
+        while left_s() > 0 and (pending := [j for j in jobs if not self._settled(j.key)]):
             pending.sort(key=lambda job: self._quiet(self._samples[job.key]).sum())
             group = next(self._groups(pending))
             part = sum(job.burst_ms for job in group) / sum(job.burst_ms for job in pending)
-            self._visit(
-                self._load(group), 0, max(part, 0.25) * (deadline_s - now_s()) + 1e-3 * budget_s
-            )
+            self._visit(self._load(group), 0, max(part, 0.25) * left_s() + 1e-3 * budget_s)
             after_group()
 
     def _load(self, group: Sequence[Job]) -> dict[str, Runner]:
-        return {job.key: self._warm(job.load()) for job in group}
+        began_s = self.backend.now_s()
+        runners = {job.key: self._warm(job.load()) for job in group}
+        self.loading_s += self.backend.now_s() - began_s
+        return runners
 
     def _warm(self, runner: Runner) -> Runner:
         # The first calls allocate memory, choose kernels and capture CUDA graphs.
@@ -175,6 +184,8 @@ class Timer:
         start_s, keys = self.backend.now_s(), list(runners)
         for done in count(1):
             self._run_round([(runners[k], self._samples.setdefault(k, _Samples())) for k in keys])
+            if done >= MIN_ROUNDS:  # By now the clocks have risen from idle.
+                self.backend.monitor.sample()
             elapsed_s = self.backend.now_s() - start_s
             if done >= MIN_ROUNDS and elapsed_s >= at_least_s:
                 keys = [key for key in runners if not self._settled(key)]
@@ -191,6 +202,7 @@ class Timer:
             first_ms, calls_ms = runner.time_ms(), [runner.time_ms()]
             while len(calls_ms) < _MAX_BURST_CALLS and sum(calls_ms) < BURST_MS:
                 calls_ms.append(runner.time_ms())
+            samples.launch_shares.append(self.backend.launch_ms / max(calls_ms[-1], 1e-9))
             after_ms = self._read_gauge()
             samples.ms.append(min(first_ms, *calls_ms))
             samples.calls_ms += calls_ms
@@ -260,6 +272,7 @@ class Timer:
                 spread_ms=_spread(usable_ms) / slowdown,
                 samples=len(usable_ms),
                 quiet=limit_ms <= self._quiet_limit_ms,
+                launch_bound=np.median(samples.launch_shares) > _LAUNCH_BOUND_SHARE,
             )
         return found
 

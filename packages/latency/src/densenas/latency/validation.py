@@ -8,7 +8,6 @@ from densenas.core.files import Record
 from densenas.core.layout import Array, Layout
 from densenas.core.progress import Progress, log
 from densenas.latency.conditions import Conditions
-from densenas.latency.gpu.monitor import Monitor
 from densenas.latency.measurement import AwayError, table_backend, timer_for, warn_of_drift
 from densenas.latency.table import Table
 from densenas.latency.timer import Job
@@ -81,7 +80,7 @@ def validate(
         raise DensenasError("The space has too few networks that the table has not seen. Widen it.")
     graphs = [network.whole for network in networks]
     try:
-        with table_backend(table) as backend, Monitor(backend.card):
+        with table_backend(table) as backend:
             conditions, timer = backend.conditions, timer_for(backend, table)
             jobs = [timer.job(graphs[index]) for index in rng.permutation(len(graphs))]
             twins = {job.key: f"again: {job.key}" for job in jobs[: max(3, len(jobs) // 8)]}

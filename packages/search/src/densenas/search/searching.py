@@ -41,6 +41,7 @@ def search(
     margin_percent: float | None = None,
     tensorboard: bool = False,
     device: str | None = None,
+    workers: int | None = None,
     force: bool = False,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     deadline_s: float | None = None,
@@ -59,6 +60,7 @@ def search(
             otherwise the table's stated error.
         tensorboard: Also write TensorBoard logs into the run's folder.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        workers: Processes that decode images. By default, their number follows the cores.
         force: Replace an earlier result.
         checkpoint_seconds: The longest time between two checkpoints.
         deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
@@ -73,7 +75,7 @@ def search(
     settings, run = settings or SearchSettings(), RunFolder(out)
     table, space = (costs, costs.space) if isinstance(costs, Table) else (None, costs)
     pricing = Pricing(Layout(space), table)
-    ranks = Distributed.join(device)
+    ranks = Distributed.join(device, workers)
     measuring = ranks.decide(lambda: pricing.can_measure(measure))
     margin = pricing.margin_percent(margin_percent, measuring)
     target = _resolve_target(settings, pricing, margin)

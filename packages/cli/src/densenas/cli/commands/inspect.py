@@ -40,11 +40,23 @@ def show_space(name: str, lut: str | None, data: str | None, **flags: Any) -> Ou
             " ".join(
                 "tail" if j == found.tail_index else str(j) for i, j in found.edges if i == index
             ),
+            " ".join((index and found.blocks[index - 1].ops) or ()),
         ]
         for index in range(found.tail_index)
     ]
     lines = [
-        *text.columns([["Block", "Shape", "Stacking", "Leads to"], *rows]),
+        *text.columns(
+            [
+                [
+                    "Block",
+                    "Shape",
+                    "Stacking",
+                    "Leads to",
+                    "Its own ops" * any(row[-1] for row in rows),
+                ],
+                *rows,
+            ]
+        ),
         text.field("Size", ", ".join(f"{count:,} {what}" for what, count in counts.items())),
         text.field("Ops", " ".join(found.ops)),
         text.field(

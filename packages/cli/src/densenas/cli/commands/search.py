@@ -58,7 +58,7 @@ def run(
         )
     else:
         costs = resolving.table(lut)
-    how = {key: flags.pop(key) for key in ("device", "force", "tensorboard")}
+    how = {key: flags.pop(key) for key in ("device", "workers", "force", "tensorboard")}
     how |= {"measure": not flags.pop("no_measure"), "margin_percent": flags.pop("margin")}
     flags["target"] = resolving.target(flags, not macs)
     settings = resolving.recipe(SearchSettings, flags.pop("preset"), flags)
@@ -130,7 +130,7 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
     from densenas.cli import resolving
     from densenas.search import TrainSettings, train
 
-    how = {key: flags.pop(key) for key in ("init", "device", "force", "tensorboard")}
+    how = {key: flags.pop(key) for key in ("init", "device", "workers", "force", "tensorboard")}
     preset = flags.pop("preset")
     preset = "fine-tune" if how["init"] and preset == "default" else preset
     result = train(source, data, resolving.recipe(TrainSettings, preset, flags), out, **how)
@@ -143,11 +143,11 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
 @click.argument("model", default="run")
 @options.data
 @options.device
-def eval_(model: str, data: str | None, device: str | None) -> Output:
+def eval_(model: str, data: str | None, **flags: Any) -> Output:
     """Score a model on the test images."""
     from densenas.search import evaluate
 
-    result = evaluate(model, data, device)
+    result = evaluate(model, data, **flags)
     return Output(result.model_dump(mode="json"), text.evaluation(result))
 
 
@@ -183,7 +183,7 @@ def compare(run: str, data: str | None, **flags: Any) -> Output:
     from densenas.cli import resolving
     from densenas.search import TrainSettings, compare
 
-    how = {key: flags.pop(key) for key in ("randoms", "seeds", "device", "force")}
+    how = {key: flags.pop(key) for key in ("randoms", "seeds", "device", "workers", "force")}
     how["measure"] = not flags.pop("no_measure")
     result = compare(run, data, resolving.recipe(TrainSettings, flags.pop("preset"), flags), **how)
 

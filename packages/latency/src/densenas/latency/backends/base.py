@@ -11,8 +11,11 @@ from typing import ClassVar, Self
 from densenas.core.errors import DensenasError
 from densenas.core.layers import Segment
 from densenas.core.onnx_graph import Floats, build_graph, timing_weights
+from densenas.core.progress import log
 from densenas.latency.conditions import BackendName, BackendSettings, Conditions
 from densenas.latency.gpu.cards import Card, check_precision, find_card
+from densenas.latency.gpu.monitor import Monitor
+from densenas.latency.gpu.streams import Stream
 
 
 class Runner(ABC):
@@ -29,6 +32,7 @@ class Runner(ABC):
 
 class Backend(ABC):
     name: ClassVar[BackendName]
+    stream: Stream | None = None
 
     def __init__(self, settings: BackendSettings) -> None:
         self.settings = settings
@@ -40,12 +44,18 @@ class Backend(ABC):
         elif settings.precision != "fp32" or settings.cuda_graphs:
             asked = "--cuda-graphs" if settings.cuda_graphs else f"--precision {settings.precision}"
             raise DensenasError(f"{asked} needs a GPU. Add --gpu 0, or leave it out.")
+        self.monitor = Monitor(self.card)
+        self.reported: list[str] = []  # By the processes of other cards.
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.resources.close()
+        self.monitor.close()
+        if error[0] is None:
+            for warning in self.warnings:
+                log.warning("These times may be off: %s.", warning)
 
     @property
     @abstractmethod
@@ -55,9 +65,23 @@ class Backend(ABC):
     def load_onnx(self, model: bytes | Path) -> Runner: ...
 
     def load(self, segment: Segment) -> Runner:
+        return self.load_onnx(self.timing_graph(segment))
+
+    def timing_graph(self, segment: Segment) -> bytes:
         half = self.settings.precision == "fp16"
         graph = build_graph(segment, timing_weights, self.settings.batch_size, half=half)
-        return self.load_onnx(graph.SerializeToString())
+        content: bytes = graph.SerializeToString()
+        return content
+
+    @property
+    def warnings(self) -> list[str]:
+        """Why the times taken so far may be off."""
+        return [*self.monitor.warnings, *self.reported]
+
+    @property
+    def launch_ms(self) -> float:
+        """How long the host took to queue the last timed call on a card."""
+        return self.stream.launch_ms if self.stream else 0.0
 
     def now_s(self) -> float:
         """The clock that time budgets run on."""

@@ -39,7 +39,6 @@ class OnnxRuntimeBackend(Backend):
     def __init__(self, settings: BackendSettings) -> None:
         super().__init__(settings)
         self.ort = require("onnxruntime", _INSTALL_GPU if self.card else _INSTALL_CPU)
-        self.stream = None
         if self.card:
             if _CUDA not in self.ort.get_available_providers():
                 raise UnavailableError(f"This onnxruntime is the CPU build. {_INSTALL_GPU}")

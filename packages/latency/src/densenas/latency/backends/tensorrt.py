@@ -1,21 +1,30 @@
 """TensorRT, with device memory and events from torch or pycuda."""
 
+import ctypes
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from densenas.core.errors import DensenasError, require
+from densenas.core.errors import DensenasError, UnavailableError, require
 from densenas.core.files import cache_folder
+from densenas.core.layers import Segment
 from densenas.core.onnx_graph import Floats
 from densenas.latency.backends.base import Backend, Runner
 from densenas.latency.conditions import BackendSettings, Conditions
+from densenas.latency.gpu.cards import Card
 from densenas.latency.gpu.engines import PASCAL_TENSORRT, Engines, check_supported
 from densenas.latency.gpu.streams import Buffer, Launch, Stream, device_errors, open_stream
+from densenas.latency.gpu.trt_log import SKIPPED_TACTICS
 from densenas.latency.inputs import fixed_dims, timing_input
 
 _INSTALL = "Install it with `pip install tensorrt`, or the [gpu] extra."
+_INSTALL_CUDNN = (
+    "TensorRT 8.6 needs cuDNN 8, and libcudnn.so.8 cannot be found. torch's cuDNN 9 does not do. "
+    "Run `pip install --no-deps --target cudnn8 nvidia-cudnn-cu12==8.9.7.29`, and add "
+    "cudnn8/nvidia/cudnn/lib to LD_LIBRARY_PATH."
+)
 # By name, since `tensorrt.nptype` in 8.6 uses aliases that numpy has dropped.
 _DTYPES = {
     "FLOAT": np.float32,
@@ -28,6 +37,19 @@ _DTYPES = {
 }
 
 
+def _import_tensorrt(card: Card) -> Any:
+    try:
+        return require("tensorrt", PASCAL_TENSORRT if card.capability < (7, 5) else _INSTALL)
+    except UnavailableError as error:
+        # 8.6 hides why its libraries do not load, and then blames whichever is asked for first.
+        if re.search(r"lib(nv|cudnn)\w*\.so\.8", str(error)):
+            try:
+                ctypes.CDLL("libcudnn.so.8")
+            except OSError:
+                raise UnavailableError(_INSTALL_CUDNN) from None
+        raise
+
+
 class TensorRTBackend(Backend):
     name = "tensorrt"
 
@@ -35,11 +57,11 @@ class TensorRTBackend(Backend):
         super().__init__(settings)
         if (card := self.card) is None:
             raise DensenasError("TensorRT needs a GPU. Add --gpu 0.")
-        trt = require("tensorrt", PASCAL_TENSORRT if card.capability < (7, 5) else _INSTALL)
+        trt = _import_tensorrt(card)
         self.version = str(trt.__version__)
         check_supported(self.version, card)
         # This makes the card current, which TensorRT needs before it builds anything.
-        self.stream = self.resources.enter_context(open_stream(card))
+        self.stream: Stream = self.resources.enter_context(open_stream(card))
         name = re.sub(r"[^\w.]+", "-", f"{card.name} {card.driver} {self.version}")
         self.engines = Engines(trt, settings, cache_folder() / "tensorrt" / f"{name}.cache")
 
@@ -50,6 +72,13 @@ class TensorRTBackend(Backend):
 
     def load_onnx(self, model: bytes | Path) -> Runner:
         return self.load_engine(self.engines.build(model))
+
+    def load(self, segment: Segment) -> Runner:
+        return self.load_engine(self.engines.built(self.timing_graph(segment)))
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*super().warnings, *([SKIPPED_TACTICS] if self.engines.skipped_tactics else [])]
 
     def load_engine(self, engine: bytes) -> Runner:
         with device_errors():

@@ -1,4 +1,4 @@
-"""Eager torch, channels-last, in inference mode."""
+"""Eager torch, in inference mode."""
 
 import time
 from pathlib import Path
@@ -10,6 +10,7 @@ from densenas.core.allocator import keeping_freed_memory
 from densenas.core.devices import float32_math, torch_problem
 from densenas.core.errors import DensenasError, UnavailableError
 from densenas.core.layers import Segment
+from densenas.core.memory_layout import FORMATS, quickest_layout
 from densenas.core.network import build_layers, to_device
 from densenas.core.onnx_graph import Floats
 from densenas.latency.backends.base import Backend, Runner
@@ -23,7 +24,7 @@ class TorchBackend(Backend):
 
     def __init__(self, settings: BackendSettings) -> None:
         super().__init__(settings)
-        self.stream = None
+        self.stream: TorchStream | None = None
         if self.card:
             if problem := torch_problem(self.card.index):
                 raise UnavailableError(problem)
@@ -32,11 +33,17 @@ class TorchBackend(Backend):
         self._keeps_memory = not self.card and self.resources.enter_context(keeping_freed_memory())
         self.resources.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(settings.threads)
+        self._device = self.stream.device if self.stream else torch.device("cpu")
+        self._dtype = torch.float16 if settings.precision == "fp16" else torch.float32
+        with device_errors():
+            self._layout = settings.layout or quickest_layout(
+                self._device, self._dtype, min(settings.batch_size, 32), False
+            )
 
     @property
     def conditions(self) -> Conditions:
         versions = {"torch": str(torch.__version__)}
-        options: dict[str, bool | int | str] = {"layout": "channels_last"}
+        options: dict[str, bool | int | str] = {"layout": self._layout}
         if self.card:
             versions["cudnn"] = str(torch.backends.cudnn.version())
             options["cudnn_benchmark"] = True
@@ -60,23 +67,18 @@ class TorchBackend(Backend):
                 nn.init.constant_(norm.bias, 0.1)
         images = timing_input((self.settings.batch_size, *segment.input))
         with device_errors():
-            return _TorchRunner(module, images, self.stream, self.settings)
+            layout = FORMATS[self._layout]
+            to_device(module.to(self._dtype), self._device, layout)
+            placed = torch.from_numpy(images).to(self._device, self._dtype, memory_format=layout)
+            return _TorchRunner(module, placed, self.stream, self.settings.cuda_graphs)
 
 
 class _TorchRunner(Runner):
     def __init__(
-        self,
-        module: nn.Module,
-        images: Floats,
-        stream: TorchStream | None,
-        settings: BackendSettings,
+        self, module: nn.Module, images: torch.Tensor, stream: TorchStream | None, graphs: bool
     ) -> None:
-        device = stream.device if stream else torch.device("cpu")
-        dtype = torch.float16 if settings.precision == "fp16" else torch.float32
-        to_device(module.to(dtype), device)
-        self._module, self._stream = module, stream
-        self._images = torch.from_numpy(images).to(device, dtype, memory_format=torch.channels_last)
-        self._replay = stream.capture(self._forward) if stream and settings.cuda_graphs else None
+        self._module, self._images, self._stream = module, images, stream
+        self._replay = stream.capture(self._forward) if stream and graphs else None
 
     @torch.inference_mode()
     def _forward(self) -> torch.Tensor:

@@ -3,19 +3,25 @@
 The versions differ in `_network_flags`, `_set_precision` and `check_supported`, and nowhere else.
 """
 
+import gc
+import hashlib
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from densenas.core.errors import DensenasError, UnavailableError
 from densenas.core.files import write_atomic
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.gpu.cards import Card
+from densenas.latency.gpu.engine_cache import keep_engine, read_engine
 from densenas.latency.gpu.streams import MEMORY_FIX, ran_out_of_memory
+from densenas.latency.gpu.trt_log import logger_for, show_warnings
 from densenas.latency.inputs import fixed_dims
 
-_LOG_LINES = 8
+_QUOTED_LINES = 8
 PASCAL_TENSORRT = "Install TensorRT 8.6, with the [pascal] extra on Python 3.11."
 
 
@@ -44,20 +50,25 @@ def _set_precision(trt: Any, config: Any, precision: str) -> None:
         config.set_flag(trt.BuilderFlag.FP16)
 
 
+@dataclass
+class _Shared:
+    """What all of a process's builds for one card share.
+
+    TensorRT loads its kernels when a builder is made and unloads them with the last one, which
+    takes about 5 s on 8.6.
+    """
+
+    builder: Any = None
+    runtime: Any = None
+    timings: Any = None
+    first_config: Any = None  # It made `timings`.
+    # Timings that were taken while tactics were skipped must not outlive the process.
+    tainted: bool = False
+
+
 @cache
-def _logger(trt: Any) -> Any:
-    """One for the process: TensorRT keeps the first that it is given."""
-
-    class Collector(trt.ILogger):  # type: ignore[misc]
-        def __init__(self) -> None:
-            trt.ILogger.__init__(self)
-            self.lines: list[str] = []
-
-        def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.Severity.WARNING):
-                self.lines = [*self.lines[1 - _LOG_LINES :], message.strip()]
-
-    return Collector()
+def _shared(trt: Any, gpu: int | None, timing_cache: Path) -> _Shared:
+    return _Shared()
 
 
 @dataclass
@@ -68,20 +79,26 @@ class Engines:
     settings: BackendSettings
     timing_cache: Path
 
+    @property
+    def _shared(self) -> _Shared:
+        return _shared(self.trt, self.settings.gpu, self.timing_cache)
+
+    @property
+    def skipped_tactics(self) -> bool:
+        return self._shared.tainted
+
     def checked(self, result: Any, action: str, fix: str = "") -> Any:
         """TensorRT reports a failure as None or False, and only logs the reason."""
         if result is not None and result is not False:
             return result
-        logger = _logger(self.trt)
-        logged, logger.lines = " | ".join(logger.lines) or "(empty)", []
+        logger = logger_for(self.trt)
+        logged, logger.lines = " | ".join(logger.lines[-_QUOTED_LINES:]) or "(empty)", []
         fix = MEMORY_FIX if ran_out_of_memory(logged) else fix
         raise DensenasError(f"TensorRT could not {action}. Its log: {logged} {fix}".strip())
 
     def _start(self, kind: Any) -> Any:
-        logger = _logger(self.trt)
-        logger.lines = []
         try:
-            started = kind(logger)
+            started = kind(logger_for(self.trt))
         except TypeError:  # How the bindings report a null object.
             started = None
         return self.checked(started, "start", "Install the TensorRT for this driver's CUDA.")
@@ -89,7 +106,7 @@ class Engines:
     def parse(self, builder: Any, model: bytes | Path) -> tuple[Any, Any]:
         """The network, and its parser, which holds the weights until the build is done."""
         network = self.checked(builder.create_network(_network_flags(self.trt)), "make a network")
-        logger = _logger(self.trt)
+        logger = logger_for(self.trt)
         parser = self.trt.OnnxParser(network, logger)
         # Weights kept beside a file are only found through its path.
         if not (
@@ -119,25 +136,49 @@ class Engines:
 
     def build(self, model: bytes | Path, batch_range: tuple[int, int] | None = None) -> bytes:
         """A serialised engine, tuned for the settings' batch size."""
-        builder = self._start(self.trt.Builder)
+        shared = self._shared
+        if torch.cuda.is_initialized():
+            # TensorRT skips the tactics that do not fit beside what torch holds in reserve.
+            gc.collect()
+            torch.cuda.empty_cache()
+        if shared.builder is None:
+            shared.builder = self._start(self.trt.Builder)
+        builder = shared.builder
         network, _parser = self.parse(builder, model)
         config = self.configure(builder, network, batch_range)
-        stored = self.timing_cache.read_bytes() if self.timing_cache.exists() else b""
         stale = f"Delete {self.timing_cache}."
-        timings = self.checked(config.create_timing_cache(stored), "read its timing cache", stale)
+        if shared.timings is None:
+            stored = self.timing_cache.read_bytes() if self.timing_cache.exists() else b""
+            made = self.checked(config.create_timing_cache(stored), "read its timing cache", stale)
+            shared.timings, shared.first_config = made, config
+        timings = shared.timings
         self.checked(config.set_timing_cache(timings, False), "use its timing cache", stale)
         engine = self.checked(
             builder.build_serialized_network(network, config),
             "build the engine",
             "If no tactic fitted, raise --workspace-mb.",
         )
-        grown = bytes(self.checked(timings.serialize(), "save its timing cache"))
-        if grown != stored:
-            write_atomic(self.timing_cache, grown)
+        shared.tainted |= show_warnings(self.trt)
+        if not shared.tainted:
+            grown = self.checked(timings.serialize(), "save its timing cache")
+            write_atomic(self.timing_cache, bytes(grown))
         return bytes(engine)
 
+    def built(self, model: bytes) -> bytes:
+        """The engine from an earlier build of this graph with these settings, or else a new one."""
+        options = {"batch_size", "precision", "workspace_mb", "optimization_level"}
+        key = hashlib.sha256(self.settings.model_dump_json(include=options).encode() + model)
+        path = self.timing_cache.with_suffix(".engines") / f"{key.hexdigest()[:32]}.engine"
+        if (engine := read_engine(path)) is None:
+            engine = self.build(model)
+            if not self.skipped_tactics:
+                keep_engine(path, engine)
+        return engine
+
     def load(self, serialised: bytes) -> Any:
-        runtime = self._start(self.trt.Runtime)
+        if self._shared.runtime is None:
+            self._shared.runtime = self._start(self.trt.Runtime)
+        runtime = self._shared.runtime
         return self.checked(
             runtime.deserialize_cuda_engine(serialised),
             "load the engine",

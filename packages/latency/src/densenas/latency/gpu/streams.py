@@ -1,5 +1,6 @@
 """Device memory, a stream and events: through torch, or pycuda where torch cannot use the card."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -49,6 +50,12 @@ class Stream(ABC):
 
     index: int
     handle: int
+    launch_ms = 0.0  # The host's time for queueing the work that was last timed.
+
+    def _queue(self, launch: Launch) -> None:
+        began_s = time.perf_counter()
+        launch()
+        self.launch_ms = (time.perf_counter() - began_s) * 1e3
 
     def __enter__(self) -> Self:
         return self
@@ -118,7 +125,7 @@ class TorchStream(Stream):
 
     def time_ms(self, launch: Launch) -> float:
         self._start.record(self._stream)
-        launch()
+        self._queue(launch)
         self._end.record(self._stream)
         self._end.synchronize()
         return float(self._start.elapsed_time(self._end))
@@ -167,7 +174,7 @@ class PycudaStream(Stream):
 
     def time_ms(self, launch: Launch) -> float:
         self._start.record(self._stream)
-        launch()
+        self._queue(launch)
         self._end.record(self._stream)
         self._end.synchronize()
         return float(self._start.time_till(self._end))

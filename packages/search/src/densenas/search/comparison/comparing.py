@@ -130,6 +130,7 @@ def compare(
     seeds: int = 1,
     measure: bool = True,
     device: str | None = None,
+    workers: int | None = None,
     force: bool = False,
 ) -> Comparison:
     """Train the found network beside its baselines, with one recipe.
@@ -144,6 +145,7 @@ def compare(
         seeds: How often to train each network.
         measure: Time networks if the table's device is at hand.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        workers: Processes that decode images. By default, their number follows the cores.
         force: Replace an earlier result.
 
     Returns:
@@ -160,7 +162,7 @@ def compare(
     if randoms < 0 or seeds < 1:
         raise DensenasError("Give --randoms 0 or more, and --seeds 1 or more.")
     data = load_data(data_of_run(folder) if data is None else data).split_as(data_records(folder))
-    classes, ranks, work = len(data.class_names), Distributed.join(device), folder.compare
+    classes, ranks, work = len(data.class_names), Distributed.join(device, workers), folder.compare
     found = Architecture.load(folder.architecture).replace(classes=classes)
     space = SearchPlan.load(folder.search_settings).space.adapt(classes=classes)
     pricing = Pricing(Layout(space), table_of(folder))
@@ -188,7 +190,11 @@ def compare(
         for seed in range(settings.seed, settings.seed + seeds):
             recipe = settings.replace(seed=seed)
             out = ranks.decide(partial(_folder_for, work, one.architecture, recipe))
-            results.append(train(one.architecture, data, recipe, out, device=device, force=force))
+            results.append(
+                train(
+                    one.architecture, data, recipe, out, device=device, workers=workers, force=force
+                )
+            )
         top1, balanced = [r.top1 for r in results], [r.balanced_top1 for r in results]
         trained.append(one.replace(top1=top1, balanced_top1=balanced))
     comparison = Comparison(

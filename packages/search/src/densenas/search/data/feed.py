@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from densenas.core.errors import DensenasError
 from densenas.core.model import Preprocessing
@@ -36,6 +36,7 @@ _SMALL_PIXELS = 64 * 64
 _MAX_CACHED_BYTES = 256 * 2**20
 _MAX_WORKERS = 8
 _WORKER_DEATH_S = 5.0
+BATCH_TIMEOUT_S = 300.0
 
 
 def preprocessing_for(images: Images, shape: Shape, augment: Augment) -> Preprocessing:
@@ -76,7 +77,12 @@ class _Decoder(Dataset[_Raw]):
             aspect = image.width / image.height
             box = random_crop(aspect, rng) if rng else evaluation_box(image, settings)
             pixels[slot] = resized(image, settings, box)
-        return torch.from_numpy(pixels), torch.from_numpy(labels), problems
+        batch = torch.from_numpy(pixels), torch.from_numpy(labels)
+        if get_worker_info():
+            # The queue would do this in a thread whose failure nobody hears of.
+            for tensor in batch:
+                tensor.share_memory_()
+        return *batch, problems
 
 
 def _leave_process_group(worker: int) -> None:
@@ -140,11 +146,14 @@ class Feed(Generic[ShardT]):
         device, few = self.ranks.device, isinstance(orders, list) and len(orders) < 3
         cores = (os.cpu_count() or 1) // self.ranks.local_size
         workers = 0 if few else 1 if device.type == "cpu" else min(max(cores - 1, 1), _MAX_WORKERS)
+        if self.ranks.workers is not None and not few:
+            workers = self.ranks.workers
         loader = DataLoader(
             self._decoder,
             batch_size=None,
             sampler=orders,
             num_workers=workers,
+            timeout=BATCH_TIMEOUT_S if workers else 0,
             worker_init_fn=_leave_process_group,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),
@@ -193,7 +202,7 @@ class Feed(Generic[ShardT]):
         for step, (images, labels) in enumerate(batches, start):
             rng = np.random.default_rng([seed, 3, step, self.ranks.rank])
             images = augment_batch(images, self.augment, rng, cropped=self._cache is None)
-            yield _channels_last(images), labels
+            yield self._laid_out(images), labels
 
     def once(self, batch_size: int) -> Iterator[Batch]:
         """Each image once, on one rank, in even batches of mixed classes, as norms may need."""
@@ -202,9 +211,8 @@ class Feed(Generic[ShardT]):
         ]
         parts = np.array_split(mine, -(-len(mine) // batch_size)) if len(mine) else []
         orders: list[_Order] = [(part, None) for part in parts]
-        return ((_channels_last(images), labels) for images, labels in self._fetched(orders))
+        return ((self._laid_out(images), labels) for images, labels in self._fetched(orders))
 
-
-def _channels_last(images: Tensor) -> Tensor:
-    # `contiguous` would leave a single channel's strides as they are, and the layout ambiguous.
-    return torch.empty_like(images, memory_format=torch.channels_last).copy_(images)
+    def _laid_out(self, images: Tensor) -> Tensor:
+        # `contiguous` would leave a single channel's strides as they are, and the layout ambiguous.
+        return torch.empty_like(images, memory_format=self.ranks.layout).copy_(images)

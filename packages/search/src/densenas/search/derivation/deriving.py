@@ -23,6 +23,7 @@ from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.ranking import CandidateRanker
 from densenas.search.derivation.records import DerivedFile, Front
 from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.failures import explained_failures
 from densenas.search.supernet.model import Supernet
 from densenas.search.supernet.records import SearchPlan, SupernetHeader
 from densenas.search.supernet.search_data import SearchData
@@ -68,12 +69,15 @@ class _Finished:
             and (not table or math.isclose(old.predicted_ms or 0, table.total_ms(old.architecture)))
         )
 
-    def deriver(self, data: Data, device: str | None) -> Deriver:
+    def deriver(self, data: Data, device: str | None, workers: int | None) -> Deriver:
         plan, settings = self.plan, self.plan.settings
-        split, ranks = SearchData(data, plan.space, settings), Distributed.join(device).alone
+        split, ranks = (
+            SearchData(data, plan.space, settings),
+            Distributed.join(device, workers).alone,
+        )
         supernet = Supernet(split.layout, settings)
         supernet.load_state_dict(self.weights)
-        to_device(supernet, ranks.device)
+        to_device(supernet, ranks.device, ranks.layout)
         feeds = split.feeds(self.header.preprocessing, ranks)
         ranker = CandidateRanker(
             supernet, *feeds, split.class_names, plan.total_steps * settings.batch_size
@@ -122,6 +126,7 @@ def derive(
     measure: bool = True,
     data: StrPath | Data | None = None,
     device: str | None = None,
+    workers: int | None = None,
     force: bool = False,
 ) -> DerivedFile:
     """Derive the best network for a budget from a finished search.
@@ -138,6 +143,7 @@ def derive(
         measure: Time networks if the table's device is at hand.
         data: The images, or what `load_data` takes. By default, those of the run.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        workers: Processes that decode images. By default, their number follows the cores.
         force: Replace an earlier result.
 
     Returns:
@@ -166,8 +172,9 @@ def derive(
     if old and finished.still_holds(old, target):
         return _store(old.replace(path=str(path)), record, force)
     limits = finished.pricing.limits(max_macs, max_params)
-    deriver = finished.deriver(images or finished.searched_data(None), device)
-    derived, _ = deriver.derive(target, margin, limits)
+    with explained_failures():
+        deriver = finished.deriver(images or finished.searched_data(None), device, workers)
+        derived, _ = deriver.derive(target, margin, limits)
     if old and not out and path.exists() and Architecture.load(path) == old.architecture:
         log.info(
             "%s was derived from another search or under other conditions: replacing it.", path
@@ -189,6 +196,7 @@ def derive_front(
     measure: bool = True,
     data: StrPath | Data | None = None,
     device: str | None = None,
+    workers: int | None = None,
     force: bool = False,
 ) -> Front:
     """Derive a network at each of several budgets.
@@ -205,6 +213,7 @@ def derive_front(
         measure: Time networks if the table's device is at hand.
         data: The images, or what `load_data` takes. By default, those of the run.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        workers: Processes that decode images. By default, their number follows the cores.
         force: Replace an earlier result.
 
     Returns:
@@ -230,6 +239,7 @@ def derive_front(
                 measure=measure,
                 data=data,
                 device=device,
+                workers=workers,
                 force=force,
             )
             for budget in budgets

@@ -67,7 +67,7 @@ class CandidateRanker:
     def inherited(self, choice: Choice) -> Evaluation:
         """On the whole validation split, with norm statistics from training images."""
         network = self.supernet.inherit(choice)
-        to_device(network, self.training.ranks.device)
+        to_device(network, self.training.ranks.device, self.training.ranks.layout)
         batches = islice(self.training.shuffled(self._batch_size, 0), _NORM_BATCHES)
         recompute_norm_statistics(network, (images for images, _ in batches))
         return score_network(network, self.validation, self.class_names, self._batch_size)

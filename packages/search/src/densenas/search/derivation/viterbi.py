@@ -95,7 +95,7 @@ def _moves(layout: Layout) -> list[_Move]:
         for at, layer in enumerate(layout.stacks[block], first[block]):
             moves += [
                 _Move(at, at + 1, None, (layer, op), token(layer, op))
-                for op in range(layout.skip + 1)
+                for op in np.flatnonzero(layout.allowed[layer]).tolist()
             ]
         for edge in layout.leaving[block]:
             ends = first[block + 1] - 1, first[layout.edges[edge][1]]
@@ -103,7 +103,8 @@ def _moves(layout: Layout) -> list[_Move]:
                 moves.append(_Move(*ends, edge, None, 0))
             else:
                 moves += [
-                    _Move(*ends, edge, (head, op), token(head, op)) for op in range(layout.skip)
+                    _Move(*ends, edge, (head, op), token(head, op))
+                    for op in np.flatnonzero(layout.allowed[head]).tolist()
                 ]
     return moves
 

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import platform
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -13,6 +14,7 @@ from torch import Tensor, distributed
 
 from densenas.core.devices import torch_problem
 from densenas.core.errors import DensenasError
+from densenas.core.memory_layout import FORMATS, quickest_layout
 from densenas.core.progress import log
 from densenas.latency.gpu.cards import list_cards
 from densenas.search.data.feed import Feed
@@ -21,6 +23,7 @@ from densenas.search.data.shard import Shard
 T = TypeVar("T")
 # Ranks wait while the leader measures a table. A dead rank is noticed at once, by its connection.
 _PATIENCE = timedelta(hours=12)
+_PROBE_BATCH = 32
 
 
 def choose_device(name: str | None, local_rank: int = 0) -> torch.device:
@@ -44,6 +47,16 @@ def choose_device(name: str | None, local_rank: int = 0) -> torch.device:
     return device
 
 
+def _check_a_card_for_each(local_size: int) -> None:
+    """A rank without one would take the CPU, and wait for ever for the others to use gloo too."""
+    usable = sum(torch_problem(index) is None for index in range(local_size))
+    if 0 < usable < local_size:
+        raise DensenasError(
+            f"{local_size} ranks were started on this machine, and torch has a GPU for {usable} of "
+            f"them. Give torchrun --nproc-per-node {usable}, or use --device cpu."
+        )
+
+
 @cache
 def _connect(on_gpu: bool) -> None:
     # Objects travel over gloo, so that a rank which waits keeps off its GPU.
@@ -56,15 +69,28 @@ class Distributed(Shard):
     """A shard, and the messages between ranks."""
 
     @classmethod
-    def join(cls, device_name: str | None) -> "Distributed":
+    def join(cls, device_name: str | None, workers: int | None = None) -> "Distributed":
+        if workers is not None and workers < 0:
+            raise DensenasError("Give --workers 0 or more.")
+        size, local_size = (int(os.environ.get(n, 1)) for n in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+        if device_name in (None, "cuda") and local_size > 1:
+            _check_a_card_for_each(local_size)
         device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
-        if device.type == "cuda":
+        ranks, on_gpu = cls(device, workers=workers), device.type == "cuda"
+        if on_gpu:
             torch.cuda.set_device(device)
-        size = int(os.environ.get("WORLD_SIZE", 1))
-        if size == 1:
-            return cls(device)
-        _connect(device.type == "cuda")
-        return cls(device, distributed.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        if size > 1:
+            _connect(on_gpu)
+            ranks = replace(ranks, rank=distributed.get_rank(), size=size, local_size=local_size)
+        if not on_gpu:
+            return ranks
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if len(set(ranks.gather((platform.node(), visible, device.index)))) < size:
+            raise DensenasError(f"Several ranks were given {device}. Use --device cuda.")
+        dtype = mixed_dtype(device) or torch.float32
+        # One rank chooses, since DistributedDataParallel wants the same strides on all.
+        layout = ranks.decide(lambda: quickest_layout(device, dtype, _PROBE_BATCH, True))
+        return replace(ranks, layout=FORMATS[layout])
 
     @property
     def leads(self) -> bool:
@@ -103,3 +129,9 @@ class Distributed(Shard):
 
 
 RankFeed = Feed[Distributed]
+
+
+def mixed_dtype(device: torch.device) -> torch.dtype | None:
+    """Only tensor cores gain from half precision: Volta's in FP16, and later ones in BF16."""
+    major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else None

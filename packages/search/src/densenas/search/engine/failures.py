@@ -1,11 +1,13 @@
 """Failures during training, as messages that name the cause and the fix."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from densenas.core.errors import DensenasError
+from densenas.search.data.feed import BATCH_TIMEOUT_S
 
 NOT_FINITE = (
     "The loss is no longer finite, and nothing was saved from this state. Lower --lr and start "
@@ -15,7 +17,7 @@ NOT_FINITE = (
 
 @contextmanager
 def explained_failures() -> Iterator[None]:
-    kept = "The last checkpoint is intact, and the same command continues from it."
+    kept = "Any checkpoint is intact, and the same command continues from it."
     try:
         yield
     except torch.OutOfMemoryError:
@@ -25,6 +27,16 @@ def explained_failures() -> Iterator[None]:
         ) from None
     except RuntimeError as error:
         text = str(error)
+        workers = "Enlarge it (in Docker, --shm-size 2g), or lower --workers; 0 needs none."
+        if re.search("shared memory|shm|No space left", text):
+            raise DensenasError(
+                f"The data workers ran out of shared memory, which is /dev/shm. {workers} {kept}"
+            ) from None
+        if "DataLoader timed out" in text:
+            raise DensenasError(
+                f"No images came from the data workers for {BATCH_TIMEOUT_S:.0f} seconds. Either "
+                f"their disk has stalled, or /dev/shm is too small. {workers} {kept}"
+            ) from None
         if "DataLoader worker" in text:
             raise DensenasError(
                 f"A data worker died, often for lack of memory or of /dev/shm: {text} {kept}"

@@ -11,14 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from densenas.core.errors import DensenasError
 from densenas.search.data.feed import UNREADABLE, Batch
-from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.distributed import Distributed, mixed_dtype
 from densenas.search.engine.recipe import Recipe
-
-
-def mixed_dtype(device: torch.device) -> torch.dtype | None:
-    """Only tensor cores gain from half precision: Volta's in FP16, and later ones in BF16."""
-    major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-    return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else None
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -114,5 +108,10 @@ class WeightOptimizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
+        # The fused kernels need the layout of the weights, and another machine may have saved this.
+        for parameter, kept in self.optimizer.state.items():
+            for name, values in kept.items():
+                if values.dim() == 4:
+                    kept[name] = torch.empty_like(parameter).copy_(values)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])

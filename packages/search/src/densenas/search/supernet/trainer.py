@@ -51,7 +51,7 @@ class Search:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
             self.supernet = Supernet(layout, settings)
-        to_device(self.supernet, self.ranks.device)
+        to_device(self.supernet, self.ranks.device, self.ranks.layout)
         self.optimizer = WeightOptimizer(self.supernet, settings, self.ranks)
         architecture_steps = self._architecture_steps_before(total_steps)
         lr = settings.arch_lr or scaled_lr(architecture_steps)

@@ -1,6 +1,7 @@
 """Scoring a trained model on test images."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,16 +12,20 @@ from densenas.core.network import to_device
 from densenas.core.progress import log
 from densenas.core.run import find_source, load_model
 from densenas.search.data.feed import Feed
-from densenas.search.data.images import Data, Images
+from densenas.search.data.images import Data
 from densenas.search.data.loading import load_data
 from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.failures import explained_failures
 from densenas.search.engine.scoring import Evaluation, evaluation_batch_size, score_network
 from densenas.search.engine.stages import data_of_run, data_records
 from densenas.search.training.leaks import count_seen, warn_of_seen
 
 
 def evaluate(
-    model: Model | StrPath, data: StrPath | Data | None = None, device: str | None = None
+    model: Model | StrPath,
+    data: StrPath | Data | None = None,
+    device: str | None = None,
+    workers: int | None = None,
 ) -> Evaluation:
     """Score a model on test images. Classes are matched by name.
 
@@ -28,6 +33,7 @@ def evaluate(
         model: A model, its file or its run.
         data: The images, or what `load_data` takes. By default, those of the run.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        workers: Processes that decode images. By default, their number follows the cores.
 
     Returns:
         The accuracies, and how many of the images the model was trained on.
@@ -54,12 +60,13 @@ def evaluate(
             f"{list(model.class_names[:5])}{' and more' * (len(numbers) > 5)}. Check --data."
         )
     renumbered = np.array([numbers[name] for name in data.class_names])[data.test.labels]
-    ranks = Distributed.join(device)
-    feed = Feed(Images(data.test.store, data.test.indices, renumbered), model.preprocessing, ranks)
+    ranks = Distributed.join(device, workers)
     network = copy.deepcopy(model.network).eval()
-    to_device(network, ranks.device)
+    to_device(network, ranks.device, ranks.layout)
     batch_size = evaluation_batch_size(model.preprocessing.input_size)
-    scores = score_network(network, feed, model.class_names, batch_size)
+    with explained_failures():
+        feed = Feed(replace(data.test, labels=renumbered), model.preprocessing, ranks)
+        scores = score_network(network, feed, model.class_names, batch_size)
     scores = scores.replace(seen_images=count_seen(data.test, model.trained_on))
     warn_of_seen(scores)
     return scores

@@ -31,7 +31,7 @@ class Training:
             torch.default_generator.manual_seed(settings.seed)
             self.network = build_network(architecture)
         self.network.load_state_dict(initial or {}, strict=False)
-        to_device(self.network, feed.ranks.device)
+        to_device(self.network, feed.ranks.device, feed.ranks.layout)
         self._forward: nn.Module = self.network
         if feed.ranks.size > 1:
             self._forward = nn.parallel.DistributedDataParallel(

@@ -52,6 +52,7 @@ def train(
     init: StrPath | None = None,
     tensorboard: bool = False,
     device: str | None = None,
+    workers: int | None = None,
     force: bool = False,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     deadline_s: float | None = None,
@@ -67,6 +68,7 @@ def train(
         init: A model to fine-tune.
         tensorboard: Also write TensorBoard logs into the run's folder.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        workers: Processes that decode images. By default, their number follows the cores.
         force: Replace an earlier result.
         checkpoint_seconds: The longest time between two checkpoints.
         deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
@@ -86,7 +88,7 @@ def train(
     donor = _donor(init, architecture, run) if init else None
     if donor and donor.trained_on is None:
         data = data.split_by_position()  # As it was, if the donor was trained on these images.
-    ranks = Distributed.join(device)
+    ranks = Distributed.join(device, workers)
     with hold(run, ranks), explained_failures(), keeping_freed_memory():
         replaces = run.architecture.exists() and not architecture.same_body(
             Architecture.load(run.architecture)
