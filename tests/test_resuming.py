@@ -21,6 +21,7 @@ from helpers import brightness_data, cli, made_up_table, refused, tiny_space, wr
 from densenas.core import DensenasError
 from densenas.core.files import exclusive
 from densenas.search import SearchSettings, TrainSettings, load_data, search, train
+from densenas.search.data import image_cache
 from densenas.search.data.feed import Feed, preprocessing_for
 from densenas.search.data.stores import FileStore
 from densenas.search.engine.checkpoints import read_checkpoint
@@ -38,6 +39,13 @@ TORCHRUN += [
     "127.0.0.1",
 ]
 NETWORK = tiny_space().architecture([(2, ["mbconv_k5_t2"])])
+
+
+@pytest.fixture
+def uncached(monkeypatch):
+    """As for a set too large to cache, which worker processes decode."""
+    monkeypatch.setattr(image_cache, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(image_cache, "DISK_BYTES", 0)
 
 
 def wait_for(condition, process):
@@ -130,7 +138,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_dead_data_worker_is_an_error_and_not_a_hang(monkeypatch):
+def test_a_dead_data_worker_is_an_error_and_not_a_hang(uncached, monkeypatch):
     real, parent = FileStore.open, os.getpid()
 
     def open_or_die(store, *arguments):
@@ -146,7 +154,7 @@ def test_a_dead_data_worker_is_an_error_and_not_a_hang(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_data_worker_that_dies_while_handing_over_a_batch_is_explained(monkeypatch):
+def test_a_data_worker_that_dies_while_handing_over_a_batch_is_explained(uncached, monkeypatch):
     others = set(active_children())
 
     def hang_up(descriptor):
@@ -191,14 +199,16 @@ def test_the_command_prints_once_under_torchrun():
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("stalls", [False, True])
-def test_a_full_or_stalled_shared_memory_is_named_and_no_workers_need_none(monkeypatch, stalls):
+def test_a_full_or_stalled_shared_memory_is_named_and_no_workers_need_none(
+    uncached, monkeypatch, stalls
+):
     def share(tensor):
         if stalls:
             time.sleep(1)
         raise RuntimeError("unable to allocate shared memory(shm): No space left on device (28)")
 
     monkeypatch.setattr(torch.Tensor, "share_memory_", share)
-    monkeypatch.setattr("densenas.search.data.feed.BATCH_TIMEOUT_S", 0.3 if stalls else 60)
+    monkeypatch.setattr("densenas.search.data.decoder.BATCH_TIMEOUT_S", 0.3 if stalls else 60)
     NETWORK.replace(input_size=72).save("net.json")
     command = ["search", "train", "net.json", "--data", write_folders(Path("d")), "--steps", 4]
     message = refused(*command, "--workers", 1)

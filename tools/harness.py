@@ -12,6 +12,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "docs" / "results"
 WORK = ROOT / "benchmark-runs"
+SHARED = ROOT.parent / "shared" / "data"
+PHOTOS = {"flowers": SHARED / "flowers", "grocery": SHARED / "grocery" / "labels.csv"}
 
 
 def machine():

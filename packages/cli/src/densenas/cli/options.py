@@ -99,8 +99,11 @@ tensorboard = click.option("--tensorboard", is_flag=True, help="Also write Tenso
 max_seconds = click.option("--max-seconds", type=POSITIVE, help="Time to spend on sampling.")
 margin = click.option("--margin", type=float, metavar="PERCENT", help="Stay this far under target.")
 space = click.option("--space", metavar="NAME|FILE", help="A preset, or a TOML file.")
+input_size = click.option(
+    "--input-size", type=Numbers("N|HxW", "[xX×]", int), help="Input size in pixels."
+)
 shape = bundle(
-    click.option("--input-size", type=Numbers("N|HxW", "[xX×]", int), help="Input size in pixels."),
+    input_size,
     click.option("--channels", type=int, help="1 for grey, 3 for colour."),
     click.option("--classes", type=int, help="Classes of the deployed network."),
 )
@@ -133,7 +136,9 @@ backend = bundle(
 learning = bundle(
     click.option("--preset", default="default", help="default, or paper for the published recipe."),
     click.option(
-        "--augment", type=click.Choice(["none", "light", "paper"]), help="[default: light]"
+        "--augment",
+        type=click.Choice(["none", "light", "photo", "paper"]),
+        help="[default: light, or photo for a pretrained network]",
     ),
     flag("--balance", "Draw every class equally often."),
     click.option("--seed", type=int, help="[default: 0]"),
@@ -143,7 +148,11 @@ recipe = bundle(
     learning,
     click.option("--epochs", type=int, help="[default: by the size of the data]"),
     click.option("--steps", type=int, help="The schedule in steps, instead of epochs."),
-    click.option("--batch-size", type=int, help="The total over all ranks. [default: 64]"),
+    click.option(
+        "--batch-size",
+        type=int,
+        help="The total over all ranks. [default: 64, or 32 if pretrained]",
+    ),
     click.option("--lr", type=float, help="The peak learning rate."),
     click.option("--settings", type=_JsonObject(), help="Settings that have no flag, by name."),
     device,

@@ -105,7 +105,7 @@ def recipe(kind: type[R], preset: str, flags: Flags) -> R:
     """The preset, changed by --settings, and then by the other flags."""
     named = flags.pop("settings") or {}
     given = {key: value for key, value in flags.items() if value is not None}
-    return kind.parse({**dict(kind.preset(preset, **given)), **named, **given}, "--settings")
+    return kind.parse({**kind.preset(preset, **given).given, **named, **given}, "--settings")
 
 
 def target(flags: Flags, with_table: bool) -> tuple[float, float] | None:

@@ -4,9 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from densenas.core.files import Document, Record
+from densenas.core.files import Document, Record, added
 from densenas.core.layers import Layer, Segment, place
-from densenas.core.ops import OpName
+from densenas.core.ops import TAIL_PATTERN, FixedOpName, OpName
 from densenas.core.primitives import Shape
 
 MAX_SIDE_PX = 4096
@@ -20,11 +20,12 @@ def _square(value: Any) -> Any:
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE_PX)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_square)]
+InputSize = int | tuple[int, int] | None
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 
 
 class FixedLayer(Record):
-    op: OpName
+    op: FixedOpName
     width: Width
     stride: Literal[1, 2] = 1
 
@@ -37,6 +38,7 @@ class Stem(Record):
     classes: int = Field(ge=2, le=MAX_CLASSES)
     fixed: tuple[FixedLayer, ...] = Field(min_length=1, max_length=8)
     tail_width: Width | None = None
+    tail_op: str = added("tail", pattern=f"^{TAIL_PATTERN}$")
     norm_eps: float = Field(default=1e-5, gt=0)
 
     @property
@@ -51,7 +53,7 @@ class Stem(Record):
 
     def closing_segments(self, source: Shape) -> tuple[Segment, Segment]:
         """The tail (its convolution, if any, and pooling) and the classifier."""
-        op = "tail" if self.tail_width else "pool"
+        op = self.tail_op if self.tail_width else "pool"
         tail = place(op, source, self.tail_width or source.channels)
         return tail, place("classifier", tail.output, self.classes)
 

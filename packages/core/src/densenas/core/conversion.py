@@ -12,7 +12,7 @@ def convert(source: StrPath | Architecture, out: StrPath, *, force: bool = False
     """Write a network in another format.
 
     Args:
-        source: A run, a model, an architecture or its file, or the name of a known network.
+        source: A run, a model, an architecture or its file, or a published or pretrained network.
         out: A `.json` architecture, a `.safetensors` model, or else the authors' `net_config`.
         force: Replace an earlier result.
 

@@ -1,8 +1,8 @@
 """A trained model: one safetensors file with its architecture, classes and preprocessing."""
 
 import base64
-from dataclasses import dataclass, field
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal
 
 from pydantic import Field
 from torch import nn
@@ -17,7 +17,7 @@ from densenas.core.tensor_files import load_tensors, tensor_bytes
 class Preprocessing(Record):
     """Resize, scale to 0–1, subtract `mean` and divide by `std`.
 
-    Without `crop_fraction` the whole frame is resized (bilinear) to `input_size`. With it, the
+    Without `crop_fraction` the whole frame is resized to `input_size`. With it, the
     largest centred region of that aspect ratio is shrunk by the fraction, then resized.
     """
 
@@ -25,6 +25,15 @@ class Preprocessing(Record):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     crop_fraction: float | None = Field(default=None, gt=0, le=1)
+    interpolation: Literal["bilinear", "bicubic"] = added("bilinear")
+
+
+class Parent(Record):
+    """The pretrained network that weights descend from. A folder has no `revision`."""
+
+    name: str
+    revision: str | None
+    licence: str | None
 
 
 class ModelHeader(Document):
@@ -34,6 +43,7 @@ class ModelHeader(Document):
     class_names: tuple[str, ...]
     preprocessing: Preprocessing
     trained_on: str | None = added(None)  # `Model.trained_on`, in Base64.
+    parent: Parent | None = added(None)
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,15 @@ class Model:
     preprocessing: Preprocessing
     network: nn.Sequential
     trained_on: bytes | None = field(default=None, repr=False)
+    parent: Parent | None = None
+
+    def at_size(self, input_size: int | tuple[int, int]) -> "Model":
+        """The same weights, for images of another size."""
+        return replace(
+            self,
+            architecture=self.architecture.replace(input_size=input_size),
+            preprocessing=self.preprocessing.replace(input_size=input_size),
+        )
 
     def backbone(self) -> Backbone:
         """The feature extractor, sharing this model's weights."""
@@ -62,6 +81,7 @@ class Model:
             class_names=self.class_names,
             preprocessing=self.preprocessing,
             trained_on=base64.b64encode(self.trained_on).decode() if self.trained_on else None,
+            parent=self.parent,
         )
         return tensor_bytes(header, self.network.state_dict(), checksum)
 
@@ -82,4 +102,5 @@ class Model:
             header.preprocessing,
             network.eval(),
             base64.b64decode(header.trained_on) if header.trained_on else None,
+            header.parent,
         )

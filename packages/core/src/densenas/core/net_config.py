@@ -87,6 +87,8 @@ def net_config_text(architecture: Architecture) -> str:
         rows.append([[source, listed], ops[0], list(ops[1:]), len(ops) - 1, stride])
     if (stem.op, stem.stride) != ("conv_k3", 2):
         raise DensenasError("net_config's first layer is conv_k3 with stride 2. Use arch.json.")
+    if architecture.tail_op != "tail" or any(layer.op == "maxpool" for layer in fixed):
+        raise DensenasError("net_config has only one kind of stem and tail. Use arch.json.")
     if architecture.tail_width:
         rows.append([[listed, architecture.tail_width], _TAIL])
     return (

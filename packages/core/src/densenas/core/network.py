@@ -16,7 +16,11 @@ from densenas.core.primitives import INPUT, Conv, Linear, Node
 _WEIGHTLESS: dict[str, Callable[..., Tensor]] = {
     "relu": torch.relu,
     "relu6": functional.relu6,
+    "hswish": functional.hardswish,
+    "silu": functional.silu,
     "sigmoid": torch.sigmoid,
+    "hsigmoid": functional.hardsigmoid,
+    "maxpool": lambda x: functional.max_pool2d(x, 3, 2, 1),
     "pool": lambda x: functional.adaptive_avg_pool2d(x, 1),
     "add": torch.add,
     "multiply": torch.mul,

@@ -25,10 +25,19 @@ Weights = Callable[[str, Conv | Linear], tuple[Floats, Floats]]
 _OP_TYPES = {
     "relu": "Relu",
     "relu6": "Clip",
+    "hswish": "HardSwish",
+    "silu": "Mul",
     "sigmoid": "Sigmoid",
+    "hsigmoid": "HardSigmoid",
+    "maxpool": "MaxPool",
     "pool": "GlobalAveragePool",
     "add": "Add",
     "multiply": "Mul",
+}
+
+_ATTRIBUTES: dict[str, dict[str, object]] = {
+    "hsigmoid": {"alpha": 1 / 6},
+    "maxpool": {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4},
 }
 
 
@@ -98,7 +107,9 @@ def build_graph(
             if isinstance(spec, str):
                 if spec == "relu6":
                     inputs += [constant("zero", 0), constant("six", 6)]
-                last = emit(_OP_TYPES[spec], inputs, path)
+                elif spec == "silu":
+                    inputs += [emit("Sigmoid", inputs, f"{path}.gate")]
+                last = emit(_OP_TYPES[spec], inputs, path, **_ATTRIBUTES.get(spec, {}))
             else:
                 weight, bias = weights(path, spec)
                 tensors = [constant(f"{path}.weight", weight), constant(f"{path}.bias", bias)]

@@ -52,7 +52,9 @@ class Linear:
         return self.out_channels, self.in_channels
 
 
-Weightless = Literal["relu", "relu6", "sigmoid", "pool", "add", "multiply"]
+Activation = Literal["relu", "relu6", "hswish", "silu", "sigmoid", "hsigmoid"]
+# `pool` averages the whole map. `maxpool` is 3×3 with stride 2.
+Weightless = Activation | Literal["pool", "maxpool", "add", "multiply"]
 Primitive = Conv | Linear | Weightless
 
 
@@ -71,4 +73,6 @@ def output_shape(primitive: Primitive, shape: Shape) -> Shape:
         return shape.through(primitive.out_channels, primitive.stride)
     if isinstance(primitive, Linear):
         return Shape(primitive.out_channels, 1, 1)
+    if primitive == "maxpool":
+        return shape.through(shape.channels, 2)
     return Shape(shape.channels, 1, 1) if primitive == "pool" else shape

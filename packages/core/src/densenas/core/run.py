@@ -1,14 +1,16 @@
 """The files of a run, and finding what a name or path on the command line means."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from densenas.core.arch import Architecture
+from densenas.core.arch import Architecture, InputSize
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath
 from densenas.core.model import Model, ModelHeader
 from densenas.core.net_config import WEIGHT_SUFFIXES, net_config_for, read_net_config, read_weights
+from densenas.core.pretrained.fetching import EXAMPLE, is_pretrained
+from densenas.core.pretrained.reading import Pretrained
 from densenas.core.published import PUBLISHED_NAMES, published
 from densenas.core.tensor_files import load_header
 
@@ -28,6 +30,7 @@ class RunFolder:
         self.front = self.path / "front.json"
         self.compare = self.path / "compare"
         self.comparison = self.path / "comparison.json"
+        self.initial = self.path / "initial.safetensors"
         self.train_settings = self.path / "train-settings.json"
         self.train_checkpoint = self.path / "train-checkpoint.pt"
         self.train_result = self.path / "train.json"
@@ -57,14 +60,32 @@ class Source:
     run: RunFolder | None = None
     # The run that it is, or that holds its file.
     home: RunFolder | None = None
+    pretrained: Pretrained | None = None
+    resized: bool = False
+
+    def at_size(self, input_size: InputSize) -> "Source":
+        """At another size, it is no longer its run's network."""
+        if (
+            input_size is None
+            or (sized := self.architecture.replace(input_size=input_size)) == self.architecture
+        ):
+            return self
+        return replace(self, architecture=sized, run=None, resized=True)
 
     def load_model(self) -> Model | None:
+        model = self._stored_model()
+        return model and model.at_size(self.architecture.input_size)
+
+    def _stored_model(self) -> Model | None:
+        if self.pretrained:
+            return self.pretrained.model()
         if self.model_path is None:
             return None
         if self.model_path.suffix != ".safetensors":
             return read_weights(self.model_path, self.architecture)
         model = Model.load(self.model_path)
-        if not model.architecture.same_body(self.architecture):
+        size = self.architecture.input_size if self.resized else model.architecture.input_size
+        if not model.architecture.replace(input_size=size).same_body(self.architecture):
             raise DensenasError(
                 f"{self.model_path} was trained for another architecture than the arch.json beside "
                 "it. Train again with `search train --force`, or name the model file itself."
@@ -76,7 +97,7 @@ def home_of(source: StrPath) -> RunFolder | None:
     """The run that `source` is, or that holds it as a file."""
     path = Path(source)
     if not path.is_file():
-        return RunFolder(path) if path.is_dir() else None
+        return RunFolder(path) if path.is_dir() and not is_pretrained(path) else None
     run = RunFolder(path.parent.parent if path.parent.name == "derived" else path.parent)
     return run if run.search_settings.exists() or run.train_settings.exists() else None
 
@@ -92,9 +113,14 @@ def _as_trained(run: RunFolder) -> Architecture:
 
 
 def find_source(source: StrPath | Architecture) -> Source:
-    """Resolve a published name, an architecture file, a model file, a `net_config` or a run."""
+    """Resolve a published name, an architecture file, a model, a `net_config` or a run.
+
+    Anything else with a slash in it is asked of the hub, as a pretrained network.
+    """
     if isinstance(source, Architecture):
         return Source(source)
+    if is_pretrained(source):
+        return Source((found := Pretrained(source)).architecture, pretrained=found)
     path = Path(source)
     if config := net_config_for(path):
         weights = path if path.suffix in WEIGHT_SUFFIXES else config.with_name("weights.pt")
@@ -121,15 +147,17 @@ def find_source(source: StrPath | Architecture) -> Source:
         raise DensenasError(f"{path} holds no arch.json. Finish `search run` there first.")
     raise DensenasError(
         f"No run, file or published network '{source}'. Make a run with `search run`, or give an "
-        f"arch.json, a model or one of: {', '.join(PUBLISHED_NAMES)}."
+        f"arch.json, a model, a pretrained network such as {EXAMPLE}, or one of: "
+        f"{', '.join(PUBLISHED_NAMES)}."
     )
 
 
-def load_architecture(source: StrPath | Architecture) -> Architecture:
+def load_architecture(source: StrPath | Architecture, input_size: InputSize = None) -> Architecture:
     """Find the architecture of a network.
 
     Args:
-        source: A run, a model, an architecture or its file, or the name of a known network.
+        source: A run, a model, an architecture or its file, or a published or pretrained network.
+        input_size: One side, or (height, width), in place of the network's own.
 
     Returns:
         The architecture. A trained run's has the class count of its model.
@@ -137,14 +165,15 @@ def load_architecture(source: StrPath | Architecture) -> Architecture:
     Raises:
         DensenasError: The source is unknown or damaged.
     """
-    return find_source(source).architecture
+    return find_source(source).at_size(input_size).architecture
 
 
-def load_model(source: StrPath | Architecture) -> Model:
+def load_model(source: StrPath | Architecture, input_size: InputSize = None) -> Model:
     """Load a trained network.
 
     Args:
-        source: A run, a model, an architecture or its file, or the name of a known network.
+        source: A run, a model, an architecture or its file, or a published or pretrained network.
+        input_size: One side, or (height, width), in place of the network's own.
 
     Returns:
         The model, on the CPU and in evaluation mode.
@@ -152,6 +181,6 @@ def load_model(source: StrPath | Architecture) -> Model:
     Raises:
         DensenasError: There are no trained weights, or they are damaged.
     """
-    if model := find_source(source).load_model():
+    if model := find_source(source).at_size(input_size).load_model():
         return model
     raise DensenasError(f"{source} has no trained weights. Run `search train` on it first.")

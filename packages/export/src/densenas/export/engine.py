@@ -3,7 +3,7 @@
 import platform
 from pathlib import Path
 
-from densenas.core.arch import Architecture
+from densenas.core.arch import Architecture, InputSize
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath
 from densenas.core.progress import log
@@ -24,18 +24,20 @@ def export_trt(
     *,
     batch_range: tuple[int, int] | None = None,
     max_seconds: float | None = None,
+    input_size: InputSize = None,
     target_ms: float | None = None,
     force: bool = False,
 ) -> Export:
     """Build a TensorRT engine, check it against torch and time it.
 
     Args:
-        source: A run, a model, an architecture or its file, or the name of a known network.
+        source: A run, a model, an architecture or its file, or a published or pretrained network.
         out: The file to write. By default, one beside the source.
         table: The table that predicts, and whose conditions are used. By default, a run's own.
         settings: Conditions to use instead of the table's.
         batch_range: The least and the largest batch to accept. The engine is tuned for one size.
         max_seconds: The time to spend on sampling. By default it follows the amount of work.
+        input_size: One side, or (height, width), in place of the network's own.
         target_ms: A budget to judge the measurement against. By default, that of the run.
         force: Replace an earlier result.
 
@@ -46,7 +48,7 @@ def export_trt(
         DensenasError: TensorRT does not run here, the logits differ from torch's, or `out` holds
             something else.
     """
-    exported = ExportSource(source, table, target_ms)
+    exported = ExportSource(source, table, input_size, target_ms)
     table, path = exported.table, Path(out) if out else exported.default_path(".engine")
     settings = settings or (table.settings if table else BackendSettings())
     settings = settings.replace(backend="tensorrt", gpu=settings.gpu or 0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from densenas.core.arch import Architecture
+from densenas.core.arch import Architecture, InputSize
 from densenas.core.files import StrPath
 from densenas.core.onnx_graph import INPUT_NAME, Floats
 from densenas.export.parity import check_parity
@@ -28,18 +28,20 @@ def export_onnx(
     *,
     dynamic_batch: bool = False,
     max_seconds: float | None = None,
+    input_size: InputSize = None,
     target_ms: float | None = None,
     force: bool = False,
 ) -> Export:
     """Write one ONNX file, check it against torch and time it.
 
     Args:
-        source: A run, a model, an architecture or its file, or the name of a known network.
+        source: A run, a model, an architecture or its file, or a published or pretrained network.
         out: The file to write. By default, one beside the source.
         table: The table that predicts, and whose conditions are used. By default, a run's own.
         settings: Conditions to use instead of the table's.
         dynamic_batch: Let the file accept any batch size.
         max_seconds: The time to spend on sampling. By default it follows the amount of work.
+        input_size: One side, or (height, width), in place of the network's own.
         target_ms: A budget to judge the measurement against. By default, that of the run.
         force: Replace an earlier result.
 
@@ -49,7 +51,7 @@ def export_onnx(
     Raises:
         DensenasError: The logits differ from torch's, or `out` holds something else.
     """
-    exported = ExportSource(source, table, target_ms)
+    exported = ExportSource(source, table, input_size, target_ms)
     table, path = exported.table, Path(out) if out else exported.default_path(".onnx")
     wanted = settings or (table.conditions if table else BackendSettings())
     graph = exported.graph(None if dynamic_batch else wanted.batch_size, wanted.precision)

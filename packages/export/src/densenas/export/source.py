@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from densenas.core.arch import Architecture
+from densenas.core.arch import Architecture, InputSize
 from densenas.core.files import StrPath, write_atomic
 from densenas.core.network import random_network
 from densenas.core.onnx_graph import build_graph, folded_weights
@@ -11,7 +11,7 @@ from densenas.core.progress import log
 from densenas.core.run import find_source
 from densenas.export.record import Export, Origin, record_path, sha256
 from densenas.latency.measurement import Measurement, add_to_run
-from densenas.latency.table import Table, table_of
+from densenas.latency.table import Table, size_for, table_of
 from densenas.latency.verdict import target_of
 
 
@@ -19,10 +19,14 @@ class ExportSource:
     """A run's own table is the default. Without a model, the weights are random."""
 
     def __init__(
-        self, source: StrPath | Architecture, table: Table | None, target_ms: float | None
+        self,
+        source: StrPath | Architecture,
+        table: Table | None,
+        input_size: InputSize,
+        target_ms: float | None,
     ) -> None:
         self._target = target_of(source, target_ms)
-        found = find_source(source)
+        found = size_for(find_source(source), table, input_size)
         self._run, self.table = found.run, table or table_of(found.home)
         self.model = model = found.load_model()
         self.architecture = model.architecture if model else found.architecture
@@ -35,7 +39,9 @@ class ExportSource:
             self._stem = Path("model")
         else:
             path = Path(source)
-            self._stem = path.with_suffix("") if path.is_file() else Path(path.name)
+            self._stem = path.with_suffix("") if path.is_file() else Path(path.resolve().name)
+        if found.resized and not found.pretrained:
+            self._stem = self.default_path("-{}x{}".format(*self.architecture.input_size))
 
     def default_path(self, suffix: str) -> Path:
         return self._stem.with_name(self._stem.name + suffix)
@@ -45,6 +51,8 @@ class ExportSource:
         if self.model:
             metadata["class_names"] = json.dumps(self.model.class_names)
             metadata["preprocessing"] = self.model.preprocessing.model_dump_json()
+            if self.model.parent:
+                metadata["parent"] = self.model.parent.model_dump_json()
         weights, half = folded_weights(self.network), precision == "fp16"
         whole = self.architecture.whole
         graph = build_graph(whole, weights, batch_size, half=half, metadata=metadata)

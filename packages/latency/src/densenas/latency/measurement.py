@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 import onnx
 from google.protobuf.message import DecodeError
 
-from densenas.core.arch import Architecture
+from densenas.core.arch import Architecture, InputSize
 from densenas.core.errors import DensenasError
 from densenas.core.files import Document, StrPath, read_json
 from densenas.core.progress import log
@@ -22,7 +22,7 @@ from densenas.latency.backends.tensorrt import TensorRTBackend
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.gpu.cards import list_cards
 from densenas.latency.prediction import predict
-from densenas.latency.table import Table, table_of
+from densenas.latency.table import Table, size_for, table_of
 from densenas.latency.timer import Job, Timer
 from densenas.latency.verdict import Budget, Target, judge, target_of
 
@@ -239,6 +239,7 @@ def measure(
     settings: BackendSettings | None = None,
     *,
     max_seconds: float | None = None,
+    input_size: InputSize = None,
     target_ms: float | None = None,
 ) -> Measurement:
     """Time a whole network. A run stores the result.
@@ -248,6 +249,7 @@ def measure(
         table: The table that predicts, and whose conditions are used. By default, a run's own.
         settings: Conditions to use instead of the table's.
         max_seconds: The time to spend on sampling. By default it follows the amount of work.
+        input_size: One side, or (height, width), in place of the network's own.
         target_ms: A budget to judge the measurement against. By default, that of the run.
 
     Returns:
@@ -260,10 +262,12 @@ def measure(
     if not isinstance(source, Architecture) and Path(source).suffix.lower() in _FILE_SUFFIXES:
         if not Path(source).is_file():
             raise DensenasError(f"No file {source}. Check the path.")
+        if input_size is not None:
+            raise DensenasError(f"{source} has its input size built in. Remove --input-size.")
         _check_whole(Path(source))
         load = partial(_load_file, Path(source))
         return measure_under(table, settings, load, None, max_seconds).judged(target, table)
-    found = find_source(source)
+    found = size_for(find_source(source), table, input_size)
     network, run = found.architecture, found.run
     table = table or table_of(found.home)
     predicted_ms = predicted_if_priced(network, table)

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr
 
-from densenas.core.arch import Architecture, Stem
+from densenas.core.arch import Architecture, InputSize, Stem
 from densenas.core.errors import DensenasError
 from densenas.core.files import Document, Record, check_format
 from densenas.core.layers import Segment, place
 from densenas.core.progress import log
-from densenas.core.run import RunFolder
+from densenas.core.run import RunFolder, Source
 from densenas.core.space import Space
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.timer import Scale
@@ -212,3 +212,10 @@ def table_of(run: RunFolder | None) -> Table | None:
 def _hash(values: dict[str, Any]) -> str:
     text = json.dumps(values, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def size_for(found: Source, table: Table | None, given: InputSize) -> Source:
+    """A pretrained network runs at any size, so by default it takes the table's."""
+    if given is None and table and found.pretrained:
+        given = table.space.input_size
+    return found.at_size(given)

@@ -18,6 +18,7 @@ _common = options.bundle(
         metavar="PERCENT",
         help="Fail unless predicted and measured latency are this close.",
     ),
+    options.input_size,
     options.budget,
     options.max_seconds,
     options.force,

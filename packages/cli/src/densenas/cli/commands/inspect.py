@@ -103,11 +103,12 @@ def arch() -> None:
 
 @arch.command("show")
 @click.argument("source", metavar="ARCH")
-def show_arch(source: str) -> Output:
+@options.input_size
+def show_arch(source: str, input_size: tuple[int, int] | None) -> Output:
     """A network's layers, MACs and parameters."""
     from densenas.core import load_architecture
 
-    network = load_architecture(source)
+    network = load_architecture(source, input_size)
     layers = [
         {"layer": part.key, "output": str(part.output), "macs": part.macs, "params": part.params}
         for part in network.segments

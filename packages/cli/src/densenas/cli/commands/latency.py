@@ -64,13 +64,16 @@ def build_lut(
 @latency.command()
 @click.argument("arch")
 @options.lut
-def predict(arch: str, lut: str | None) -> Output:
+@options.input_size
+def predict(arch: str, lut: str | None, input_size: tuple[int, int] | None) -> Output:
     """Predict a network's latency, layer by layer."""
     from densenas.cli import resolving
-    from densenas.core import load_architecture
+    from densenas.core.run import find_source
     from densenas.latency import predict
+    from densenas.latency.table import size_for
 
-    architecture, table = load_architecture(arch), resolving.table(lut, arch)
+    found, table = find_source(arch), resolving.table(lut, arch)
+    architecture = size_for(found, table, input_size).architecture
     table.warn_if_unreliable()
     result = predict(architecture, table)
     rows = [[part.layer, text.ms(part.ms), f"{part.share:.1%}"] for part in result.layers]
@@ -88,6 +91,7 @@ def predict(arch: str, lut: str | None) -> Output:
 @click.argument("arch")
 @options.lut
 @options.backend
+@options.input_size
 @options.budget
 @options.max_seconds
 def measure(arch: str, lut: str | None, **flags: Any) -> Output:

@@ -121,20 +121,29 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
 @options.data
 @options.recipe
 @options.max_minutes
+@options.input_size
 @click.option("--init", metavar="MODEL", help="Fine-tune this model, on any classes.")
 @options.tensorboard
 @click.option("--out", metavar="DIR", help="[default: the run itself, or run]")
 @options.force
 def train(source: str | None, data: str | None, out: str | None, **flags: Any) -> Output:
-    """Train a network. Run again, it continues where it stopped."""
+    """Train a network, or fine-tune a pretrained one. Run again, it continues where it stopped."""
     from densenas.cli import resolving
     from densenas.search import TrainSettings, train
+    from densenas.search.training.starting import is_plain_model
 
-    how = {key: flags.pop(key) for key in ("init", "device", "workers", "force", "tensorboard")}
+    how = {
+        key: flags.pop(key)
+        for key in ("init", "input_size", "device", "workers", "force", "tensorboard")
+    }
     preset = flags.pop("preset")
-    preset = "fine-tune" if how["init"] and preset == "default" else preset
+    preset = "fine-tune" if preset == "default" and is_plain_model(how["init"]) else preset
     result = train(source, data, resolving.recipe(TrainSettings, preset, flags), out, **how)
-    lines = [*text.evaluation(result), text.field("Written", result.model)]
+    lines = [
+        *([text.field("Parent", result.parent)] if result.parent else []),
+        *text.evaluation(result),
+        text.field("Written", result.model),
+    ]
     folder = Path(result.model).parent
     return Output(result.to_dict(), lines, ["densenas", "export", "onnx", *_named(folder)])
 

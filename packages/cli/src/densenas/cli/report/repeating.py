@@ -72,8 +72,10 @@ def commands(contents: RunContents) -> list[str]:
         lines.append([*words, "--out", "again"])
     if training := contents.train_plan:
         source = Path("again") if plan else run.architecture
-        tuned = bool(training.init_sha256)
-        flags = [*_flags(training, training.settings, "fine-tune" if tuned else "default")]
+        tuned = bool(training.init_sha256) and not training.parent
+        implied = "pretrained" if training.parent else "fine-tune" if tuned else "default"
+        flags = [*_flags(training, training.settings, implied)]
+        source = run.path if training.parent and not plan else source
         flags += ["--init", "MODEL"] if tuned else []
         lines.append(["search", "train", source, *flags, "--out", "again"])
         lines.append(["densenas", "export", "onnx", "again"])

@@ -11,15 +11,18 @@ from torch.nn import functional
 from densenas.core.layout import Array
 from densenas.search.data.decoding import Box
 
-Augment = Literal["none", "light", "paper"]
-PAPER_CROP_FRACTION = 224 / 256
+Augment = Literal["none", "light", "photo", "paper"]
+# The kinds that crop, and the least share of the frame that a crop keeps.
+LEAST_AREA: dict[Augment, float] = {"photo": 0.35, "paper": 0.08}
+# The centre that is evaluated after training on crops.
+CROP_FRACTION = 224 / 256
 _MAX_ZOOM_OUT = 0.12
 
 
-def random_crop(aspect: float, rng: np.random.Generator) -> Box:
-    """8–100% of a frame of that width over height, in proportions from 3:4 to 4:3."""
+def random_crop(aspect: float, least_area: float, rng: np.random.Generator) -> Box:
+    """Part of a frame of that width over height, in proportions from 3:4 to 4:3."""
     for _ in range(10):
-        area = rng.uniform(0.08, 1)
+        area = rng.uniform(least_area, 1)
         ratio = math.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3))) / aspect
         width, height = math.sqrt(area * ratio), math.sqrt(area / ratio)
         if width <= 1 and height <= 1:
@@ -36,16 +39,16 @@ def _zoomed_out(count: int, rng: np.random.Generator) -> Array:
 
 
 def augment_batch(images: Tensor, kind: Augment, rng: np.random.Generator, cropped: bool) -> Tensor:
-    """Resample float NCHW images. `cropped` says that the paper's crop was made in decoding."""
+    """Resample float NCHW images. `cropped` says that the crop was made in decoding."""
     if kind == "none":
         return images
     count, _, height, width = images.shape
     flips = rng.random(count) < 0.5
-    if kind == "paper" and cropped:
+    if kind in LEAST_AREA and cropped:
         mask = torch.from_numpy(flips).to(images.device, non_blocking=True)
         return torch.where(mask.view(-1, 1, 1, 1), images.flip(3), images)
-    if kind == "paper":
-        boxes = np.array([random_crop(width / height, rng) for _ in range(count)])
+    if kind in LEAST_AREA:
+        boxes = np.array([random_crop(width / height, LEAST_AREA[kind], rng) for _ in range(count)])
     else:
         boxes = _zoomed_out(count, rng)
     left, top, right, bottom = boxes.T

@@ -59,7 +59,9 @@ def resized(
     image = image.convert("L" if len(preprocessing.mean) == 1 else "RGB")
     left, top, right, bottom = box
     region = (left * image.width, top * image.height, right * image.width, bottom * image.height)
-    image = image.resize((width, height), Image.Resampling.BILINEAR, region)
+    image = image.resize(
+        (width, height), Image.Resampling[preprocessing.interpolation.upper()], region
+    )
     return np.asarray(image).reshape(height, width, -1)
 
 

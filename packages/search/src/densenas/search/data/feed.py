@@ -1,7 +1,5 @@
 """Batches on the device. Each depends on the seed and its step alone, so resuming is exact."""
 
-import os
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
@@ -10,33 +8,26 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from densenas.core.errors import DensenasError
 from densenas.core.model import Preprocessing
 from densenas.core.primitives import Shape
 from densenas.core.progress import log
 from densenas.search.data.augmentation import (
-    PAPER_CROP_FRACTION,
+    CROP_FRACTION,
+    LEAST_AREA,
     Augment,
     augment_batch,
-    random_crop,
 )
-from densenas.search.data.decoding import UnreadableImageError, evaluation_box, resized
+from densenas.search.data.decoder import Decoder, Order
+from densenas.search.data.decoding import resized
 from densenas.search.data.images import Images
 from densenas.search.data.shard import Shard
-from densenas.search.data.stores import ArrayStore, Indices
+from densenas.search.data.stores import ArrayStore
 
-UNREADABLE = -100  # The label that the loss ignores.
 Batch = tuple[Tensor, Tensor]
-# Positions in the set, and the seed of their crops.
-_Order = tuple[Indices, tuple[int, ...] | None]
-_Raw = tuple[Tensor, Tensor, list[str]]
 _SMALL_PIXELS = 64 * 64
 _MAX_CACHED_BYTES = 256 * 2**20
-_MAX_WORKERS = 8
-_WORKER_DEATH_S = 5.0
-BATCH_TIMEOUT_S = 300.0
 
 
 def preprocessing_for(images: Images, shape: Shape, augment: Augment) -> Preprocessing:
@@ -50,61 +41,15 @@ def preprocessing_for(images: Images, shape: Shape, augment: Augment) -> Preproc
     return bare.replace(
         mean=values.mean(0).round(4).tolist(),
         std=np.maximum(values.std(0), 0.01).round(4).tolist(),
-        crop_fraction=PAPER_CROP_FRACTION if augment == "paper" else None,
+        crop_fraction=CROP_FRACTION if augment in LEAST_AREA else None,
     )
-
-
-class _Decoder(Dataset[_Raw]):
-    """Decodes whole batches, perhaps in a worker process."""
-
-    def __init__(self, images: Images, preprocessing: Preprocessing) -> None:
-        self.images, self.preprocessing = images, preprocessing
-
-    def __getitem__(self, order: _Order) -> _Raw:
-        (positions, crop_seed), settings = order, self.preprocessing
-        rng = np.random.default_rng(crop_seed) if crop_seed else None
-        pixels = np.zeros((len(positions), *settings.input_size, len(settings.mean)), np.uint8)
-        labels, problems = self.images.labels[positions], []
-        # Twice the size that is needed, since a reduced decode is a rougher filter than ours.
-        needed_px = 2 * max(settings.input_size)
-        for slot, index in enumerate(self.images.indices[positions]):
-            try:
-                image = self.images.store.open(index, needed_px)
-            except UnreadableImageError as error:
-                labels[slot] = UNREADABLE
-                problems.append(str(error))
-                continue
-            aspect = image.width / image.height
-            box = random_crop(aspect, rng) if rng else evaluation_box(image, settings)
-            pixels[slot] = resized(image, settings, box)
-        batch = torch.from_numpy(pixels), torch.from_numpy(labels)
-        if get_worker_info():
-            # The queue would do this in a thread whose failure nobody hears of.
-            for tensor in batch:
-                tensor.share_memory_()
-        return *batch, problems
-
-
-def _leave_process_group(worker: int) -> None:
-    """A signal to the whole group must leave the workers alive until the checkpoint is written."""
-    if sys.platform != "win32":
-        os.setpgrp()
-
-
-def _received(loader: Iterable[_Raw]) -> Iterator[_Raw]:
-    try:
-        yield from loader
-    except (ConnectionError, EOFError):
-        # A worker died while handing over a batch. torch's report of that interrupts this wait.
-        time.sleep(_WORKER_DEATH_S)
-        raise
 
 
 ShardT = TypeVar("ShardT", bound=Shard)
 
 
 class Feed(Generic[ShardT]):
-    """Small images wait on the device, decoded; others are decoded by workers as they are due."""
+    """Small images wait on the device, decoded; photos are cached, and cropped when due."""
 
     def __init__(
         self,
@@ -117,9 +62,9 @@ class Feed(Generic[ShardT]):
         self.images, self.ranks, self.augment, self.balance = images, ranks, augment, balance
         self.unreadable: set[str] = set()
         self.waited_s = 0.0
-        if augment == "paper":
+        if augment in LEAST_AREA:
             preprocessing = preprocessing.replace(crop_fraction=None)
-        self._decoder = _Decoder(images, preprocessing)
+        self._decoder = Decoder(images, preprocessing, augment)
         mean, std = (
             torch.tensor(v).view(1, -1, 1, 1) for v in (preprocessing.mean, preprocessing.std)
         )
@@ -130,6 +75,8 @@ class Feed(Generic[ShardT]):
         images, (height, width) = self.images, preprocessing.input_size
         shape = (height, width, len(preprocessing.mean))
         if height * width > _SMALL_PIXELS or len(images) * np.prod(shape) > _MAX_CACHED_BYTES:
+            return None
+        if self.augment == "photo":  # Its crops need more pixels than the input has.
             return None
         store, uncropped = images.store, preprocessing.crop_fraction is None
         if isinstance(store, ArrayStore) and store.pixels.shape[1:] == shape and uncropped:
@@ -142,29 +89,15 @@ class Feed(Generic[ShardT]):
         parts = list(self._decoded([(chunk, None) for chunk in chunks]))
         return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
 
-    def _decoded(self, orders: Iterable[_Order]) -> Iterator[Batch]:
-        device, few = self.ranks.device, isinstance(orders, list) and len(orders) < 3
-        cores = (os.cpu_count() or 1) // self.ranks.local_size
-        workers = 0 if few else 1 if device.type == "cpu" else min(max(cores - 1, 1), _MAX_WORKERS)
-        if self.ranks.workers is not None and not few:
-            workers = self.ranks.workers
-        loader = DataLoader(
-            self._decoder,
-            batch_size=None,
-            sampler=orders,
-            num_workers=workers,
-            timeout=BATCH_TIMEOUT_S if workers else 0,
-            worker_init_fn=_leave_process_group,
-            pin_memory=device.type == "cuda",
-            generator=torch.Generator(),
-        )
-        for pixels, labels, problems in _received(loader):
+    def _decoded(self, orders: Iterable[Order]) -> Iterator[Batch]:
+        device = self.ranks.device
+        for pixels, labels, problems in self._decoder.batches(orders, self.ranks):
             for problem in sorted(set(problems) - self.unreadable):
                 self.unreadable.add(problem)
                 log.warning("%s It is left out (%d so far).", problem, len(self.unreadable))
             yield pixels.to(device, non_blocking=True), labels.to(device, non_blocking=True)
 
-    def _fetched(self, orders: Iterable[_Order]) -> Iterator[Batch]:
+    def _fetched(self, orders: Iterable[Order]) -> Iterator[Batch]:
         """Normalised float NCHW images, channels-last."""
         if self._cache:
             pixels, labels = self._cache
@@ -181,7 +114,7 @@ class Feed(Generic[ShardT]):
     def steps_per_epoch(self, batch_size: int) -> int:
         return max(1, len(self.images) // batch_size)
 
-    def _orders(self, batch_size: int, seed: int, start: int) -> Iterator[_Order]:
+    def _orders(self, batch_size: int, seed: int, start: int) -> Iterator[Order]:
         steps, labels = self.steps_per_epoch(batch_size), self.images.labels
         shares = 1 / np.bincount(labels)[labels]
         for epoch in count(start // steps):
@@ -193,11 +126,13 @@ class Feed(Generic[ShardT]):
                 order = np.resize(rng.permutation(len(labels)), steps * batch_size)
             for step in range(max(start, epoch * steps), (epoch + 1) * steps):
                 batch = order[step % steps * batch_size :][:batch_size]
-                crop_seed = (seed, 2, step, self.ranks.rank) if self.augment == "paper" else None
+                crop_seed = (seed, 2, step, self.ranks.rank) if self.augment in LEAST_AREA else None
                 yield batch[self.ranks.rank :: self.ranks.size], crop_seed
 
     def shuffled(self, batch_size: int, seed: int, start: int = 0) -> Iterator[Batch]:
         """This rank's part of every batch from step `start` on, augmented, without end."""
+        if self._cache is None and self._decoder.cache is None and self.images.store.encoded:
+            self._decoder.cache_if_it_fits(self.ranks)
         batches = self._fetched(self._orders(batch_size, seed, start))
         for step, (images, labels) in enumerate(batches, start):
             rng = np.random.default_rng([seed, 3, step, self.ranks.rank])
@@ -210,7 +145,7 @@ class Feed(Generic[ShardT]):
             self.ranks.rank :: self.ranks.size
         ]
         parts = np.array_split(mine, -(-len(mine) // batch_size)) if len(mine) else []
-        orders: list[_Order] = [(part, None) for part in parts]
+        orders: list[Order] = [(part, None) for part in parts]
         return ((self._laid_out(images), labels) for images, labels in self._fetched(orders))
 
     def _laid_out(self, images: Tensor) -> Tensor:

@@ -31,7 +31,9 @@ def digest(content: bytes) -> bytes:
 
 
 class Store(ABC):
-    """Images by number."""
+    """Images by number. Those that are `encoded` are slow to open, and always open the same."""
+
+    encoded = False
 
     @abstractmethod
     def open(self, index: int, at_least_px: int | None = None) -> Image.Image:
@@ -66,6 +68,8 @@ class ArrayStore(Store):
 
 
 class FileStore(Store):
+    encoded = True
+
     def __init__(self, root: Path, names: Sequence[str]) -> None:
         self.root = root
         # One buffer: workers would each copy a list of strings by merely reading it.

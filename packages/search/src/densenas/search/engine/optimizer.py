@@ -10,7 +10,8 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from densenas.core.errors import DensenasError
-from densenas.search.data.feed import UNREADABLE, Batch
+from densenas.search.data.decoder import UNREADABLE
+from densenas.search.data.feed import Batch
 from densenas.search.engine.distributed import Distributed, mixed_dtype
 from densenas.search.engine.recipe import Recipe
 
@@ -21,6 +22,29 @@ def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Ten
         logits.float(), labels, ignore_index=UNREADABLE, reduction="sum", label_smoothing=smoothing
     )
     return total / len(labels)
+
+
+def _make_optimizer(module: nn.Module, recipe: Recipe, fused: bool) -> torch.optim.Optimizer:
+    scales = {
+        parameter: recipe.classifier_lr_scale if "linear" in name else 1.0
+        for name, parameter in module.named_parameters()
+    }
+    groups = []
+    for scale in dict.fromkeys(scales.values()):
+        members = [parameter for parameter, own in scales.items() if own == scale]
+        decayed = [p for p in members if p.dim() > 1 or recipe.decay_norms]
+        spared = [p for p in members if p.dim() == 1 and not recipe.decay_norms]
+        groups += [
+            {"params": decayed, "lr_scale": scale, "weight_decay": recipe.weight_decay},
+            {"params": spared, "lr_scale": scale, "weight_decay": 0.0},
+        ]
+    if recipe.optimizer == "adamw":
+        return torch.optim.AdamW(groups, recipe.lr, (recipe.momentum, 0.999), fused=fused)
+    sgd = torch.optim.SGD(groups, recipe.lr, recipe.momentum, nesterov=recipe.nesterov, fused=fused)
+    # The fused kernel cannot mix parameters that have had a step with ones that have not.
+    for parameter in scales:
+        sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return sgd
 
 
 class WeightOptimizer:
@@ -39,23 +63,7 @@ class WeightOptimizer:
         self.recipe, self.ranks = recipe, ranks
         self._parallel = module if isinstance(module, DistributedDataParallel) else None
         self.parameters = list(module.parameters())
-        decayed = [p for p in self.parameters if p.dim() > 1 or recipe.decay_norms]
-        spared = [p for p in self.parameters if p.dim() == 1 and not recipe.decay_norms]
-        groups: list[dict[str, Any]] = [
-            {"params": decayed},
-            {"params": spared, "weight_decay": 0.0},
-        ]
-        self.optimizer = torch.optim.SGD(
-            groups,
-            lr=recipe.lr,
-            momentum=recipe.momentum,
-            nesterov=recipe.nesterov,
-            weight_decay=recipe.weight_decay,
-            fused=ranks.device.type in ("cpu", "cuda"),
-        )
-        # The fused kernel cannot mix parameters that have had a step with ones that have not.
-        for parameter in self.parameters:
-            self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        self.optimizer = _make_optimizer(module, recipe, ranks.device.type in ("cpu", "cuda"))
         self.dtype = mixed_dtype(ranks.device) if recipe.mixed_precision else None
         self.scaler = torch.GradScaler(enabled=self.dtype == torch.float16)
 
@@ -96,7 +104,7 @@ class WeightOptimizer:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(used, self.recipe.clip_norm, foreach=True)
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get("lr_scale", 1.0)  # Older checkpoints have none.
         self.scaler.step(self.optimizer)
         self.scaler.update()
         for parameter in used:

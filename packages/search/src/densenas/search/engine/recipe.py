@@ -1,7 +1,7 @@
 """How weights are trained: the settings that a search and a training share."""
 
 import math
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -27,14 +27,18 @@ class Recipe(Record):
     """Images in one step."""
     accumulate: int = Field(default=1, ge=1)
     """The parts that each rank splits its share of a batch into, to save memory."""
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    """The optimiser."""
     lr: float = Field(default=0.25, gt=0)
     """The peak learning rate."""
+    classifier_lr_scale: float = Field(default=1.0, gt=0)
+    """How many times the learning rate the classifier gets."""
     final_lr: float = Field(default=0.0, ge=0)
     """The learning rate that the cosine ends at."""
     warmup_fraction: float = Field(default=0.05, ge=0, lt=1)
     """The share of the steps over which the learning rate rises to its peak."""
     momentum: float = Field(default=0.9, gt=0, lt=1)
-    """The optimiser's momentum."""
+    """SGD's momentum, or AdamW's β₁."""
     nesterov: bool = True
     """Whether SGD uses Nesterov's momentum."""
     weight_decay: float = Field(default=1e-4, ge=0)
@@ -65,8 +69,19 @@ class Recipe(Record):
             values.pop("cost_weight", None)
         return cls.parse(values | given, "Settings")
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """The settings that were chosen, and not left at their defaults."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    def replace(self, **changes: object) -> Self:
+        return self.parse({**self.given, **changes}, type(self).__name__)
+
+    def default_length(self) -> tuple[int, int, int]:
+        return self.DEFAULT_LENGTH
+
     def total_steps(self, steps_per_epoch: int) -> int:
-        steps, fewest, most = self.DEFAULT_LENGTH
+        steps, fewest, most = self.default_length()
         epochs = self.epochs or min(max(math.ceil(steps / steps_per_epoch), fewest), most)
         return self.steps or epochs * steps_per_epoch
 
@@ -80,6 +95,7 @@ class Recipe(Record):
 
 
 PAPER_OPTIMIZER = {
+    "optimizer": "sgd",
     "warmup_fraction": 0.0,
     "nesterov": False,
     "weight_decay": 4e-5,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from densenas.core.errors import DensenasError
 from densenas.core.files import Record
-from densenas.search.data.feed import UNREADABLE
+from densenas.search.data.decoder import UNREADABLE
 from densenas.search.engine.distributed import RankFeed
 
 _MAX_CONFUSION_CLASSES = 200

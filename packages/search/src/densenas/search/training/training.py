@@ -1,20 +1,17 @@
 """A training from start to finish, in its run folder."""
 
-import hashlib
 from typing import ClassVar
 
-from torch import Tensor
-
 from densenas.core.allocator import keeping_freed_memory
-from densenas.core.arch import Architecture
+from densenas.core.arch import Architecture, InputSize, Size
 from densenas.core.errors import DensenasError
-from densenas.core.files import Document, StrPath, write_atomic
-from densenas.core.model import Model
+from densenas.core.files import Document, StrPath, added, write_atomic
+from densenas.core.model import Model, Parent
 from densenas.core.progress import log
-from densenas.core.run import RunFolder, find_source, load_model
+from densenas.core.run import RunFolder
 from densenas.search.data.feed import Feed, preprocessing_for
 from densenas.search.data.images import Data
-from densenas.search.data.loading import load_data
+from densenas.search.data.loading import load_data, suitable_space
 from densenas.search.engine.distributed import Distributed
 from densenas.search.engine.failures import explained_failures
 from densenas.search.engine.loop import CHECKPOINT_SECONDS, run_schedule
@@ -23,6 +20,7 @@ from densenas.search.engine.scoring import Evaluation, evaluation_batch_size, sc
 from densenas.search.engine.stages import Plan, data_of_run, data_records, hold, settle_plan
 from densenas.search.training.leaks import count_seen, training_digests, warn_of_seen
 from densenas.search.training.settings import TrainSettings
+from densenas.search.training.starting import find_start
 from densenas.search.training.trainer import Training
 
 
@@ -32,6 +30,7 @@ class TrainPlan(Plan):
     architecture: Architecture
     settings: TrainSettings
     init_sha256: str | None = None
+    parent: Parent | None = added(None)
 
 
 class TrainResult(Evaluation, Document):
@@ -41,6 +40,8 @@ class TrainResult(Evaluation, Document):
 
     model: str
     history: tuple[dict[str, float], ...]
+    parent: str | None = None
+    input_size: Size | None = None
 
 
 def train(
@@ -50,6 +51,7 @@ def train(
     out: StrPath | None = None,
     *,
     init: StrPath | None = None,
+    input_size: InputSize = None,
     tensorboard: bool = False,
     device: str | None = None,
     workers: int | None = None,
@@ -60,12 +62,13 @@ def train(
     """Train a network on the classes of the data. The same call continues an interrupted training.
 
     Args:
-        source: A run, a model, an architecture or its file, or the name of a known network.
+        source: A run, a model, an architecture or its file, or a published or pretrained network.
         data: The images, or what `load_data` takes. By default, those of the run.
         settings: The recipe. The default suits the weights that training starts from.
         out: The folder to write. By default the run itself, `fine-tuned` with `init`, or else
             `run`.
-        init: A model to fine-tune.
+        init: A model to fine-tune. A pretrained `source` is fine-tuned without it.
+        input_size: One side, or (height, width), in place of the network's own.
         tensorboard: Also write TensorBoard logs into the run's folder.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
         workers: Processes that decode images. By default, their number follows the cores.
@@ -79,31 +82,38 @@ def train(
     Raises:
         DensenasError: `out` holds another network, or was started with different settings.
     """
-    settings = settings or TrainSettings.preset("fine-tune" if init else "default")
-    found = find_source(source or init or "run")
-    run = RunFolder(out or ("fine-tuned" if init else found.run.path if found.run else "run"))
+    start, run = find_start(source, init, input_size, out)
+    found, donor = start.source, start.donor
     data = load_data(data_of_run(found.home) if data is None else data)
     data = data.split_as(data_records(found.home, None if force else run))
-    architecture = found.architecture.replace(classes=len(data.class_names))
-    donor = _donor(init, architecture, run) if init else None
-    if donor and donor.trained_on is None:
+    if donor and donor.trained_on is None and not start.parent:
         data = data.split_by_position()  # As it was, if the donor was trained on these images.
+    if start.parent:
+        settings = (settings or TrainSettings()).for_pretrained(suitable_space(data) != "small")
+    settings = settings or TrainSettings.preset("fine-tune" if init else "default")
+    architecture = found.architecture.replace(classes=len(data.class_names))
     ranks = Distributed.join(device, workers)
     with hold(run, ranks), explained_failures(), keeping_freed_memory():
         replaces = run.architecture.exists() and not architecture.same_body(
             Architecture.load(run.architecture)
         )
-        if replaces and (not force or run.search_settings.exists()):
+        if replaces and run.search_settings.exists():
             raise DensenasError(f"{run.path} holds another architecture. Choose another --out.")
+        if replaces and not force:
+            raise DensenasError(
+                f"{run.path} holds another architecture, or this one at another input size. "
+                "Choose another --out, or use --force."
+            )
         preprocessing = preprocessing_for(data.train, architecture.input_shape, settings.augment)
         if donor:
+            inherited = {"mean", "std", "interpolation"}
             preprocessing = preprocessing.replace(
-                mean=donor.preprocessing.mean, std=donor.preprocessing.std
+                **donor.preprocessing.model_dump(include=inherited)
             )
         feed = Feed(data.train, preprocessing, ranks, settings.augment, settings.balance)
 
         def make_task(steps: int) -> Training:
-            initial = _inherited(donor, data.class_names) if donor else None
+            initial = start.weights(data.class_names)
             return Training(architecture, feed, settings, steps, initial)
 
         plan = settle_plan(
@@ -111,7 +121,8 @@ def train(
                 data=data.record(),
                 architecture=architecture,
                 settings=settings,
-                init_sha256=_digest(init, donor) if init and donor else None,
+                init_sha256=start.sha256,
+                parent=start.parent,
             ),
             run.train_settings,
             [run.train_result, run.model, run.train_checkpoint],
@@ -127,6 +138,7 @@ def train(
                 found.architecture.save(run.architecture)
             if architecture != found.architecture or replaces:
                 run.measurement.unlink(missing_ok=True)  # It is that of another classifier.
+            start.keep_in(run)
             if found.home and found.home.table.exists() and not run.table.exists():
                 write_atomic(run.table, found.home.table.read_bytes())
         log.info("Training on %s for %d steps.", ranks.device, plan.total_steps)
@@ -141,11 +153,22 @@ def train(
         trained_on = training_digests(data.train, donor)
         scores = scores.replace(seen_images=count_seen(data.test, trained_on))
         warn_of_seen(scores)
-        result = TrainResult(**dict(scores), model=str(run.model), history=tuple(history))
+        result = TrainResult(
+            **dict(scores),
+            model=str(run.model),
+            history=tuple(history),
+            parent=start.parent and start.parent.name,
+            input_size=architecture.input_size,
+        )
         if ranks.leads:
-            Model(architecture, data.class_names, preprocessing, task.network, trained_on).save(
-                run.model
-            )
+            Model(
+                architecture,
+                data.class_names,
+                preprocessing,
+                task.network,
+                trained_on,
+                start.parent,
+            ).save(run.model)
             result.save(run.train_result)
             run.train_checkpoint.unlink()
     return result
@@ -155,30 +178,5 @@ def _finished(run: RunFolder) -> TrainResult | None:
     done = run.train_result.exists() and run.model.exists()
     if not done:
         return None
-    Model.load(run.model)  # A damaged model is no finished result.
-    return TrainResult.load(run.train_result).replace(model=str(run.model))
-
-
-def _donor(init: StrPath, architecture: Architecture, run: RunFolder) -> Model:
-    model, path = load_model(init), find_source(init).model_path
-    if path and path.resolve() == run.model.resolve():
-        raise DensenasError(f"Fine-tuning would replace {path} itself. Choose another --out.")
-    if model.architecture.whole.layers[:-1] != architecture.whole.layers[:-1]:
-        raise DensenasError(
-            f"{init} has another architecture. Give --init alone, or another model."
-        )
-    return model
-
-
-def _inherited(donor: Model, class_names: tuple[str, ...]) -> dict[str, Tensor]:
-    """Other classes need a new classifier."""
-    kept = donor.network if donor.class_names == class_names else donor.network[:-1]
-    return kept.state_dict()
-
-
-def _digest(source: StrPath, model: Model) -> str:
-    """Of the stored file, which stays the same when the format grows."""
-    path = find_source(source).model_path
-    ours = path is not None and path.suffix == ".safetensors"
-    content = path.read_bytes() if path and ours else model.to_bytes(checksum=False)
-    return hashlib.sha256(content).hexdigest()
+    size = Model.load(run.model).architecture.input_size  # A damaged one is no finished result.
+    return TrainResult.load(run.train_result).replace(model=str(run.model), input_size=size)

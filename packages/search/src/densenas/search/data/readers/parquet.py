@@ -27,6 +27,8 @@ from densenas.search.data.stores import Store
 class _BlobStore(Store):
     """Encoded images end to end in a scratch file, since Parquet cannot be read row by row."""
 
+    encoded = True
+
     def __init__(self) -> None:
         cache_folder().mkdir(parents=True, exist_ok=True)
         self.path = Path(tempfile.mkdtemp(prefix="parquet-", dir=cache_folder())) / "images"

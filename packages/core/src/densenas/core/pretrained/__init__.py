@@ -1,0 +1,1 @@
+"""Pretrained networks in timm's format, read into our own architectures and weights."""

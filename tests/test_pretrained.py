@@ -1,0 +1,227 @@
+"""Pretrained networks, against logits that real timm gave. `tools/bench_timm.py` renews those."""
+
+import gzip
+import html
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import safetensors.numpy
+import seeded
+import torch
+from helpers import AUTHORS, ROOT, cli, refused, write_folders
+from PIL import Image
+
+from densenas.core import load_architecture, load_model
+from densenas.core.errors import UnavailableError
+from densenas.core.onnx_graph import build_graph, folded_weights
+from densenas.core.pretrained import fetching
+from densenas.search import TrainSettings, classify, load_data, train
+from densenas.search.data import image_cache
+from densenas.search.data.feed import Feed, preprocessing_for
+from densenas.search.data.shard import Shard
+from densenas.search.data.stores import FileStore
+from densenas.search.training.trainer import Training
+
+TIMM = json.loads(gzip.decompress((ROOT / "tests/stored/timm.json.gz").read_bytes()))
+SMALL = "timm/mobilenetv3_small_100.lamb_in1k"
+
+
+def checkpoint(name="mobilenetv2_100", change=lambda config, tensors: None):
+    """A folder as timm writes it, with seeded weights."""
+    config = json.loads(json.dumps(TIMM[name]["config"]))
+    tensors = {key: seeded.tensor(key, shape) for key, shape in TIMM[name]["shapes"].items()}
+    change(config, tensors)
+    Path(name).mkdir(exist_ok=True)
+    Path(name, "config.json").write_text(json.dumps(config))
+    safetensors.numpy.save_file(tensors, Path(name, "model.safetensors"))
+    return name
+
+
+def from_the_hub(name):
+    try:
+        return load_model(name)
+    except UnavailableError as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize("name", TIMM)
+def test_the_module_and_the_onnx_graph_give_timms_logits(name):
+    model = from_the_hub(f"timm/{name}") if "." in name else load_model(checkpoint(name))
+    for size, expected in zip(seeded.SIZES, np.array(TIMM[name]["logits"]), strict=True):
+        images, whole = seeded.images(size), model.at_size(size).architecture.whole
+        graph = build_graph(whole, folded_weights(model.network), 4).SerializeToString()
+        in_onnx = onnxruntime.InferenceSession(graph).run(None, {"images": images})[0]
+        # Against the variation between images, so that a dead input cannot pass.
+        tolerance = 1e-3 * expected.std(0).mean()
+        for logits in (model.network(torch.from_numpy(images)).detach().numpy(), in_onnx):
+            np.testing.assert_allclose(logits[:, :12], expected, atol=tolerance, rtol=0)
+
+
+def test_counts_are_the_published_ones():
+    mobilenet = load_architecture(checkpoint())
+    published = load_architecture("mobilenet-v2")
+    assert (mobilenet.macs, mobilenet.params) == (published.macs, 3_504_872)
+    assert from_the_hub("timm/resnet18.a1_in1k").architecture.params == 11_689_512
+    assert cli("arch", "show", "timm/resnet18.a1_in1k")["macs"] == pytest.approx(1.814e9, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda c, t: c.update(architecture="vit_base_patch16_224"), "is a vit_base.*supported"),
+        (lambda c, t: c.update(architecture="tf_efficientnet_b0"), "without the prefix tf_"),
+        (lambda c, t: c.pop("architecture"), "not in timm's format"),
+        (lambda c, t: c.update(model_args={"act_layer": "gelu"}), "changes .* act_layer"),
+        (lambda c, t: c.update(architecture="resnet18"), "lacks the tensor 'conv1.weight'"),
+        (lambda c, t: t.pop("blocks.3.1.bn2.running_var"), "lacks the tensor 'blocks.3.1.bn2.run"),
+        (lambda c, t: t.update({"blocks.3.9.x": np.ones(2)}), "does not fit .* 'blocks.3.9.x'"),
+        (lambda c, t: t.update({"bn1.bias": np.ones(2)}), "does not fit .* 'bn1.bias'"),
+    ],
+)
+def test_a_bad_folder_names_its_fault(change, message):
+    assert re.search(message, refused("export", "onnx", checkpoint(change=change)))
+
+
+def test_cut_or_absent_weights_are_named():
+    weights = Path(checkpoint(), "model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert "truncated or damaged" in refused("arch", "show", weights.parent)
+    weights.unlink()
+    assert "has no model.safetensors" in refused("arch", "show", weights.parent)
+
+
+@pytest.mark.parametrize("path", ["run/arch.json", "here/missing", "a/b/c", "./a/b", "plain"])
+def test_a_mistyped_path_is_not_sent_to_the_hub(path):
+    Path("here").mkdir()
+    assert not fetching.is_pretrained(path)
+
+
+@pytest.mark.parametrize(("offline", "message"), [("0", "Check the spelling"), ("1", "be reached")])
+def test_a_misspelt_name_and_no_network(offline, message):
+    class NotFound(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), NotFound) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": offline}
+        done = subprocess.run(
+            [sys.executable, "-m", "densenas", "arch", "show", "timm/resnet81"],
+            env={
+                **os.environ,
+                **hub,
+                "HF_HOME": "hf",
+                "NO_PROXY": "127.0.0.1",
+                "no_proxy": "127.0.0.1",
+            },
+            capture_output=True,
+            text=True,
+        )
+        server.shutdown()
+    assert done.returncode == 1
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_fine_tuning_learns_photos_and_its_run_never_needs_the_hub_again(monkeypatch):
+    parent = from_the_hub(SMALL).parent
+    if not AUTHORS.exists():
+        pytest.skip("the photo sets are absent")
+    for name in ("roses", "sunflowers"):
+        Path("photos", name).mkdir(parents=True)
+        for path in sorted((AUTHORS / "flowers/train" / name).iterdir())[:100]:
+            shutil.copy(path, Path("photos", name))
+    command = ["search", "train", SMALL, "--data", "photos", "--input-size", 64, "--steps", 20]
+    result = cli(*command)
+    assert (result["parent"], result["input_size"]) == (SMALL, [64, 64])
+    assert result["top1"] > 85
+    assert (parent.licence, len(parent.revision)) == ("apache-2.0", 40)
+
+    monkeypatch.delattr(fetching.Files, "path")
+    assert cli(*command) == result
+    model = load_model("run")
+    assert (model.parent, model.preprocessing.interpolation) == (parent, "bicubic")
+    assert model.preprocessing.mean == (0.485, 0.456, 0.406)
+    assert cli("search", "eval")["top1"] == result["top1"]
+    assert cli("export", "onnx")["parity_error"] < 1e-4
+    page = Path(cli("report")["path"]).read_text()
+    assert f"{SMALL}, revision {parent.revision}. Its licence is apache-2.0" in page
+    cli(*shlex.split(html.unescape(re.search(r"<pre>(.*)", page)[1])))
+    assert (
+        Path("again/model.safetensors").read_bytes() == Path("run/model.safetensors").read_bytes()
+    )
+
+
+def test_a_fine_tuning_of_grey_images_resumes_exactly(monkeypatch):
+    for path in write_folders(Path("pets"), each=8, size=(80, 90)).rglob("*.png"):
+        Image.open(path).convert("L").save(path)
+    arguments = checkpoint(), "pets", TrainSettings(steps=6, batch_size=4)
+    train(*arguments, "alone", input_size=40)
+    real = Training.observe
+
+    def stop_midway(task):
+        if Path("run/train-checkpoint.pt").exists():
+            raise KeyboardInterrupt
+        return real(task)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Training, "observe", stop_midway)
+        train(*arguments, input_size=40, checkpoint_seconds=0)
+    shutil.rmtree(arguments[0])
+    train("run", *arguments[1:])
+    assert (
+        Path("run/model.safetensors").read_bytes() == Path("alone/model.safetensors").read_bytes()
+    )
+    stored = json.loads(Path("run/train-settings.json").read_text())["settings"]
+    assert (stored["optimizer"], stored["augment"], stored["batch_size"]) == ("adamw", "photo", 4)
+    assert classify("run", ["pets/cat/00.png"])[0].label in ("cat", "dog")
+
+
+def test_a_folder_works_wherever_an_architecture_does():
+    name, size = checkpoint(), ["--input-size", "33x48"]
+    assert cli("arch", "show", name, *size)["architecture"]["input_size"] == [33, 48]
+    assert cli("latency", "measure", name, *size, "--target-ms", 1e-3)["budget"] == "not met"
+    exported = cli("export", "onnx", name, *size)
+    assert (exported["trained"], exported["path"]) == (True, f"{name}.onnx")
+    assert onnxruntime.InferenceSession(exported["path"]).get_inputs()[0].shape == [1, 3, 33, 48]
+    cli("arch", "convert", name, "own.safetensors")
+    assert load_model("own.safetensors").parent.name == str(Path(name).resolve())
+
+
+@pytest.mark.parametrize("augment", ["light", "photo", "paper"])
+def test_photos_are_decoded_once_and_batches_do_not_depend_on_the_cache(monkeypatch, augment):
+    images = load_data(write_folders(Path("pets"), size=(150, 170))).train
+    preprocessing = preprocessing_for(
+        images, load_architecture("densenas-a", 70).input_shape, augment
+    )
+    real, opened = FileStore.open, []
+    monkeypatch.setattr(FileStore, "open", lambda *given: opened.append(given) or real(*given))
+
+    def batches(memory_bytes, disk_bytes, workers):
+        monkeypatch.setattr(image_cache, "MEMORY_BYTES", memory_bytes)
+        monkeypatch.setattr(image_cache, "DISK_BYTES", disk_bytes)
+        feed = Feed(images, preprocessing, Shard(torch.device("cpu"), workers=workers), augment)
+        opened.clear()
+        found = list(islice(feed.shuffled(4, 0), 20))
+        if cache := feed._decoder.cache:
+            assert sum(pixels.nbytes for pixels in cache._in_memory.values()) <= memory_bytes
+            assert len(opened) == len(images)
+        return found
+
+    expected = batches(0, 0, 0)
+    for limits in ((2**30, 0, 1), (100_000, 2**30, 1), (0, 0, 1)):
+        torch.testing.assert_close(batches(*limits), expected, atol=0, rtol=0)
