@@ -2,6 +2,8 @@
 
 from typing import ClassVar, Self
 
+from pydantic import Field
+
 from densenas.search.engine.recipe import PAPER_OPTIMIZER, Recipe
 
 _PRETRAINED_LENGTH = (700, 4, 30)
@@ -25,16 +27,20 @@ class TrainSettings(Recipe):
             "warmup_fraction": 0.1,
             "weight_decay": 0.01,
             "augment": "photo",
+            "frozen_reduction": 8,
         },
         "paper": {**PAPER_OPTIMIZER, "epochs": 240, "batch_size": 1024, "lr": 0.5},
     }
+
+    frozen_reduction: int = Field(default=0, ge=0)
+    """The first layers keep their given weights down to this reduction of the input."""
 
     def default_length(self) -> tuple[int, int, int]:
         return _PRETRAINED_LENGTH if self.optimizer == "adamw" else self.DEFAULT_LENGTH
 
     def for_pretrained(self, photos: bool) -> Self:
-        """Tiny images are not `photos`: a crop would cut their subject off."""
+        """Tiny images are not `photos`: a crop cuts their subject off, and their edges differ."""
         if self.given.get("optimizer") == "sgd":
             return self
-        crops = {} if photos else {"augment": "light"}
+        crops = {} if photos else {"augment": "light", "frozen_reduction": 0}
         return self.parse(self.PRESETS["pretrained"] | crops | self.given, "Settings")

@@ -1,7 +1,8 @@
 """The steps that train one network, from scratch or from given weights."""
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import accumulate, islice
+from operator import mul
 from typing import Any
 
 import torch
@@ -31,6 +32,11 @@ class Training:
             torch.default_generator.manual_seed(settings.seed)
             self.network = build_network(architecture)
         self.network.load_state_dict(initial or {}, strict=False)
+        strides = (layer.stride for layer in architecture.whole.layers[:-2])
+        frozen = sum(
+            reduction <= settings.frozen_reduction for reduction in accumulate(strides, mul)
+        )
+        self.network[: frozen if initial else 0].requires_grad_(False)
         to_device(self.network, feed.ranks.device, feed.ranks.layout)
         self._forward: nn.Module = self.network
         if feed.ranks.size > 1:
