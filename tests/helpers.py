@@ -1,11 +1,14 @@
 """Small spaces, tables and data for the tests."""
 
+import gzip
 import itertools
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
+import seeded
 from click.testing import CliRunner
 from PIL import Image
 
@@ -137,3 +140,30 @@ def refused(*arguments):
     assert result.exit_code != 0
     assert result.stderr.count("Error:") == 1
     return result.stderr
+
+
+TIMM = json.loads(gzip.decompress((ROOT / "tests/stored/timm.json.gz").read_bytes()))
+
+
+def checkpoint(name="mobilenetv2_100", change=lambda config, tensors: None):
+    """A folder as timm writes it, with seeded weights."""
+    config = json.loads(json.dumps(TIMM[name]["config"]))
+    tensors = {key: seeded.tensor(key, shape) for key, shape in TIMM[name]["shapes"].items()}
+    change(config, tensors)
+    Path(name).mkdir(exist_ok=True)
+    Path(name, "config.json").write_text(json.dumps(config))
+    safetensors.numpy.save_file(tensors, Path(name, "model.safetensors"))
+    return name
+
+
+def small_parent(name="mobilenetv3_large_100"):
+    """That family's checkpoint with an eighth of its channels, which trains in moments."""
+
+    def narrow(config, tensors):
+        for key, values in tensors.items():
+            wide = [
+                max(4, n // 8) if axis < 2 and n > 3 else n for axis, n in enumerate(values.shape)
+            ]
+            tensors[key] = seeded.tensor(key, wide)
+
+    return checkpoint(name, narrow)

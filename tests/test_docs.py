@@ -16,7 +16,7 @@ from densenas.core import space
 from densenas.export import export_onnx
 from densenas.latency.timer import Timer
 from densenas.search import classify
-from densenas.search.comparison import comparing
+from densenas.search.comparison import contenders
 from densenas.search.data.readers.named import NAMED
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.engine.recipe import Recipe
@@ -38,7 +38,7 @@ def tiny(monkeypatch, request):
         monkeypatch.setitem(NAMED, name, lambda: brightness_data(60))
     monkeypatch.setattr(Recipe, "total_steps", lambda *_: 2)
     monkeypatch.setattr(Timer, "default_budget_s", lambda *_: 0.1)
-    monkeypatch.setattr(comparing, "_MEASURE_SECONDS", 0.01)
+    monkeypatch.setattr(contenders, "_MEASURE_SECONDS", 0.01)
     monkeypatch.setattr(Pricing, "check_target", lambda *_: None)
     export_onnx(tiny_space().architecture([]), "current.onnx")
 

@@ -1,6 +1,5 @@
 """Pretrained networks, against logits that real timm gave. `tools/bench_timm.py` renews those."""
 
-import gzip
 import html
 import json
 import os
@@ -17,10 +16,9 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-import safetensors.numpy
 import seeded
 import torch
-from helpers import AUTHORS, ROOT, cli, refused, write_folders
+from helpers import AUTHORS, TIMM, checkpoint, cli, refused, write_folders
 from PIL import Image
 
 from densenas.core import load_architecture, load_model
@@ -34,19 +32,7 @@ from densenas.search.data.shard import Shard
 from densenas.search.data.stores import FileStore
 from densenas.search.training.trainer import Training
 
-TIMM = json.loads(gzip.decompress((ROOT / "tests/stored/timm.json.gz").read_bytes()))
 SMALL = "timm/mobilenetv3_small_100.lamb_in1k"
-
-
-def checkpoint(name="mobilenetv2_100", change=lambda config, tensors: None):
-    """A folder as timm writes it, with seeded weights."""
-    config = json.loads(json.dumps(TIMM[name]["config"]))
-    tensors = {key: seeded.tensor(key, shape) for key, shape in TIMM[name]["shapes"].items()}
-    change(config, tensors)
-    Path(name).mkdir(exist_ok=True)
-    Path(name, "config.json").write_text(json.dumps(config))
-    safetensors.numpy.save_file(tensors, Path(name, "model.safetensors"))
-    return name
 
 
 def from_the_hub(name):

@@ -22,7 +22,7 @@ from densenas.latency import Table, build_table, measure
 from densenas.latency.measurement import table_backend, timer_for
 from densenas.search import SearchSettings, TrainSettings, fit_space, load_data, search, train
 from densenas.search.comparison.baselines import mobilenet_for, random_networks, stride_patterns
-from densenas.search.comparison.comparing import choose_contenders
+from densenas.search.comparison.contenders import choose_contenders
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.viterbi import WINDOW
 from densenas.search.supernet.arch_params import scaled_lr

@@ -98,7 +98,11 @@ no_measure = click.option("--no-measure", is_flag=True, help="Rely on predicted 
 tensorboard = click.option("--tensorboard", is_flag=True, help="Also write TensorBoard logs.")
 max_seconds = click.option("--max-seconds", type=POSITIVE, help="Time to spend on sampling.")
 margin = click.option("--margin", type=float, metavar="PERCENT", help="Stay this far under target.")
-space = click.option("--space", metavar="NAME|FILE", help="A preset, or a TOML file.")
+space = click.option(
+    "--space",
+    metavar="NAME|FILE",
+    help="A preset, a TOML file, a pretrained network, or pretrained.",
+)
 input_size = click.option(
     "--input-size", type=Numbers("N|HxW", "[xX×]", int), help="Input size in pixels."
 )
@@ -156,6 +160,9 @@ recipe = bundle(
     click.option("--lr", type=float, help="The peak learning rate."),
     click.option("--settings", type=_JsonObject(), help="Settings that have no flag, by name."),
     device,
+)
+teacher = click.option(
+    "--teacher", metavar="MODEL", help="Distil from this model of the same classes."
 )
 max_minutes = click.option("--max-minutes", type=POSITIVE, help="Fit the schedule into this time.")
 max_classes = click.option("--max-classes", type=int, help="Search on the first N classes only.")

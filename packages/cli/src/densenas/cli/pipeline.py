@@ -6,9 +6,10 @@ from pathlib import Path
 
 from densenas.cli.report.page import write_report
 from densenas.core.files import Record, StrPath
+from densenas.core.parent_space import ParentSpace
 from densenas.core.progress import log
 from densenas.core.run import RunFolder
-from densenas.core.space import Space
+from densenas.core.space import AnySpace
 from densenas.export import Export, export_onnx, export_trt
 from densenas.latency import BackendSettings, Table, build_table
 from densenas.latency.backends import open_backend
@@ -27,6 +28,7 @@ from densenas.search.engine.distributed import Distributed
 
 # Of the time that is left when each begins. Training takes the rest, up to the export and report.
 _TABLE_SHARE, SEARCH_SHARE = 0.1, 0.4
+PARENT_SEARCH_SHARE = 0.6  # It includes fine-tuning the parent.
 _CLOSING_S = 20.0
 
 
@@ -39,26 +41,29 @@ class PipelineResult(Record):
     files: tuple[str, ...]
 
 
-def _set_aside_unused_table(run: RunFolder, space: Space, settings: BackendSettings | None) -> None:
+def _set_aside_unused_table(
+    run: RunFolder, space: AnySpace, settings: BackendSettings | None
+) -> None:
     """A table that no search came to use must not block the command that corrects the mistake."""
     if not run.own_table.exists() or run.holds_search:
         return
     old = Table.load(run.own_table)
     with open_backend(settings or BackendSettings()) as backend:
-        fits = (old.conditions, old.space.input_shape) == (backend.conditions, space.input_shape)
+        fits = (old.conditions, old.space.input_shapes) == (backend.conditions, space.input_shapes)
     if not (fits and old.space.name == space.name):
         kept = run.own_table.rename(run.own_table.with_stem(f"unused-lut-{old.content_hash[:8]}"))
         log.info("The table of an earlier attempt does not fit this run. It is kept as %s.", kept)
 
 
 def run_pipeline(
-    costs: Table | Space,
+    costs: Table | AnySpace,
     data: StrPath | Data,
     out: StrPath = "run",
     search_settings: SearchSettings | None = None,
     train_settings: TrainSettings | None = None,
     backend: BackendSettings | None = None,
     *,
+    teacher: StrPath | None = None,
     more_gpus: Sequence[int] = (),
     max_seconds: float | None = None,
     margin_percent: float | None = None,
@@ -77,6 +82,7 @@ def run_pipeline(
         search_settings: The search's target and recipe.
         train_settings: The training's recipe.
         backend: What a space is measured with.
+        teacher: A model for the winner to learn from, in place of its fine-tuned parent.
         more_gpus: Further cards, identical to the first, that share the work.
         max_seconds: The time to spend on sampling. By default it follows the amount of work.
         margin_percent: How far under the target to stay. By default 0 when measuring, and
@@ -100,7 +106,7 @@ def run_pipeline(
         now_s = time.monotonic()
         return deadline_s and now_s + share * (deadline_s - _CLOSING_S - now_s)
 
-    def measured(space: Space) -> Table:
+    def measured(space: AnySpace) -> Table:
         _set_aside_unused_table(run, space, backend)
         # Not the run's copy, which must stay as it is if the search refuses this table.
         return build_table(
@@ -124,10 +130,19 @@ def run_pipeline(
         device=device,
         workers=workers,
         force=force,
-        deadline_s=until(SEARCH_SHARE),
+        deadline_s=until(
+            PARENT_SEARCH_SHARE if isinstance(table.space, ParentSpace) else SEARCH_SHARE
+        ),
     )
     trained = train(
-        out, data, train_settings, device=device, workers=workers, force=force, deadline_s=until(1)
+        out,
+        data,
+        train_settings,
+        teacher=teacher,
+        device=device,
+        workers=workers,
+        force=force,
+        deadline_s=until(1),
     )
 
     def finish() -> PipelineResult:

@@ -3,18 +3,15 @@
 from pathlib import Path
 from typing import Any, TypeVar
 
-from densenas.cli.sizing import size_for_budget
 from densenas.core.errors import DensenasError
 from densenas.core.progress import log
-from densenas.core.run import RunFolder, home_of
-from densenas.core.space import Space, load_space, preset_names
+from densenas.core.run import home_of
+from densenas.core.space import AnySpace, load_space
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.table import Table
 from densenas.search.data.images import Data
 from densenas.search.data.loading import fit_space, load_data, suitable_space
-from densenas.search.engine.distributed import Distributed
 from densenas.search.engine.recipe import Recipe
-from densenas.search.supernet.records import SearchPlan
 
 DEFAULT_TABLE = "lut.json"
 Flags = dict[str, Any]
@@ -37,7 +34,7 @@ def table(lut: str | None, source: str | None = None) -> Table:
     )
 
 
-def space(name: str | None, data: str | Data | None, flags: Flags) -> Space:
+def space(name: str | None, data: str | Data | None, flags: Flags) -> AnySpace:
     """Takes the shape flags out of `flags`. They win over the data, and that over the space."""
     found = load_space(name or "mobile")
     if data is not None:
@@ -45,39 +42,6 @@ def space(name: str | None, data: str | Data | None, flags: Flags) -> Space:
         if name is None and (suitable := suitable_space(images)) != found.name:
             log.warning("The default space is for large images. These suit --space %s.", suitable)
     return found.adapt(flags.pop("input_size"), flags.pop("channels"), flags.pop("classes"))
-
-
-def space_for_run(
-    name: str | None,
-    data: Data,
-    flags: Flags,
-    target: tuple[float, float] | None,
-    settings: BackendSettings | None,
-    out: str,
-) -> Space:
-    """As `space`, at a size that suits the target unless the flags or an earlier start give one."""
-    sized, run = flags["input_size"] is not None, RunFolder(out)
-    found = space(name or suitable_space(data), data, flags)
-    if sized or target is None:
-        return found
-    lighter = (
-        None
-        if name or found.name == "small"
-        else load_space("small").adapt(found.input_size, found.channels, found.classes)
-    )
-
-    def choose() -> Space:
-        if run.holds_search and not flags["force"]:
-            started = SearchPlan.load(run.search_settings).space
-            same = lighter if lighter and lighter.name == started.name else found
-            return same.adapt(started.input_size)
-        own_size = {(image.height, image.width) for image in data.train.probe()} == {
-            found.input_size
-        }
-        keep = own_size or (name is not None and name not in preset_names())
-        return size_for_budget(found, target[1], settings or BackendSettings(), lighter, keep)
-
-    return Distributed.join(flags["device"]).decide(choose)
 
 
 def backend(

@@ -36,7 +36,10 @@ def size(network: Architecture) -> str:
 
 def network(architecture: Architecture) -> list[str]:
     blocks = [field("", block) for block in architecture.blocks]
-    return [field("Network", size(architecture)), *blocks]
+    return [
+        field("Network", f"{size(architecture)}, for {architecture.input_shape} input"),
+        *blocks,
+    ]
 
 
 def measurement(result: Measurement) -> list[str]:
@@ -70,7 +73,10 @@ def table(found: Table) -> list[str]:
     conditions = found.conditions
     details = {**conditions.versions, **conditions.options, **found.environment}
     return [
-        field("Space", f"{space.name}, {space.input_shape} input, {space.classes} classes"),
+        field(
+            "Space",
+            f"{space.name}, {space.inputs} input, {space.classes} classes",
+        ),
         field("Timed with", conditions),
         field(
             "", ", ".join(f"{key} {value}" for key, value in details.items()) or conditions.method
@@ -83,6 +89,10 @@ def table(found: Table) -> list[str]:
     ]
 
 
+def parent(name: str | None) -> list[str]:
+    return [field("Parent", name)] if name else []
+
+
 def budget(result: Derived) -> list[str]:
     unit = "million MACs" if result.batch_size is None else f"ms at batch {result.batch_size}"
     margin = f"{result.margin_percent:.1f}% margin"
@@ -90,7 +100,7 @@ def budget(result: Derived) -> list[str]:
 
 
 def derived(result: Derived) -> list[str]:
-    lines = [*network(result.architecture), *budget(result)]
+    lines = [*parent(result.parent), *network(result.architecture), *budget(result)]
     if result.measurement:
         lines += measurement(result.measurement)
     elif result.predicted_ms:

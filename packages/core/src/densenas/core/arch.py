@@ -46,6 +46,18 @@ class Stem(Record):
         return Shape(self.channels, *self.input_size)
 
     @property
+    def input_shapes(self) -> tuple[Shape, ...]:
+        return (self.input_shape,)
+
+    @property
+    def inputs(self) -> str:
+        return ", ".join(map(str, self.input_shapes))
+
+    def begins_with(self, part: Segment) -> bool:
+        """Whether `part` is the first of a network."""
+        return part.input == self.input_shape
+
+    @property
     def fixed_segment(self) -> Segment:
         widths = [self.channels, *(layer.width for layer in self.fixed)]
         layers = (Layer(f.op, widths[i], f.width, f.stride) for i, f in enumerate(self.fixed))

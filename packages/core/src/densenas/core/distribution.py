@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from itertools import accumulate
 
@@ -45,6 +45,12 @@ class Distribution:
     def mean(self, costs: Costs) -> float:
         w, p = torch.from_numpy(self.w), torch.from_numpy(self.p)
         return float(chained_cost(self.layout, costs, w, p))
+
+    def along(self, route: Sequence[int]) -> "Distribution":
+        """Given that these are the edges."""
+        beta = np.where(np.isin(self.layout.sources, self.layout.sources[list(route)]), -np.inf, 0)
+        beta[list(route)] = 0
+        return Distribution(self.layout, self.log_w, beta)
 
     def tilt(self, costs: Costs, strength: float) -> "Distribution":
         """Every architecture's probability times exp(−strength × its cost), renormalised."""
@@ -138,7 +144,7 @@ def chained_cost(layout: Layout, costs: Costs, w: Tensor, p: Tensor) -> Tensor:
     layers = (w * torch.from_numpy(costs.ops)).sum(1)
     per_edge = torch.from_numpy(costs.edges) + torch.from_numpy(layout.incidence) @ layers
     sources, targets = torch.from_numpy(layout.sources), torch.from_numpy(layout.targets)
-    system = torch.eye(layout.tail + 1, dtype=p.dtype).index_put((sources, targets), -p)
+    system = torch.eye(layout.tail + 1, dtype=p.dtype).index_put((sources, targets), -p, True)
     own = p.new_zeros(layout.tail + 1).index_add(0, sources, p * per_edge)
     onward: Tensor = torch.linalg.solve_triangular(system, own[:, None], upper=True)
     return costs.fixed + onward[0, 0]

@@ -1,9 +1,10 @@
 """Ops placed at a shape, and runs of them: what gets counted, built and timed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from densenas.core.ops import find_op
 from densenas.core.primitives import INPUT, Conv, Linear, Node, Shape, output_shape
@@ -91,3 +92,12 @@ class Segment:
 def place(op: str, source: Shape, width: int, stride: int = 1) -> Segment:
     """One op on `source`. Cached, so that counts are worked out once."""
     return Segment(source, (Layer(op, source.channels, width, stride),))
+
+
+class Connection(NamedTuple):
+    """An edge of a space: its head layer's candidates by name, if any, and what else it runs."""
+
+    source: int
+    target: int
+    head: Mapping[str, Segment]
+    parts: tuple[Segment, ...] = ()

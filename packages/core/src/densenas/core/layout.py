@@ -1,6 +1,6 @@
 """A space's choices as flat arrays: the layout of α and β, and additive costs on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from densenas.core.arch import Architecture
 from densenas.core.layers import Segment
 from densenas.core.ops import SKIP
-from densenas.core.space import Space
+from densenas.core.space import AnySpace
 
 Array = NDArray[np.float64]
 
@@ -24,7 +24,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Costs:
-    """Additive costs: the fixed layers, [layer, op], and [edge] for the tail and classifier."""
+    """Additive costs: the fixed layers, [layer, op], and [edge] for what else it runs."""
 
     fixed: float
     ops: Array
@@ -38,59 +38,49 @@ class Costs:
 class Layout:
     """Numbers a space's edges and searched layers. Op columns end with skip."""
 
-    def __init__(self, space: Space) -> None:
-        self.space = space
-        self.edges = space.edges
-        self.tail = space.tail_index
-        ops = (*dict.fromkeys(op for n in range(1, self.tail) for op in space.ops_of(n)),)
-        self.op_names, self.skip = (*ops, SKIP), len(ops)
-        owners: list[int] = []  # Each layer's block.
-
-        def columns(block: int) -> list[str]:
-            """An op that the block lacks is never allowed, and its first fills the column."""
-            own = space.ops_of(block)
-            return [op if op in own else own[0] for op in ops]
-
+    def __init__(self, space: AnySpace) -> None:
+        self.space, self.tail, self.connections = space, space.tail_index, space.connections
+        self.edges = tuple((c.source, c.target) for c in self.connections)
         self.leaving: list[list[int]] = [[] for _ in range(self.tail)]
-        self.candidates: list[list[Segment]] = []
         self.heads: dict[int, int] = {}
-        for edge, (source, target) in enumerate(self.edges):
-            self.leaving[source].append(edge)
-            if target != self.tail:
-                self.heads[edge] = len(self.candidates)
-                self.candidates.append([space.head(source, target, op) for op in columns(target)])
-                owners.append(target)
-        self.stacks = [range(0)]
-        for index, block in enumerate(space.blocks, 1):
-            self.stacks.append(range(len(self.candidates), len(self.candidates) + block.stacking))
-            self.candidates += [
-                [space.stacking(index, op) for op in columns(index)]
-            ] * block.stacking
-            owners += [index] * block.stacking
-        self.stacks.append(range(0))
+        rows: list[Mapping[str, Segment]] = []
+        for edge, connection in enumerate(self.connections):
+            self.leaving[connection.source].append(edge)
+            if connection.head:
+                self.heads[edge] = len(rows)
+                rows.append(connection.head)
+        self.stacks = []
+        for stack in (*map(space.stack, range(self.tail)), []):
+            self.stacks.append(range(len(rows), len(rows) + len(stack)))
+            rows += stack
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        self.op_names, self.skip = (*names, SKIP), len(names)
+        # An op that a layer lacks is never allowed, and the layer's first fills that column.
+        self.candidates = [[row.get(n, next(iter(row.values()))) for n in names] for row in rows]
+        self.allowed = np.array([[*(name in row for name in names), True] for row in rows])
+        self.allowed[: len(self.heads), self.skip] = False
         # The layers that taking an edge commits to: its head, then its target's stacking layers.
         self.layers_of = [
             [self.heads[edge], *self.stacks[target]] if edge in self.heads else []
             for edge, (_, target) in enumerate(self.edges)
         ]
-        self.incidence = np.zeros((len(self.edges), len(self.candidates)))
+        self.incidence = np.zeros((len(self.edges), len(rows)))
         for edge, layers in enumerate(self.layers_of):
             self.incidence[edge, layers] = 1
-        self.allowed = np.array([[*(op in space.ops_of(n) for op in ops), True] for n in owners])
-        self.allowed[: len(self.heads), self.skip] = False
         self.sources = np.array([source for source, _ in self.edges])
         self.targets = np.array([target for _, target in self.edges])
 
+    def routes(self, block: int = 0) -> list[tuple[int, ...]]:
+        """Every path's edges. Only a pretrained space has few enough to list."""
+        if block == self.tail:
+            return [()]
+        return [(e, *rest) for e in self.leaving[block] for rest in self.routes(self.edges[e][1])]
+
     def costs(self, price: Callable[[Segment], float]) -> Costs:
-        space = self.space
         ops = [[*map(price, row), 0.0] for row in self.candidates]
-        edges = [
-            sum(map(price, space.closing_segments(space.shape(source))))
-            if target == self.tail
-            else 0.0
-            for source, target in self.edges
-        ]
-        return Costs(price(space.fixed_segment), np.array(ops, float), np.array(edges, float))
+        edges = [sum(map(price, connection.parts)) for connection in self.connections]
+        fixed = sum(map(price, self.space.constant_parts))
+        return Costs(fixed, np.array(ops, float), np.array(edges, float))
 
     def cost_range(self, costs: Costs) -> tuple[float, float]:
         """The cheapest and the dearest architecture's cost."""
@@ -111,8 +101,10 @@ class Layout:
         return np.array(values)
 
     def architecture(self, choice: Choice) -> Architecture:
-        ops = dict(choice.ops)
-        return self.space.architecture(
-            (self.edges[edge][1], [self.op_names[ops[layer]] for layer in self.layers_of[edge]])
-            for edge in choice.edges[:-1]
+        ops = {n: self.candidates[n][op].layers[0].op for n, op in choice.ops if op != self.skip}
+        return self.space.assemble(
+            [
+                (self.connections[e], [ops[n] for n in self.layers_of[e] if n in ops])
+                for e in choice.edges
+            ]
         )

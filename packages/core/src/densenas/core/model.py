@@ -27,6 +27,10 @@ class Preprocessing(Record):
     crop_fraction: float | None = Field(default=None, gt=0, le=1)
     interpolation: Literal["bilinear", "bicubic"] = added("bilinear")
 
+    def normalised_as(self, other: "Preprocessing") -> "Preprocessing":
+        """As weights that were trained with `other` expect their images."""
+        return self.replace(mean=other.mean, std=other.std, interpolation=other.interpolation)
+
 
 class Parent(Record):
     """The pretrained network that weights descend from. A folder has no `revision`."""

@@ -31,11 +31,13 @@ class RunFolder:
         self.compare = self.path / "compare"
         self.comparison = self.path / "comparison.json"
         self.initial = self.path / "initial.safetensors"
+        self.teacher = self.path / "teacher"
         self.train_settings = self.path / "train-settings.json"
         self.train_checkpoint = self.path / "train-checkpoint.pt"
         self.train_result = self.path / "train.json"
         self.model = self.path / "model.safetensors"
         self.measurement = self.path / "measurement.json"
+        self.notice = self.path / "notice.txt"
         self.report = self.path / "report.html"
 
     @property
@@ -48,7 +50,7 @@ class RunFolder:
         """What a new search in this folder makes untrue."""
         found = [self.search_result, self.architecture, self.supernet, self.search_checkpoint]
         line_ups = self.compare.glob("contenders-*.json")
-        return [*found, self.measurement, self.front, self.comparison, *line_ups]
+        return [*found, self.measurement, self.front, self.comparison, self.initial, *line_ups]
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,22 @@
 """A densely connected search space, and the TOML files that describe one."""
 
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import cached_property
 from importlib.resources import as_file, files
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from densenas.core.arch import Architecture, Block, Stem, Width
 from densenas.core.errors import DensenasError
 from densenas.core.files import Record, StrPath, added, read_toml
-from densenas.core.layers import Segment, place
+from densenas.core.layers import Connection, Segment, place
 from densenas.core.ops import SKIP, OpName
+from densenas.core.parent_space import ParentSpace
+from densenas.core.pretrained.fetching import EXAMPLE, is_pretrained
+from densenas.core.pretrained.reading import Pretrained
 from densenas.core.primitives import Shape
 
 MAX_BLOCKS = 64
@@ -111,17 +114,38 @@ class Space(Stem):
     def stacking(self, block: int, op: str) -> Segment:
         return place(op, self.shape(block), self.blocks[block - 1].width)
 
+    def stack(self, block: int) -> list[Mapping[str, Segment]]:
+        """The candidates of each stacking layer."""
+        count = self.blocks[block - 1].stacking if block else 0
+        return [{op: self.stacking(block, op) for op in self.ops_of(block)} for _ in range(count)]
+
+    @property
+    def connections(self) -> list[Connection]:
+        return [
+            Connection(i, j, {}, self.closing_segments(self.shape(i)))
+            if j == self.tail_index
+            else Connection(i, j, {op: self.head(i, j, op) for op in self.ops_of(j)})
+            for i, j in self.edges
+        ]
+
+    @property
+    def constant_parts(self) -> tuple[Segment, ...]:
+        """What every network runs, whatever its path."""
+        return (self.fixed_segment,)
+
     def segments(self) -> list[Segment]:
         """Each distinct op and shape that an architecture of this space can hold."""
         found = [self.fixed_segment]
-        for source, target in self.edges:
-            if target == self.tail_index:
-                found += self.closing_segments(self.shape(source))
-                continue
-            found += [self.head(source, target, op) for op in self.ops_of(target)]
-            if self.blocks[target - 1].stacking:
-                found += [self.stacking(target, op) for op in self.ops_of(target)]
+        for _, target, head, parts in self.connections:
+            found += [*head.values(), *parts]
+            found += (
+                [part for row in self.stack(target)[:1] for part in row.values()] if head else []
+            )
         return list(dict.fromkeys(found))
+
+    def assemble(self, path: Sequence[tuple[Connection, Sequence[str]]]) -> Architecture:
+        """The network along these connections, with these ops on each."""
+        return self.architecture((connection.target, ops) for connection, ops in path[:-1])
 
     def architecture(self, path: Iterable[tuple[int, Sequence[str]]]) -> Architecture:
         """The network that visits these blocks with these ops, head first. Skips are dropped."""
@@ -145,15 +169,34 @@ class Space(Stem):
         return self.replace(**{key: value for key, value in changes.items() if value is not None})
 
 
+def _kind(value: object) -> str:
+    of_parent = (
+        "input_sizes" in value if isinstance(value, dict) else isinstance(value, ParentSpace)
+    )
+    return "parent" if of_parent else "dense"
+
+
+AnySpace = Annotated[
+    Annotated[Space, Tag("dense")] | Annotated[ParentSpace, Tag("parent")], Discriminator(_kind)
+]
+# What the space `pretrained` chooses from, the lightest first.
+PARENTS = (
+    "timm/mobilenetv3_small_100.lamb_in1k",
+    "timm/mobilenetv4_conv_small.e2400_r224_in1k",
+    "timm/efficientnet_b0.ra_in1k",
+)
+
+
 def preset_names() -> list[str]:
     return sorted(item.name.removesuffix(".toml") for item in _PRESETS.iterdir())
 
 
-def load_space(source: StrPath) -> Space:
+def load_space(source: StrPath) -> AnySpace:
     """Load a search space.
 
     Args:
-        source: A preset's name, or a TOML file.
+        source: A preset's name, a TOML file, a pretrained network, or `pretrained` for the
+            lightest of those that `densenas run` chooses from.
 
     Returns:
         The space.
@@ -164,8 +207,14 @@ def load_space(source: StrPath) -> Space:
     if source in preset_names():
         with as_file(_PRESETS / f"{source}.toml") as path:
             return load_space(path)
+    if source == "pretrained" and not Path(source).exists():
+        source = PARENTS[0]
+    if is_pretrained(source):
+        found = Pretrained(source)
+        return ParentSpace.of(found.name, found.architecture)
     if not Path(source).is_file():
         raise DensenasError(
-            f"No space '{source}'. Give a TOML file or one of: {', '.join(preset_names())}."
+            f"No space '{source}'. Give a TOML file, a pretrained network such as {EXAMPLE}, "
+            f"or one of: {', '.join(preset_names())}, pretrained."
         )
     return Space.parse({"name": Path(source).stem, **read_toml(source)}, str(source))

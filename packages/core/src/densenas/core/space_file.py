@@ -2,9 +2,11 @@
 
 import json
 
+from densenas.core.errors import DensenasError
 from densenas.core.files import Record, StrPath, write_new
 from densenas.core.ops import SPELLINGS
-from densenas.core.space import Space
+from densenas.core.parent_space import ParentSpace
+from densenas.core.space import AnySpace
 
 _COMMENTS = {
     "input_size": "Height and width. --data and the flags of the same names override these three.",
@@ -43,7 +45,7 @@ def _toml(value: object) -> str:
     return json.dumps(value)
 
 
-def write_space(space: Space, out: StrPath, *, force: bool = False) -> None:
+def write_space(space: AnySpace, out: StrPath, *, force: bool = False) -> None:
     """Write a space as commented TOML, for editing.
 
     Args:
@@ -54,6 +56,11 @@ def write_space(space: Space, out: StrPath, *, force: bool = False) -> None:
     Raises:
         DensenasError: `out` holds something else.
     """
+    if isinstance(space, ParentSpace):
+        raise DensenasError(
+            "A pretrained network's space follows from its layers, and cannot be edited. "
+            "Give its name to --space."
+        )
     lines = []
     for key in _ORDER:
         if key in _COMMENTS:

@@ -10,8 +10,9 @@ import numpy as np
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, exclusive
 from densenas.core.layers import Segment
+from densenas.core.parent_space import ParentSpace
 from densenas.core.progress import Progress, log
-from densenas.core.space import Space
+from densenas.core.space import AnySpace
 from densenas.latency.backends import open_backend
 from densenas.latency.backends.base import Backend
 from densenas.latency.calibration import calibrate
@@ -28,7 +29,7 @@ Save = Callable[[Scale, Mapping[str, Timing]], None]
 
 
 def build_table(
-    space: Space,
+    space: AnySpace,
     out: StrPath = "lut.json",
     settings: BackendSettings | None = None,
     *,
@@ -61,7 +62,12 @@ def build_table(
         settings = settings.replace(layout=Table.load(path).settings.layout)
     with open_backend(settings) as backend, exclusive(path):
         check_identical(backend, more_gpus)
-        log.info("Measuring %s at %s with %s.", space.name, space.input_shape, backend.conditions)
+        log.info(
+            "Measuring %s at %s with %s.",
+            space.name,
+            space.inputs,
+            backend.conditions,
+        )
         old = Table.load(path) if path.exists() and not force else None
         table = _continued(old, space, backend, path) if old else _empty(space, backend)
         if not table.complete:
@@ -83,7 +89,7 @@ def build_table(
     return table
 
 
-def _empty(space: Space, backend: Backend) -> Table:
+def _empty(space: AnySpace, backend: Backend) -> Table:
     return Table(
         space=space,
         conditions=backend.conditions,
@@ -95,10 +101,12 @@ def _empty(space: Space, backend: Backend) -> Table:
     )
 
 
-def _continued(old: Table, space: Space, backend: Backend, path: Path) -> Table:
+def _continued(old: Table, space: AnySpace, backend: Backend, path: Path) -> Table:
     changes = old.conditions.differences(backend.conditions)
-    if old.space.input_shape != space.input_shape:
-        changes.append(f"input was {old.space.input_shape}, now {space.input_shape}")
+    # A pretrained network's table can take in further sizes.
+    resized = isinstance(space, ParentSpace) and space.blocks == old.space.blocks
+    if not resized and old.space.input_shapes != space.input_shapes:
+        changes.append(f"input was {old.space.inputs}, now {space.inputs}")
     if changes:
         raise DensenasError(
             f"{path} was measured under other conditions: {'; '.join(changes)}. Choose another "

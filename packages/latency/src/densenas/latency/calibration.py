@@ -35,7 +35,7 @@ def _fit(table: Table, networks: list[TimedNetwork]) -> Calibration:
     """Least squares on relative error, with all but the scale drawn towards the raw sum."""
 
     def features(part: Segment) -> Array:
-        first = part.input == table.space.input_shape
+        first = table.space.begins_with(part)
         return np.array(Calibration.features(part, table.raw_ms(part), first))
 
     rows = np.array([sum(map(features, n.architecture.segments)) / n.ms for n in networks])

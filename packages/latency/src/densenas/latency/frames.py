@@ -25,7 +25,7 @@ class Framed:
     empty_frames: tuple[Segment, ...]
 
     @classmethod
-    def of(cls, segment: Segment, network_input: Shape) -> "Framed":
+    def of(cls, segment: Segment, network_input: Shape | None) -> "Framed":
         """A network's own two ends get no frame: it really pays for those."""
         layers, shapes = segment.layers, []
         if segment.input != network_input:

@@ -42,6 +42,7 @@ def import_table(source: StrPath, out: StrPath = "lut.json", *, force: bool = Fa
         DensenasError: The list is not theirs, or `out` holds another table.
     """
     space = load_space("mobile").adapt(classes=100)
+    assert isinstance(space, Space)
     try:
         times = _times_by_key(read_json(source), space)
     except DensenasError as error:

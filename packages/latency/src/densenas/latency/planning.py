@@ -7,7 +7,7 @@ import numpy as np
 from densenas.core.arch import Architecture
 from densenas.core.distribution import Distribution, spread_networks
 from densenas.core.layout import Layout
-from densenas.core.space import Space
+from densenas.core.space import AnySpace
 from densenas.latency.frames import Framed
 from densenas.latency.table import Table
 
@@ -34,7 +34,7 @@ def _planned_networks(table: Table) -> dict[Architecture, bool]:
     return {network: held_out for network, held_out in planned.items() if network not in done}
 
 
-def reference_networks(space: Space) -> tuple[Architecture, ...]:
+def reference_networks(space: AnySpace) -> tuple[Architecture, ...]:
     layout, rng = Layout(space), np.random.default_rng(_SEED)
     macs = layout.costs(lambda segment: segment.macs)
     low, high = layout.cost_range(macs)
@@ -50,7 +50,7 @@ class Work:
 
     def __init__(self, table: Table) -> None:
         self.ops = {
-            segment: Framed.of(segment, table.space.input_shape)
+            segment: Framed.of(segment, segment.input if table.space.begins_with(segment) else None)
             for segment in table.space.segments()
             if segment.key not in table.entries
         }

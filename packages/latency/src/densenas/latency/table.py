@@ -15,7 +15,7 @@ from densenas.core.files import Document, Record, check_format
 from densenas.core.layers import Segment, place
 from densenas.core.progress import log
 from densenas.core.run import RunFolder, Source
-from densenas.core.space import Space
+from densenas.core.space import AnySpace
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.timer import Scale
 
@@ -75,7 +75,7 @@ class StatedError(Record):
 class Table(Document):
     FORMAT: ClassVar[str] = "densenas-table"
 
-    space: Space
+    space: AnySpace
     conditions: Conditions
     created: str
     gpu_index: int | None = None
@@ -167,10 +167,10 @@ class Table(Document):
             raise DensenasError(
                 "The table is unfinished. Run the same `latency build-lut` again to continue it."
             )
-        if user.input_shape != mine.input_shape:
+        if not set(user.input_shapes) <= set(mine.input_shapes):
             height, width = user.input_size
             raise DensenasError(
-                f"The table was built for {mine.input_shape} input, and this needs "
+                f"The table was built for {mine.inputs} input, and this needs "
                 f"{user.input_shape}. Build one with `latency build-lut --input-size "
                 f"{height}x{width} --channels {user.channels}`."
             )
@@ -197,7 +197,7 @@ class Table(Document):
     def cost_ms(self, segment: Segment) -> float:
         """The calibrated time. A network takes the sum over its segments."""
         priced = self._priced_as(segment)
-        first = priced.input == self.space.input_shape
+        first = self.space.begins_with(priced)
         return self.calibration.apply(priced, self.entries[priced.key].ms, first)
 
     def total_ms(self, architecture: Architecture) -> float:

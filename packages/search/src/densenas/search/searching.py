@@ -1,21 +1,25 @@
 """A search from start to finish, in its run folder."""
 
+from functools import cache
+
 from densenas.core.allocator import keeping_freed_memory
 from densenas.core.distribution import Distribution
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, write_atomic
 from densenas.core.layout import Layout
 from densenas.core.model import Preprocessing
+from densenas.core.parent_space import ParentSpace
 from densenas.core.progress import log
 from densenas.core.run import RunFolder
-from densenas.core.space import Space
+from densenas.core.space import AnySpace
 from densenas.core.tensor_files import tensor_bytes
 from densenas.latency.table import Table, table_of
 from densenas.search.data.feed import preprocessing_for
 from densenas.search.data.images import Data
-from densenas.search.data.loading import load_data
+from densenas.search.data.loading import load_data, suitable_space
 from densenas.search.derivation.budget import Deriver
 from densenas.search.derivation.diagnosis import diagnose
+from densenas.search.derivation.inheriting import inherited_model
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.ranking import CandidateRanker
 from densenas.search.derivation.records import SearchResult
@@ -25,14 +29,17 @@ from densenas.search.engine.failures import explained_failures
 from densenas.search.engine.loop import CHECKPOINT_SECONDS, History, run_schedule
 from densenas.search.engine.schedule import count_steps
 from densenas.search.engine.stages import data_records, hold, settle_plan
+from densenas.search.supernet.parent_trainer import ParentSearch
+from densenas.search.supernet.preparing import Prepared, prepare
 from densenas.search.supernet.records import SearchPlan, SupernetHeader
 from densenas.search.supernet.search_data import SearchData
 from densenas.search.supernet.settings import SearchSettings
 from densenas.search.supernet.trainer import Search
+from densenas.search.training.parent_tuning import ParentTuning
 
 
 def search(
-    costs: Table | Space,
+    costs: Table | AnySpace,
     data: StrPath | Data | None = None,
     settings: SearchSettings | None = None,
     out: StrPath = "run",
@@ -89,12 +96,27 @@ def search(
     data = data if force else data.split_as(data_records(run))
     if table:
         table.check_fits(space.adapt(classes=len(data.class_names)))
+    if isinstance(space, ParentSpace):
+        settings = settings.based_on("pretrained", suitable_space(data) != "small")
     split = SearchData(data, space, settings)
     preprocessing = preprocessing_for(split.training, space.input_shape, settings.augment)
+    tuning = None
+    if isinstance(space, ParentSpace):
+        tuning = ParentTuning(space, split, run, force)
+        preprocessing = preprocessing.normalised_as(tuning.preprocessing)
     feeds = split.feeds(preprocessing, ranks)
 
+    @cache
+    def prepared() -> Prepared:
+        assert tuning is not None
+        tuned = tuning.fine_tune(ranks, device, deadline_s)
+        alone = feeds[0] if ranks.size == 1 else split.feeds(preprocessing, ranks.alone)[0]
+        log.info("Sorting the parent's channels, and trying each change to its layers.")
+        return ranks.decide(lambda: prepare(split.layout, tuned, alone, settings.seed))
+
     def make_task(steps: int) -> Search:
-        return Search(split.layout, pricing.costs, feeds, settings, target, steps, likeliest)
+        arguments = split.layout, pricing.costs, feeds, settings, target, steps, likeliest
+        return ParentSearch(prepared(), *arguments) if tuning else Search(*arguments)
 
     with hold(run, ranks), explained_failures(), keeping_freed_memory():
         table_hash = table.content_hash if table else None
@@ -122,8 +144,8 @@ def search(
                 table.save(run.table)
             elif ranks.leads:
                 run.table.unlink(missing_ok=True)
-            log.info("Searching on %s for %d steps.", ranks.device, plan.total_steps)
             task = make_task(plan.total_steps)
+            log.info("Searching on %s for %d steps.", ranks.device, plan.total_steps)
             history = run_schedule(
                 task, "search", ranks, run.search_checkpoint, checkpoint_seconds, tensorboard
             )
@@ -136,7 +158,15 @@ def search(
                 deriver = Deriver(
                     distribution, pricing, ranker, settings.candidates, measuring, deadline_s
                 )
-                return _conclude(run, task, deriver, margin, preprocessing, history)
+                return _conclude(
+                    run,
+                    task,
+                    deriver,
+                    margin,
+                    preprocessing,
+                    history,
+                    prepared().channel_order if tuning else None,
+                )
 
             result = ranks.decide(conclude)
     for warning in result.warnings:
@@ -177,6 +207,7 @@ def _conclude(
     margin_percent: float,
     preprocessing: Preprocessing,
     history: History,
+    channel_order: dict[str, list[int]] | None,
 ) -> SearchResult:
     settings, distribution, target = task.settings, deriver.distribution, task.target
     header = SupernetHeader(
@@ -184,17 +215,27 @@ def _conclude(
         beta=task.arch_params.beta.tolist(),
         target=target,
         preprocessing=preprocessing,
+        channel_order=channel_order,
     )
     write_atomic(run.supernet, tensor_bytes(header, task.supernet.state_dict()))
-    derived, scores = deriver.derive(target[1], margin_percent) if target else deriver.derive(None)
+    derived, scores, network = (
+        deriver.derive(target[1], margin_percent) if target else deriver.derive(None)
+    )
     if settings.paths == "all":
         scores = deriver.ranker.dense(distribution)
     plain_cost = None if target else deriver.pricing.costs.of(viterbi(distribution))
     signs = diagnose(
-        scores, settings.balance, task.decided, deriver.pricing, plain_cost, task.cost_share
+        scores,
+        settings.balance,
+        (1.0, 1.0) if derived.parent else task.decided,
+        deriver.pricing,
+        plain_cost,
+        task.cost_share,
     )
     derived = derived.replace(warnings=(*signs, *derived.warnings))
     result = SearchResult(**dict(derived), supernet_top1=scores.top1, history=tuple(history))
+    if derived.parent:
+        inherited_model(run, derived.architecture, network).save(run.initial)
     derived.architecture.save(run.architecture)
     if derived.measurement:
         derived.measurement.save(run.measurement)

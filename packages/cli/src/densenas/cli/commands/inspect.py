@@ -25,22 +25,34 @@ def show_space(name: str, lut: str | None, data: str | None, **flags: Any) -> Ou
     from densenas.cli import resolving
     from densenas.core import DensenasError
     from densenas.core.layout import Layout
+    from densenas.core.parent_space import ParentSpace
     from densenas.core.progress import log
 
     table, reshaped = resolving.optional_table(lut), bool(data or any(flags.values()))
     found = resolving.space(name, data, flags)
     if table and not reshaped and table.space.name == found.name:
-        found = found.adapt(table.space.input_size, table.space.channels, table.space.classes)
+        known = table.space
+        found = (
+            known
+            if isinstance(known, ParentSpace)
+            else found.adapt(known.input_size, known.channels, known.classes)
+        )
     layout, range_ms = Layout(found), None
     macs = layout.cost_range(layout.costs(lambda part: part.macs))
-    counts = {"blocks": found.tail_index, "edges": len(found.edges), "paths": found.path_count}
+    counts = {
+        "blocks": found.tail_index,
+        "edges": len(layout.edges),
+        "paths": len(layout.routes()) if isinstance(found, ParentSpace) else found.path_count,
+    }
     rows = [
         [
             *(index, found.shape(index), len(layout.stacks[index])),
             " ".join(
-                "tail" if j == found.tail_index else str(j) for i, j in found.edges if i == index
+                "tail" if j == found.tail_index else str(j) for i, j in layout.edges if i == index
             ),
-            " ".join((index and found.blocks[index - 1].ops) or ()),
+            ""
+            if isinstance(found, ParentSpace) or not index
+            else " ".join(found.blocks[index - 1].ops or ()),
         ]
         for index in range(found.tail_index)
     ]
@@ -58,7 +70,12 @@ def show_space(name: str, lut: str | None, data: str | None, **flags: Any) -> Ou
             ]
         ),
         text.field("Size", ", ".join(f"{count:,} {what}" for what, count in counts.items())),
-        text.field("Ops", " ".join(found.ops)),
+        text.field(
+            "Ops",
+            ", ".join(n for n in layout.op_names if "+" not in n)
+            if isinstance(found, ParentSpace)
+            else " ".join(found.ops),
+        ),
         text.field(
             "MACs", f"{macs[0] / 1e6:,.1f} to {macs[1] / 1e6:,.1f} million at {found.input_shape}"
         ),

@@ -26,11 +26,13 @@ def _summary(result: Any) -> Output:
             }
         ),
         **result.train.model_dump(include={"top1", "top5", "balanced_top1"}),
+        "parent": found.parent,
         "input_size": found.architecture.input_size,
         "supernet_top1": found.supernet_top1,
         **result.model_dump(mode="json"),
     }
     lines = [
+        *text.parent(found.parent),
         *text.network(found.architecture),
         text.field("Supernet", f"{found.supernet_top1:.1f}% on validation images"),
         *text.accuracy(result.train),
@@ -72,6 +74,7 @@ def demo(out: str, force: bool) -> Output:
 @click.option("--search-epochs", type=int, help="[default: by the size of the data]")
 @click.option("--epochs", "--train-epochs", type=int, help="Of training. [default: likewise]")
 @click.option("--max-minutes", type=options.POSITIVE, help="For the whole run, with its table.")
+@options.teacher
 @options.max_classes
 @options.device
 @click.option("--out", default="run", show_default=True, help="The run's folder.")
@@ -80,8 +83,10 @@ def run(data: str | None, lut: str | None, space: str | None, out: str, **flags:
     """Table, search, train, export and report. Run again, it continues where it stopped."""
     began_s = time.monotonic()
     from densenas.cli import resolving
-    from densenas.cli.pipeline import SEARCH_SHARE, run_pipeline
+    from densenas.cli.pipeline import PARENT_SEARCH_SHARE, SEARCH_SHARE, run_pipeline
+    from densenas.cli.run_space import space_for_run
     from densenas.core import DensenasError
+    from densenas.core.parent_space import ParentSpace
     from densenas.latency import Table
     from densenas.search import SearchSettings, TrainSettings, load_data
 
@@ -114,7 +119,9 @@ def run(data: str | None, lut: str | None, space: str | None, out: str, **flags:
             raise DensenasError(
                 f"--lut already sets the space and the backend. Remove {named}, or remove --lut."
             )
-    costs = table or resolving.space_for_run(space, images, flags, searching.target, backend, out)
+    costs = table or space_for_run(space, images, flags, searching, backend, out)
+    if minutes and isinstance(table.space if table else costs, ParentSpace):
+        searching = searching.replace(max_minutes=PARENT_SEARCH_SHARE * minutes)
     flags["deadline_s"] = minutes and began_s + 60 * minutes
     flags |= {"measure": not flags.pop("no_measure"), "margin_percent": flags.pop("margin")}
     result = run_pipeline(costs, images, out, searching, training, backend, more_gpus=more, **flags)

@@ -43,11 +43,12 @@ def run(
 ) -> Output:
     """Search the table's space. Run again, it continues where it stopped."""
     from densenas.cli import resolving
-    from densenas.core import DensenasError, Space
+    from densenas.core import DensenasError
+    from densenas.core.space import AnySpace
     from densenas.latency import Table
     from densenas.search import SearchSettings, load_data, search
 
-    costs: Table | Space
+    costs: Table | AnySpace
     images = None if data is None else load_data(data)
     if macs := macs or bool(flags["target_mmacs"] and not lut):
         costs = resolving.space(space, images, flags)
@@ -122,6 +123,7 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
 @options.recipe
 @options.max_minutes
 @options.input_size
+@options.teacher
 @click.option("--init", metavar="MODEL", help="Fine-tune this model, on any classes.")
 @options.tensorboard
 @click.option("--out", metavar="DIR", help="[default: the run itself, or run]")
@@ -134,13 +136,13 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
 
     how = {
         key: flags.pop(key)
-        for key in ("init", "input_size", "device", "workers", "force", "tensorboard")
+        for key in ("init", "teacher", "input_size", "device", "workers", "force", "tensorboard")
     }
     preset = flags.pop("preset")
     preset = "fine-tune" if preset == "default" and is_plain_model(how["init"]) else preset
     result = train(source, data, resolving.recipe(TrainSettings, preset, flags), out, **how)
     lines = [
-        *([text.field("Parent", result.parent)] if result.parent else []),
+        *text.parent(result.parent),
         *text.evaluation(result),
         text.field("Written", result.model),
     ]
@@ -188,7 +190,7 @@ def predict(model: str, images: tuple[str, ...], top: int) -> Output:
 @options.no_measure
 @options.force
 def compare(run: str, data: str | None, **flags: Any) -> Output:
-    """Train the found network beside random ones and MobileNetV2 of the same latency."""
+    """Train the found network beside random ones, and its whole parent or MobileNetV2."""
     from densenas.cli import resolving
     from densenas.search import TrainSettings, compare
 
@@ -214,5 +216,6 @@ def compare(run: str, data: str | None, **flags: Any) -> Output:
     if result.batch_size:
         lines.append(f"At batch {result.batch_size}.")
         if result.contenders[0].measured_ms is None:
-            lines.append("Predicted only. MobileNetV2's latency is a rough estimate from its size.")
+            rough = any(one.kind == "mobilenet-v2" for one in result.contenders)
+            lines.append("Predicted only." + " MobileNetV2's latency is a rough estimate." * rough)
     return Output(result.to_dict(), lines, ["densenas", "report", *_named(run)])

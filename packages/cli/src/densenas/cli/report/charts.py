@@ -14,7 +14,7 @@ from densenas.cli.report.contents import RunContents
 from densenas.latency.plots import draw_agreement
 from densenas.search.engine.loop import History
 
-_BLUE, _ORANGE, _GREY = "#1f63b5", "#d9600f", "#8a929c"
+_BLUE, _ORANGE, _GREEN, _GREY = "#1f63b5", "#d9600f", "#17703a", "#8a929c"
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,8 @@ def alternatives(contents: RunContents) -> Iterator[Chart]:
         kinds = [
             ("random", "Random", _GREY),
             ("mobilenet-v2", "MobileNetV2", _ORANGE),
+            ("parent", "Whole parent", _ORANGE),
+            ("distilled-parent", "Whole parent, distilled", _GREEN),
             ("found", "Found", _BLUE),
         ]
         for kind, label, colour in kinds:

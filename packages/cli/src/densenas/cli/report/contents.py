@@ -7,7 +7,7 @@ import numpy as np
 
 from densenas.core.distribution import Distribution
 from densenas.core.errors import DensenasError
-from densenas.core.files import Document, StrPath
+from densenas.core.files import Document, StrPath, read_text
 from densenas.core.layout import Layout
 from densenas.core.run import RunFolder, load_architecture
 from densenas.core.tensor_files import load_header
@@ -34,6 +34,7 @@ class RunContents:
         self.train_plan = _stored(TrainPlan, run.train_settings)
         if not (self.search_plan or self.train_plan or run.own_table.exists()):
             raise DensenasError(f"{run.path} holds no run. Start one with `densenas run`.")
+        self.notice = read_text(run.notice) if run.notice.exists() else None
         self.search = _stored(SearchResult, run.search_result)
         self.architecture = load_architecture(run.path) if run.architecture.exists() else None
         self.measurement = _stored(Measurement, run.measurement)

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from densenas.cli.report.contents import RunContents
 from densenas.core.files import StrPath
+from densenas.core.parent_space import ParentSpace
 from densenas.core.run import RunFolder
-from densenas.core.space import Space, load_space, preset_names
+from densenas.core.space import AnySpace, load_space, preset_names
 from densenas.core.space_file import write_space
+from densenas.core.tensor_files import stored_identity
 from densenas.search.engine.recipe import Recipe
 from densenas.search.engine.stages import Plan
 
@@ -47,8 +49,13 @@ def _flags(plan: Plan, settings: Recipe, implied: str = "default") -> Iterator[o
         yield from ("--settings", json.dumps(rest))
 
 
-def _space_flags(space: Space, run: RunFolder) -> list[object]:
+def _space_flags(space: AnySpace, run: RunFolder) -> list[object]:
     """A space that is no preset is written into the run, since its own file may be gone."""
+    if isinstance(space, ParentSpace):
+        only = ["--input-size", "x".join(map(str, space.input_size))] * (
+            len(space.input_sizes) == 1
+        )
+        return ["--macs", "--space", space.name, "--classes", space.classes, *only]
     shape = space.input_size, space.channels, space.classes
     source: StrPath = space.name
     if source not in preset_names() or load_space(source).adapt(*shape) != space:
@@ -62,7 +69,15 @@ def _space_flags(space: Space, run: RunFolder) -> list[object]:
 def commands(contents: RunContents) -> list[str]:
     run, lines = contents.run, []
     if plan := contents.search_plan:
-        words = ["search", "run", *_flags(plan, plan.settings)]
+        words = [
+            "search",
+            "run",
+            *_flags(
+                plan,
+                plan.settings,
+                "pretrained" if isinstance(plan.space, ParentSpace) else "default",
+            ),
+        ]
         words += ["--lut", run.table] if plan.table_hash else _space_flags(plan.space, run)
         if target := plan.settings.target:
             budget = ":".join(map(str, dict.fromkeys(target)))
@@ -74,9 +89,18 @@ def commands(contents: RunContents) -> list[str]:
         source = Path("again") if plan else run.architecture
         tuned = bool(training.init_sha256) and not training.parent
         implied = "pretrained" if training.parent else "fine-tune" if tuned else "default"
+        own_teacher = training.parent and run.teacher.exists()
+        implied = (
+            "distil" if training.parent and (own_teacher or training.teacher_identity) else implied
+        )
         flags = [*_flags(training, training.settings, implied)]
         source = run.path if training.parent and not plan else source
         flags += ["--init", "MODEL"] if tuned else []
+        if training.teacher_identity and not (
+            own_teacher
+            and training.teacher_identity == stored_identity(RunFolder(run.teacher).model)
+        ):
+            flags += ["--teacher", "MODEL"]
         lines.append(["search", "train", source, *flags, "--out", "again"])
         lines.append(["densenas", "export", "onnx", "again"])
     return [shlex.join(map(str, line)) for line in lines]

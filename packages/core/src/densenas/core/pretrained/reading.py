@@ -56,6 +56,7 @@ class Pretrained:
 
     def __init__(self, source: StrPath) -> None:
         self._files = files = Files(source)
+        self.name = files.name
         stored = read_json(files.config)
         family = stored.get("architecture") if isinstance(stored, dict) else None
         known = [(m, read) for p, read in _READERS.items() if (m := re.fullmatch(p, str(family)))]

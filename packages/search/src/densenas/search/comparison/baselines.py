@@ -8,10 +8,11 @@ import numpy as np
 
 from densenas.core.arch import Architecture, Stem
 from densenas.core.distribution import Distribution
-from densenas.core.layout import Costs, Layout
+from densenas.core.layout import Choice, Costs, Layout
 from densenas.core.published import mobilenet_v2
 from densenas.latency.size_model import fit_to_sizes
 from densenas.latency.table import Table
+from densenas.search.supernet.parent_trainer import routes_for
 
 _STRIDES = 5
 _SMALLEST_MAP_PX = 4
@@ -91,3 +92,18 @@ def estimator(table: Table) -> Callable[[Architecture], float]:
     parts = table.space.segments()
     estimate_ms = fit_to_sizes(parts, [*map(table.cost_ms, parts)])
     return lambda network: sum(map(estimate_ms, network.segments))
+
+
+def random_parts(
+    layout: Layout, costs: Costs, window: tuple[float, float], count: int, seed: int
+) -> list[Choice]:
+    """For a pretrained space: any route that can cost that much, and then any ops along it."""
+    rng, middle, found = np.random.default_rng(seed), sum(window) / 2, []
+    routes = routes_for(layout, costs, middle)
+    for route in rng.integers(len(routes), size=30 * count):
+        [choice] = Distribution(layout).along(routes[route]).sample_near(costs, middle, rng)
+        if window[0] <= costs.of(choice) <= window[1] and choice not in found:
+            found.append(choice)
+            if len(found) == count:
+                break
+    return found

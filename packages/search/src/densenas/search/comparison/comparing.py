@@ -1,26 +1,22 @@
 """Training the found network beside its baselines, with one recipe."""
 
+import json
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from densenas.core.arch import Architecture
 from densenas.core.errors import DensenasError
-from densenas.core.files import Document, Record, StrPath, short_hash
+from densenas.core.files import Document, StrPath, short_hash
 from densenas.core.layout import Layout
+from densenas.core.parent_space import ParentSpace
 from densenas.core.progress import log
 from densenas.core.run import RunFolder
+from densenas.core.tensor_files import stored_identity
 from densenas.latency.measurement import table_backend, timer_for
 from densenas.latency.table import table_of
-from densenas.latency.timer import Timer
-from densenas.search.comparison.baselines import (
-    estimator,
-    mobilenet_for,
-    random_networks,
-    stride_patterns,
-    widest_mobilenet,
-)
+from densenas.search.comparison.contenders import Contender, choose_contenders, choose_inside_parent
 from densenas.search.data.images import Data
 from densenas.search.data.loading import load_data
 from densenas.search.derivation.pricing import Pricing
@@ -30,27 +26,6 @@ from densenas.search.supernet.records import SearchPlan
 from densenas.search.training.settings import TrainSettings
 from densenas.search.training.training import TrainPlan, train
 
-# How far a baseline's cost may be from the found network's.
-_TOLERANCE = 0.025
-_MEASURE_SECONDS = 2.0
-Kind = Literal["found", "random", "mobilenet-v2"]
-
-
-class Contender(Record):
-    """`top1` holds the test accuracy for each training seed. The table cannot price MobileNetV2:
-    where that is not measured, its `predicted_ms` is a rough estimate from its size.
-    """
-
-    name: str
-    kind: Kind
-    architecture: Architecture
-    macs: int
-    params: int
-    predicted_ms: float | None
-    measured_ms: float | None
-    top1: tuple[float, ...] = ()
-    balanced_top1: tuple[float, ...] = ()
-
 
 class Comparison(Document):
     FORMAT: ClassVar[str] = "densenas-comparison"
@@ -58,58 +33,6 @@ class Comparison(Document):
     settings: TrainSettings
     batch_size: int | None = None
     contenders: tuple[Contender, ...]
-
-
-def choose_contenders(
-    found: Architecture, pricing: Pricing, randoms: int, seed: int, timer: Timer | None
-) -> list[Contender]:
-    """With a `timer` on the table's device, MobileNetV2 is fitted by measurement."""
-    table = pricing.table
-    estimate = estimator(table) if table else lambda network: network.macs / 1e6
-
-    @cache
-    def measured_ms(network: Architecture) -> float | None:
-        if timer is None:
-            return None
-        job = timer.job(network.whole)
-        timer.time([job], _MEASURE_SECONDS)
-        return timer.timings([job.key])[job.key].ms
-
-    def contender(name: str, kind: Kind, network: Architecture) -> Contender:
-        predicted_ms = None
-        if table and kind != "mobilenet-v2":
-            predicted_ms = table.total_ms(network)
-        elif table and timer is None:
-            predicted_ms = estimate(network)
-        return Contender(
-            name=name,
-            kind=kind,
-            architecture=network,
-            macs=network.macs,
-            params=network.params,
-            predicted_ms=predicted_ms,
-            measured_ms=measured_ms(network),
-        )
-
-    cost = table.total_ms(found) if table else found.macs / 1e6
-    window = (1 - _TOLERANCE) * cost, (1 + _TOLERANCE) * cost
-    drawn = random_networks(pricing.layout, pricing.costs, window, randoms, seed, [found])
-    chosen = [contender("found", "found", found)]
-    chosen += [contender(f"random {n}", "random", network) for n, network in enumerate(drawn, 1)]
-    most = (1 + 2 * _TOLERANCE) * (measured_ms(found) or cost)
-
-    def cost_of(network: Architecture) -> float:
-        return measured_ms(network) or estimate(network)
-
-    patterns = stride_patterns(found.input_size)
-    fitting = {s: widest for s in patterns if (widest := widest_mobilenet(found, s, cost_of, most))}
-    if not fitting:
-        log.info("No MobileNetV2 is as fast as the found network, so the fastest is compared.")
-        fitting = {patterns[-1]: (mobilenet_for(found, patterns[-1], 0.02), 0.02)}
-    for strides, (network, width) in fitting.items():
-        name = f"MobileNetV2 {width:.2f}, strides {''.join(map(str, strides))}"
-        chosen.append(contender(name, "mobilenet-v2", network))
-    return chosen
 
 
 def _folder_for(work: Path, network: Architecture, recipe: TrainSettings) -> Path:
@@ -167,6 +90,8 @@ def compare(
     space = SearchPlan.load(folder.search_settings).space.adapt(classes=classes)
     pricing = Pricing(Layout(space), table_of(folder))
 
+    pretrained = isinstance(space, ParentSpace)
+
     def line_up() -> Comparison:
         # Kept, since measuring again could give MobileNetV2 another width.
         path = (
@@ -179,7 +104,8 @@ def compare(
                     timer = timer_for(
                         stack.enter_context(table_backend(pricing.table)), pricing.table
                     )
-                chosen = choose_contenders(found, pricing, randoms, settings.seed, timer)
+                choose = partial(choose_inside_parent, folder) if pretrained else choose_contenders
+                chosen = choose(found, pricing, randoms, settings.seed, timer)
             Comparison(settings=settings, contenders=tuple(chosen)).save(path)
         return Comparison.load(path)
 
@@ -189,12 +115,18 @@ def compare(
         results = []
         for seed in range(settings.seed, settings.seed + seeds):
             recipe = settings.replace(seed=seed)
-            out = ranks.decide(partial(_folder_for, work, one.architecture, recipe))
-            results.append(
-                train(
-                    one.architecture, data, recipe, out, device=device, workers=workers, force=force
-                )
+            how = partial(
+                train, data=data, settings=recipe, device=device, workers=workers, force=force
             )
+            if one.start is None:
+                out = ranks.decide(partial(_folder_for, work, one.architecture, recipe))
+                results.append(how(one.architecture, out=out))
+                continue
+            start, size = folder.path / one.start, one.architecture.input_size
+            given = json.dumps(recipe.given, sort_keys=True)
+            out = work / f"{one.kind}-{short_hash(f'{stored_identity(start)} {size} {given}')}"
+            teacher = None if one.kind == "parent" else RunFolder(folder.teacher).model
+            results.append(how(init=start, input_size=size, teacher=teacher, out=out))
         top1, balanced = [r.top1 for r in results], [r.balanced_top1 for r in results]
         trained.append(one.replace(top1=top1, balanced_top1=balanced))
     comparison = Comparison(

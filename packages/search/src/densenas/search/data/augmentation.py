@@ -1,6 +1,7 @@
 """Augmentation. Random numbers are drawn on the host; pixels are moved a whole batch at a time."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -58,3 +59,10 @@ def augment_batch(images: Tensor, kind: Augment, rng: np.random.Generator, cropp
     on_device = torch.from_numpy(theta).to(images.device, non_blocking=True)
     grid = functional.affine_grid(on_device, list(images.shape), align_corners=False)
     return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def resized_batch(images: Tensor, size: Sequence[int]) -> Tensor:
+    """With the filter that Pillow uses for single images."""
+    if tuple(images.shape[2:]) == tuple(size):
+        return images
+    return functional.interpolate(images, tuple(size), mode="bicubic", antialias=True)

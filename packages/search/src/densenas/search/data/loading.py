@@ -5,7 +5,8 @@ from pathlib import Path
 
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath
-from densenas.core.space import Space
+from densenas.core.parent_space import ParentSpace
+from densenas.core.space import AnySpace
 from densenas.search.data.images import Data
 from densenas.search.data.readers.cifar import holds_cifar, read_cifar
 from densenas.search.data.readers.folders import read_folders
@@ -58,7 +59,7 @@ def _read(path: Path) -> Data:
     )
 
 
-def fit_space(space: Space, data: Data) -> Space:
+def fit_space(space: AnySpace, data: Data) -> AnySpace:
     """Adapt a space to images.
 
     Args:
@@ -68,6 +69,8 @@ def fit_space(space: Space, data: Data) -> Space:
     Returns:
         The space with the data's classes and channels, and its size if that is uniform and small.
     """
+    if isinstance(space, ParentSpace):
+        return space.adapt(classes=len(data.class_names))
     sizes, modes = zip(*(((i.height, i.width), i.mode) for i in data.train.probe()), strict=True)
     keep = len(set(sizes)) == 1 and max(sizes[0]) <= max(_SMALL_PX, *space.input_size)
     channels = 1 if set(modes) == {"L"} else 3

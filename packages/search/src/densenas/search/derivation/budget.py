@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from torch import nn
+
 from densenas.core.distribution import Distribution
 from densenas.core.errors import DensenasError
 from densenas.core.layout import Choice
+from densenas.core.parent_space import ParentSpace
 from densenas.core.progress import log
 from densenas.latency.measurement import Measurement, measure, seconds_for_measuring
 from densenas.search.derivation.pricing import Pricing
@@ -12,6 +15,8 @@ from densenas.search.derivation.ranking import CandidateRanker
 from densenas.search.derivation.records import Derived
 from densenas.search.derivation.viterbi import WINDOW, Limits, best_within, dearest_below, viterbi
 from densenas.search.engine.scoring import Evaluation
+from densenas.search.supernet.parent_trainer import routes_for
+from densenas.search.supernet.preparing import whole_choice
 
 _WIDENINGS = 3
 _NARROWINGS = 3
@@ -49,14 +54,17 @@ class Deriver:
 
     def derive(
         self, target: float | None, margin: float = 0.0, limits: Limits = ()
-    ) -> tuple[Derived, Evaluation]:
-        """`margin` is in percent of the target. Without a target or limits, plain Viterbi."""
+    ) -> tuple[Derived, Evaluation, nn.Sequential]:
+        """`margin` is in percent of the target. Without a target or limits, plain Viterbi.
+
+        The network comes with its inherited weights.
+        """
         layout, table = self.pricing.layout, self.pricing.table
         winner = self._winner(target, margin, limits)
         if target is not None and winner.exceeds(target):
             winner = self._brought_under(winner, target, limits)
         architecture = layout.architecture(winner.choice)
-        scores = self.ranker.inherited(winner.choice)
+        network, scores = self.ranker.inherited(winner.choice)
         derived = Derived(
             architecture=architecture,
             blocks=tuple(layout.edges[edge][0] for edge in winner.choice.edges),
@@ -71,8 +79,9 @@ class Deriver:
             measured_ms=winner.measurement.measured_ms if winner.measurement else None,
             measurement=winner.measurement,
             warnings=tuple(winner.warnings),
+            parent=layout.space.name if isinstance(layout.space, ParentSpace) else None,
         )
-        return derived, scores
+        return derived, scores, network
 
     def _winner(self, target: float | None, margin_percent: float, limits: Limits) -> _Winner:
         pricing = self.pricing
@@ -118,6 +127,21 @@ class Deriver:
                 under, best = winner.margin_percent, max(best, winner, key=lambda each: each.ms)
         return best
 
+    def _on_each_route(self, high: float, limits: Limits) -> list[Choice]:
+        """α cannot compare sizes or exits, so each route's best goes on to be ranked."""
+        layout, costs = self.pricing.layout, self.pricing.costs
+        routes, found = routes_for(layout, costs, high), []
+        for route in routes:
+            whole = whole_choice(layout, route)
+            if all(each.of(whole) <= most for each, most in ((costs, high), *limits)):
+                found.append(whole)
+            else:
+                count, low = max(1, self.candidates // len(routes)), 0 if limits else WINDOW * high
+                found += best_within(
+                    self.distribution.along(route), costs, low, high, count, limits
+                )
+        return found
+
     def _candidates(
         self, target: float | None, margin_percent: float, limits: Limits
     ) -> tuple[list[Choice], list[str]]:
@@ -129,6 +153,10 @@ class Deriver:
             return best_within(self.distribution, pricing.costs, low, high, self.candidates, limits)
 
         high = target * (1 - margin_percent / 100) if target else 2 * pricing.highest
+        if isinstance(pricing.layout.space, ParentSpace) and (
+            found := self._on_each_route(high, limits)
+        ):
+            return found, []
         if found := within(WINDOW * high if target else 0.0, high):
             return found, []
         cost = dearest_below(pricing.layout, pricing.costs, high, limits)

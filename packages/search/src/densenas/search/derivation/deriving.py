@@ -9,9 +9,10 @@ import numpy as np
 from densenas.core.arch import Architecture
 from densenas.core.distribution import Distribution
 from densenas.core.errors import DensenasError
-from densenas.core.files import StrPath
+from densenas.core.files import StrPath, write_atomic, write_new
 from densenas.core.layout import Layout
 from densenas.core.network import to_device
+from densenas.core.parent_space import ParentSpace
 from densenas.core.progress import log
 from densenas.core.run import RunFolder
 from densenas.core.tensor_files import load_tensors, stored_identity
@@ -19,17 +20,19 @@ from densenas.latency.table import Table
 from densenas.search.data.images import Data
 from densenas.search.data.loading import load_data
 from densenas.search.derivation.budget import Deriver
+from densenas.search.derivation.inheriting import inherited_model
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.ranking import CandidateRanker
 from densenas.search.derivation.records import DerivedFile, Front
 from densenas.search.engine.distributed import Distributed
 from densenas.search.engine.failures import explained_failures
 from densenas.search.supernet.model import Supernet
+from densenas.search.supernet.parent_model import ParentSupernet
 from densenas.search.supernet.records import SearchPlan, SupernetHeader
 from densenas.search.supernet.search_data import SearchData
 
 
-class _Finished:
+class FinishedSearch:
     """A finished search, opened for deriving."""
 
     def __init__(self, path: StrPath, table: Table | None, measure: bool) -> None:
@@ -38,6 +41,7 @@ class _Finished:
             raise DensenasError(f"{run.path} holds no finished search. Run `search run` first.")
         self.plan = SearchPlan.load(run.search_settings)
         self.header, self.weights = load_tensors(run.supernet, SupernetHeader)
+        self.pretrained = isinstance(self.plan.space, ParentSpace)
         self.identity = stored_identity(run.supernet)
         own = Table.load(run.table) if self.plan.table_hash else None
         self.foreign = table is not None and table.content_hash != self.plan.table_hash
@@ -75,7 +79,9 @@ class _Finished:
             SearchData(data, plan.space, settings),
             Distributed.join(device, workers).alone,
         )
-        supernet = Supernet(split.layout, settings)
+        supernet = (
+            ParentSupernet(split.layout) if self.pretrained else Supernet(split.layout, settings)
+        )
         supernet.load_state_dict(self.weights)
         to_device(supernet, ranks.device, ranks.layout)
         feeds = split.feeds(self.header.preprocessing, ranks)
@@ -153,7 +159,7 @@ def derive(
         DensenasError: No network fits, the images are not those of the search, or `out` holds
             another network.
     """
-    finished = _Finished(run, table, measure)
+    finished = FinishedSearch(run, table, measure)
     if target is None and finished.header.target:
         if finished.foreign:
             raise DensenasError("The search's target was for another table. Give --target-ms.")
@@ -169,19 +175,30 @@ def derive(
     record = default.with_name(f"{default.stem}.result.json")
     old = DerivedFile.load(record) if record.exists() and not force else None
     images = None if data is None else finished.searched_data(data)
-    if old and finished.still_holds(old, target):
-        return _store(old.replace(path=str(path)), record, force)
+    kept = default.with_suffix(".safetensors")
+    if old and finished.still_holds(old, target) and (kept.exists() or not finished.pretrained):
+        return _store(
+            old.replace(path=str(path)),
+            record,
+            force,
+            kept.read_bytes() if finished.pretrained else None,
+        )
     limits = finished.pricing.limits(max_macs, max_params)
     with explained_failures():
         deriver = finished.deriver(images or finished.searched_data(None), device, workers)
-        derived, _ = deriver.derive(target, margin, limits)
+        derived, _, network = deriver.derive(target, margin, limits)
     if old and not out and path.exists() and Architecture.load(path) == old.architecture:
         log.info(
             "%s was derived from another search or under other conditions: replacing it.", path
         )
         force = True
     result = DerivedFile(**dict(derived), path=str(path), search_hash=finished.identity)
-    return _store(result, record, force)
+    model = (
+        inherited_model(finished.run, derived.architecture, network)
+        if finished.pretrained
+        else None
+    )
+    return _store(result, record, force, model.to_bytes() if model else None)
 
 
 def derive_front(
@@ -222,7 +239,7 @@ def derive_front(
     Raises:
         DensenasError: There is no range, or it lies outside the space's.
     """
-    finished = _Finished(run, table, measure)
+    finished = FinishedSearch(run, table, measure)
     targets = targets or (None if finished.foreign else finished.header.target)
     if not targets or not 0 < targets[0] < targets[1] or not 2 <= points <= 50:
         raise DensenasError("A front needs --target-ms LO:HI, low to high, and 2 to 50 --points.")
@@ -249,10 +266,16 @@ def derive_front(
     return front
 
 
-def _store(result: DerivedFile, record: Path, force: bool) -> DerivedFile:
+def _store(result: DerivedFile, record: Path, force: bool, weights: bytes | None) -> DerivedFile:
     path = Path(result.path)
     if path.exists() and not force and Architecture.load(path) != result.architecture:
         raise DensenasError(f"{path} holds another network. Choose another --out, or use --force.")
+    if weights:
+        beside = path.with_suffix(".safetensors")
+        kept = record.with_name(record.name.replace(".result.json", ".safetensors"))
+        if beside.resolve() != kept.resolve():
+            write_new(beside, weights, force)
+        write_atomic(kept, weights)
     result.save(record)
     result.architecture.save(path)
     for warning in result.warnings:

@@ -1,7 +1,10 @@
 """What a space's networks cost, and which targets lie within reach."""
 
+import math
+
 from densenas.core.errors import DensenasError
 from densenas.core.layout import Costs, Layout
+from densenas.core.parent_space import ParentSpace
 from densenas.latency.measurement import at_hand
 from densenas.latency.table import Table
 from densenas.search.derivation.viterbi import WINDOW
@@ -23,7 +26,9 @@ class Pricing:
 
     def check_target(self, target: float, margin_percent: float = 0.0) -> None:
         lowest = self.lowest / (1 - margin_percent / 100)
-        if not lowest <= target <= self.highest / WINDOW:
+        # The whole parent is a good answer to any budget above it.
+        highest = math.inf if isinstance(self.layout.space, ParentSpace) else self.highest / WINDOW
+        if not lowest <= target <= highest:
             margin = f" (with a margin of {margin_percent:.1f}%)" if margin_percent else ""
             raise DensenasError(
                 f"A target of {target:g} is outside this space's range{margin}, {lowest:.4g} to "

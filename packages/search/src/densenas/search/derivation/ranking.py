@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 import torch
+from torch import nn
 
 from densenas.core.distribution import Distribution
 from densenas.core.layout import Choice
@@ -15,10 +16,12 @@ from densenas.core.progress import Progress
 from densenas.search.engine.distributed import RankFeed
 from densenas.search.engine.optimizer import cross_entropy
 from densenas.search.engine.scoring import Evaluation, evaluation_batch_size, score_network
-from densenas.search.supernet.model import Supernet
+from densenas.search.supernet.parent_model import AnySupernet, ParentSupernet
 
 _SURVIVORS = 1 / 3
 _NORM_BATCHES = 8
+# Pretrained candidates differ by less than the noise of a small batch's statistics.
+_PARENT_BATCH = 64
 # Ranking may look at this many images for each one that the search trained on.
 _RANKING_SHARE = 0.4
 _MAX_RANKING_IMAGES = 200_000
@@ -26,7 +29,7 @@ _MAX_RANKING_IMAGES = 200_000
 
 @dataclass
 class CandidateRanker:
-    supernet: Supernet
+    supernet: AnySupernet
     training: RankFeed
     validation: RankFeed
     class_names: tuple[str, ...]
@@ -34,7 +37,8 @@ class CandidateRanker:
 
     @property
     def _batch_size(self) -> int:
-        return evaluation_batch_size(self.supernet.layout.space.input_size)
+        size = evaluation_batch_size(self.supernet.layout.space.input_size)
+        return max(size, _PARENT_BATCH) if isinstance(self.supernet, ParentSupernet) else size
 
     @torch.no_grad()
     def best(self, candidates: list[Choice]) -> Choice:
@@ -44,6 +48,8 @@ class CandidateRanker:
         """
         size = min(self._batch_size, max(len(self.validation.images), 2))
         allowed = min(_RANKING_SHARE * self.searched_images, _MAX_RANKING_IMAGES) / size
+        if isinstance(self.supernet, ParentSupernet):
+            allowed = 3 * max(allowed, len(candidates))  # No route may go unseen.
         rounds = max(1, math.ceil(math.log(len(candidates), 1 / _SURVIVORS)) - 1)
         # A very short search cannot afford them all, and keeps the likeliest.
         alive = list(range(min(len(candidates), max(2, int(allowed / rounds)))))
@@ -64,13 +70,17 @@ class CandidateRanker:
                 bar.update()
         return candidates[alive[0]]
 
-    def inherited(self, choice: Choice) -> Evaluation:
+    def inherited(self, choice: Choice) -> tuple[nn.Sequential, Evaluation]:
         """On the whole validation split, with norm statistics from training images."""
-        network = self.supernet.inherit(choice)
-        to_device(network, self.training.ranks.device, self.training.ranks.layout)
+        network, ranks = self.supernet.inherit(choice), self.training.ranks
+        to_device(network, ranks.device, ranks.layout)
+        sized = partial(self.supernet.sized, choice=choice)
         batches = islice(self.training.shuffled(self._batch_size, 0), _NORM_BATCHES)
-        recompute_norm_statistics(network, (images for images, _ in batches))
-        return score_network(network, self.validation, self.class_names, self._batch_size)
+        recompute_norm_statistics(network, (sized(images) for images, _ in batches))
+        scores = score_network(
+            lambda x: network(sized(x)), self.validation, self.class_names, self._batch_size
+        )
+        return network, scores
 
     def dense(self, distribution: Distribution) -> Evaluation:
         """Of the supernet with every connection, and each layer's likeliest op."""

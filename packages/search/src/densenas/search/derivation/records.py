@@ -1,8 +1,10 @@
 """What is stored about derived networks."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from densenas.core.arch import Architecture
+from pydantic import model_validator
+
+from densenas.core.arch import Architecture, Size
 from densenas.core.files import Document, Record
 from densenas.latency.measurement import Measurement
 
@@ -27,6 +29,15 @@ class Derived(Record):
     measured_ms: float | None
     measurement: Measurement | None
     warnings: tuple[str, ...]
+    parent: str | None = None
+    input_size: Size | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_size(cls, values: Any) -> Any:
+        if isinstance(values, dict) and isinstance(values.get("architecture"), dict | Architecture):
+            return {**values, "input_size": dict(values["architecture"]).get("input_size")}
+        return values
 
 
 class SearchResult(Derived, Document):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from densenas.core.distribution import Distribution
 from densenas.core.layout import Array, Choice, Costs, Layout
+from densenas.core.parent_space import ParentSpace
 
 WINDOW = 0.95
 _BINS = 4096
@@ -83,10 +84,14 @@ def _moves(layout: Layout) -> list[_Move]:
     """Over positions numbered in running order: before each stacking layer, and after the last."""
     first = np.cumsum([0, *(len(stack) + 1 for stack in layout.stacks)]).tolist()
     tokens: dict[object, int] = {}
+    # In a pretrained space, equal layers have other weights, and an edge may be all that differs.
+    placed = isinstance(layout.space, ParentSpace)
 
     def token(layer: int, op: int) -> int:
         part = (
-            (layer < len(layout.heads), layout.candidates[layer][op]) if op < layout.skip else None
+            (layer if placed else layer < len(layout.heads), layout.candidates[layer][op])
+            if op < layout.skip
+            else None
         )
         return tokens.setdefault(part, len(tokens) + 1) if part else 0
 
@@ -100,7 +105,9 @@ def _moves(layout: Layout) -> list[_Move]:
         for edge in layout.leaving[block]:
             ends = first[block + 1] - 1, first[layout.edges[edge][1]]
             if (head := layout.heads.get(edge)) is None:
-                moves.append(_Move(*ends, edge, None, 0))
+                moves.append(
+                    _Move(*ends, edge, None, placed * tokens.setdefault(edge, len(tokens) + 1))
+                )
             else:
                 moves += [
                     _Move(*ends, edge, (head, op), token(head, op))

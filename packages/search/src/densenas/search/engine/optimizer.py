@@ -61,6 +61,8 @@ class WeightOptimizer:
                 f"more ({ranks.size} ranks, --accumulate {recipe.accumulate}). Change --batch-size."
             )
         self.recipe, self.ranks = recipe, ranks
+        # From the images, their logits and the loss on the labels, to the loss that is minimised.
+        self.objective: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
         self._parallel = module if isinstance(module, DistributedDataParallel) else None
         self.parameters = list(module.parameters())
         self.optimizer = _make_optimizer(module, recipe, ranks.device.type in ("cpu", "cuda"))
@@ -87,7 +89,9 @@ class WeightOptimizer:
         for images, labels in zip(batch[0].chunk(parts), batch[1].chunk(parts), strict=True):
             with self.autocast():
                 logits = forward(images)
-            yield cross_entropy(logits, labels, self.recipe.label_smoothing) / parts
+                loss = cross_entropy(logits, labels, self.recipe.label_smoothing)
+                loss = self.objective(images, logits, loss) if self.objective else loss
+            yield loss / parts
 
     def step(self, forward: Callable[[Tensor], Tensor], batch: Batch, lr: float) -> Tensor:
         total = batch[0].new_zeros(())

@@ -77,6 +77,19 @@ class Recipe(Record):
     def replace(self, **changes: object) -> Self:
         return self.parse({**self.given, **changes}, type(self).__name__)
 
+    def based_on(self, preset: str, photos: bool) -> Self:
+        """With a pretrained preset's values for whatever was not given, unless SGD was.
+
+        Tiny images are not `photos`: a crop cuts their subject off, and their edges differ.
+        """
+        if self.given.get("optimizer") == "sgd":
+            return self
+        values = dict(self.PRESETS[preset])
+        if not photos:
+            del values["augment"]
+            values.pop("frozen_reduction", None)
+        return self.parse(values | self.given, "Settings")
+
     def default_length(self) -> tuple[int, int, int]:
         return self.DEFAULT_LENGTH
 
@@ -102,4 +115,15 @@ PAPER_OPTIMIZER = {
     "decay_norms": True,
     "clip_norm": None,
     "augment": "paper",
+}
+
+
+PRETRAINED_OPTIMIZER = {
+    "optimizer": "adamw",
+    "batch_size": 32,
+    "lr": 4e-4,
+    "classifier_lr_scale": 5.0,
+    "warmup_fraction": 0.1,
+    "weight_decay": 0.01,
+    "augment": "photo",
 }

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from densenas.core.layers import Layer
 from densenas.core.layout import Choice, Layout
-from densenas.core.network import build_network
+from densenas.core.space import Space
 from densenas.search.supernet.settings import SearchSettings
-from densenas.search.supernet.shared_weights import SharedWeights
+from densenas.search.supernet.shared_weights import SharedWeights, network_from
 
 # For each layer that runs, one op column or a pair.
 Ops = Mapping[int, Sequence[int]]
@@ -28,6 +28,8 @@ class Supernet(nn.Module):
     def __init__(self, layout: Layout, settings: SearchSettings) -> None:
         super().__init__()
         self.layout, space = layout, layout.space
+        assert isinstance(space, Space)
+        self._space = space
         self._nested = settings.share_weights and settings.paths == "sampled"
         self._reductions = [0, *(block.reduction for block in space.blocks)]
         self._fixed = [(f"fixed{n}", layer) for n, layer in enumerate(space.fixed_segment.layers)]
@@ -62,7 +64,7 @@ class Supernet(nn.Module):
         self.banks = nn.ModuleDict(self._weights)
 
     def _next_visit(self, edge: int, visit: int) -> int:
-        return 0 if self.layout.space.stride(*self.layout.edges[edge]) == 2 else visit + 1
+        return 0 if self._space.stride(*self.layout.edges[edge]) == 2 else visit + 1
 
     def _weight_names(self, edge: int, visit: int) -> Iterator[tuple[int, str]]:
         layout = self.layout
@@ -100,13 +102,7 @@ class Supernet(nn.Module):
         firsts, edge_weights = (() if t is None else t.unbind() for t in (mix, p))
 
         def run(layer: int, x: Tensor) -> Tensor:
-            outputs: list[Tensor] = [
-                x if op == layout.skip else shared[layer](x, layout.candidates[layer][op].layers[0])
-                for op in ops[layer]
-            ]
-            if len(outputs) == 1:
-                return outputs[0]
-            return torch.addcmul(outputs[1], outputs[0] - outputs[1], firsts[layer])
+            return run_candidates(layout, shared[layer], layer, ops, firsts, x)
 
         def run_given(use: tuple[str, Layer], x: Tensor) -> Tensor:
             result: Tensor = self._weights[use[0]](x, use[1])
@@ -158,17 +154,26 @@ class Supernet(nn.Module):
             *(shared[layer] for layer, op in choice.ops if op != layout.skip),
             *(self._weights[name] for name, _ in self._closing[layout.edges[choice.edges[-1]][0]]),
         ]
-        with torch.random.fork_rng(devices=[]):
-            network = build_network(architecture)
-        layers = architecture.whole.layers
-        for index, (donor, layer) in enumerate(zip(donors, layers, strict=True)):
-            for node in layer.nodes:
-                if isinstance(node.primitive, str):
-                    continue
-                weight, scale, bias = donor.weights(layer, node)
-                own_weight, *vectors = network.get_submodule(f"{index}.{node.name}").parameters()
-                own_weight.copy_(weight)
-                vectors[-1].copy_(torch.zeros(1) if bias is None else bias)
-                if len(vectors) == 2:
-                    vectors[0].copy_(torch.ones(1) if scale is None else scale)
-        return network
+        return network_from(donors, architecture)
+
+    def sized(self, images: Tensor, choice: Choice) -> Tensor:
+        """The images as the chosen network takes them."""
+        return images
+
+
+def run_candidates(
+    layout: Layout,
+    weights: SharedWeights,
+    layer: int,
+    ops: Ops,
+    firsts: Sequence[Tensor],
+    x: Tensor,
+) -> Tensor:
+    """One op of a searched layer, or a pair, of which the first has the weight `firsts[layer]`."""
+    outputs: list[Tensor] = [
+        x if op == layout.skip else weights(x, layout.candidates[layer][op].layers[0])
+        for op in ops[layer]
+    ]
+    if len(outputs) == 1:
+        return outputs[0]
+    return torch.addcmul(outputs[1], outputs[0] - outputs[1], firsts[layer])

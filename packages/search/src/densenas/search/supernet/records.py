@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from densenas.core.files import Document
+from densenas.core.files import Document, added
 from densenas.core.model import Preprocessing
-from densenas.core.space import Space
+from densenas.core.space import AnySpace
 from densenas.search.engine.stages import Plan
 from densenas.search.supernet.settings import SearchSettings
 
@@ -14,7 +14,7 @@ class SearchPlan(Plan):
 
     FORMAT: ClassVar[str] = "densenas-search-settings"
 
-    space: Space
+    space: AnySpace
     table_hash: str | None
     settings: SearchSettings
 
@@ -28,3 +28,5 @@ class SupernetHeader(Document):
     beta: tuple[float, ...]
     target: tuple[float, float] | None
     preprocessing: Preprocessing
+    # For a pretrained space: the fine-tuned parent's channels, in the order that they have here.
+    channel_order: dict[str, list[int]] | None = added(None)

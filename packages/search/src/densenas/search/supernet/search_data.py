@@ -2,7 +2,7 @@
 
 from densenas.core.layout import Layout
 from densenas.core.model import Preprocessing
-from densenas.core.space import Space
+from densenas.core.space import AnySpace
 from densenas.search.data.feed import Feed
 from densenas.search.data.images import Data
 from densenas.search.engine.distributed import Distributed, RankFeed
@@ -12,7 +12,7 @@ from densenas.search.supernet.settings import SearchSettings
 class SearchData:
     """The classes that are searched on, with their training images split in two."""
 
-    def __init__(self, data: Data, space: Space, settings: SearchSettings) -> None:
+    def __init__(self, data: Data, space: AnySpace, settings: SearchSettings) -> None:
         data = data.first_classes(settings.max_classes) if settings.max_classes else data
         self.settings, self.class_names = settings, data.class_names
         self.layout = Layout(space.adapt(classes=len(data.class_names)))

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from densenas.search.engine.recipe import PAPER_OPTIMIZER, Recipe
+from densenas.search.engine.recipe import PAPER_OPTIMIZER, PRETRAINED_OPTIMIZER, Recipe
 
 
 class SearchSettings(Recipe):
@@ -16,6 +16,12 @@ class SearchSettings(Recipe):
     DEFAULT_LENGTH: ClassVar = (3000, 4, 50)
     PRESETS: ClassVar = {
         "default": {},
+        "pretrained": {
+            **PRETRAINED_OPTIMIZER,
+            "lr": 6e-4,
+            "validation_fraction": 0.15,
+            "candidates": 30,
+        },
         "paper": {
             **PAPER_OPTIMIZER,
             "epochs": 150,
@@ -61,6 +67,9 @@ class SearchSettings(Recipe):
     """Search on this many of the first classes only."""
     candidates: int = Field(default=100, ge=1, le=1000)
     """How many networks within the budget are ranked by their validation loss."""
+
+    def default_length(self) -> tuple[int, int, int]:
+        return (600, 2, 20) if self.optimizer == "adamw" else self.DEFAULT_LENGTH
 
     @field_validator("target", mode="before")
     @classmethod

@@ -1,16 +1,17 @@
 """Weights that several layers use, each as a slice."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from densenas.core.arch import Architecture
 from densenas.core.convolution import convolve
 from densenas.core.layers import Layer
-from densenas.core.network import run_nodes
+from densenas.core.network import build_network, run_nodes
 from densenas.core.ops import find_op
 from densenas.core.primitives import INPUT, Conv, Linear, Node
 
@@ -95,3 +96,27 @@ class SharedWeights(nn.Module):
 
     def forward(self, x: Tensor, layer: Layer) -> Tensor:
         return run_nodes(layer.nodes, x, partial(self._weighted, layer))
+
+
+def paired_tensors(
+    shared: SharedWeights, layer: Layer, module: nn.Module
+) -> Iterator[tuple[Tensor | None, Tensor, float]]:
+    """Each of a layer's parameters: the shared view, the module's own, and its default."""
+    for node in layer.nodes:
+        if not isinstance(node.primitive, str):
+            weight, scale, bias = shared.weights(layer, node)
+            own_weight, *vectors = module.get_submodule(node.name).parameters()
+            yield from ((weight, own_weight, 0.0), (bias, vectors[-1], 0.0))
+            if len(vectors) == 2:
+                yield scale, vectors[0], 1.0
+
+
+@torch.no_grad()
+def network_from(donors: Sequence[SharedWeights], architecture: Architecture) -> nn.Sequential:
+    """With one donor's weights in each layer. Its norm statistics are still unset."""
+    with torch.random.fork_rng(devices=[]):
+        network = build_network(architecture)
+    for donor, layer, module in zip(donors, architecture.whole.layers, network, strict=True):
+        for view, own, plain in paired_tensors(donor, layer, module):
+            own.copy_(torch.tensor(plain) if view is None else view)
+    return network

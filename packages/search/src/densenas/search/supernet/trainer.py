@@ -21,6 +21,7 @@ from densenas.search.engine.scoring import evaluation_batch_size
 from densenas.search.supernet.arch_params import ArchParams, decidedness, scaled_lr
 from densenas.search.supernet.model import Ops, Supernet
 from densenas.search.supernet.objective import cost_loss, local_cost, log_probabilities
+from densenas.search.supernet.parent_model import AnySupernet
 from densenas.search.supernet.settings import SearchSettings
 
 # Two ops a layer, without weight gradients, in units of one weight step.
@@ -48,18 +49,21 @@ class Search:
         self.feed, self.validation = feeds
         self.ranks, self.total_steps = self.feed.ranks, total_steps
         self.steps_per_epoch = self.feed.steps_per_epoch(settings.batch_size)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(settings.seed)
-            self.supernet = Supernet(layout, settings)
-        to_device(self.supernet, self.ranks.device, self.ranks.layout)
-        self.optimizer = WeightOptimizer(self.supernet, settings, self.ranks)
         architecture_steps = self._architecture_steps_before(total_steps)
         lr = settings.arch_lr or scaled_lr(architecture_steps)
         self.arch_params = ArchParams(layout, lr, settings.arch_weight_decay)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(settings.seed)
+            self.supernet = self._start()
+        to_device(self.supernet, self.ranks.device, self.ranks.layout)
+        self.optimizer = WeightOptimizer(self.supernet, settings, self.ranks)
         # How far the data and the cost have each pulled on α, for the diagnosis.
         self.pulls = np.zeros((2, *layout.allowed.shape))
         self._steer()
         self._decided_at_start = np.array(decidedness(self.arch_params.distribution()))
+
+    def _start(self) -> AnySupernet:
+        return Supernet(self.layout, self.settings)
 
     def work_before(self, step: int) -> float:
         return step + _ARCHITECTURE_STEP_WORK * self._architecture_steps_before(step)

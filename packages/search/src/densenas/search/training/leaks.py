@@ -12,9 +12,9 @@ from densenas.search.engine.scoring import Evaluation
 _MAX_RECORDED_IMAGES = 10_000_000
 
 
-def training_digests(images: Images, donor: Model | None) -> bytes | None:
-    """What a model stores about its training images, and those of the model it started from."""
-    earlier = np.frombuffer((donor and donor.trained_on) or b"", DIGEST)
+def training_digests(images: Images, *donors: Model | None) -> bytes | None:
+    """What a model stores about its training images, and those of the models it learnt from."""
+    earlier = np.frombuffer(b"".join(d.trained_on or b"" for d in donors if d), DIGEST)
     found = np.union1d(images.digests, earlier)
     return found.astype(DIGEST).tobytes() if len(found) <= _MAX_RECORDED_IMAGES else None
 

@@ -1,7 +1,7 @@
 """The network that a training is for, and the weights that it starts from."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -27,6 +27,8 @@ class Start:
     source: Source
     donor: Model | None = None
     sha256: str | None = None
+    # The fine-tuned parent of the search that the weights are inherited from.
+    teacher: Path | None = None
 
     @property
     def parent(self) -> Parent | None:
@@ -52,6 +54,8 @@ class Start:
 
     def keep_in(self, run: RunFolder) -> None:
         """A run holds its own copy of a pretrained network, and never needs the hub again."""
+        if run.supernet.exists():
+            return  # What is there is the search's.
         if not (self.donor and self.parent):
             run.initial.unlink(missing_ok=True)
         elif not run.initial.exists() or _sha256(run.initial.read_bytes()) != self.sha256:
@@ -104,9 +108,20 @@ def find_start(
     if found.pretrained:
         return _from_file(sized, found.pretrained.model(), None), run
     holder = run if kept else found.run
-    if holder and holder.initial.exists():
-        donor = Model.load(holder.initial)
-        # A later search may have put another network into the folder.
-        if donor.architecture.whole.layers[:-1] == found.architecture.whole.layers[:-1]:
-            return _from_file(sized, donor, holder.initial), run
+    weights = holder.initial if holder else None
+    if not (holder or isinstance(name, Architecture)) and Path(name).suffix == ".json":
+        in_run = found.home and Path(name).name == found.home.architecture.name
+        weights = (
+            found.home.initial if found.home and in_run else Path(name).with_suffix(".safetensors")
+        )
+    if weights and weights.exists():
+        header = load_header(weights, ModelHeader)
+        # Another network may have been put beside them since.
+        if (
+            header.parent
+            and header.architecture.whole.layers[:-1] == found.architecture.whole.layers[:-1]
+        ):
+            teacher = RunFolder(found.home.teacher).model if found.home else None
+            start = _from_file(sized, Model.load(weights), weights)
+            return replace(start, teacher=teacher if teacher and teacher.exists() else None), run
     return Start(sized), run

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from densenas.core.arch import Architecture
 from densenas.core.network import build_network, recompute_norm_statistics, to_device
+from densenas.search.data.augmentation import resized_batch
 from densenas.search.engine.distributed import RankFeed
 from densenas.search.engine.optimizer import WeightOptimizer
+from densenas.search.training.distilling import Teacher
 from densenas.search.training.settings import TrainSettings
 
 _NORM_BATCHES = 32
@@ -25,7 +27,10 @@ class Training:
         settings: TrainSettings,
         total_steps: int,
         initial: Mapping[str, Tensor] | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
+        """With a `teacher`, the feed's images may be larger than the network's input."""
+        self._size = architecture.input_size
         self.feed, self.settings, self.total_steps = feed, settings, total_steps
         self.steps_per_epoch = feed.steps_per_epoch(settings.batch_size)
         with torch.random.fork_rng(devices=[]):
@@ -44,13 +49,18 @@ class Training:
                 self.network, broadcast_buffers=False
             )
         self.optimizer = WeightOptimizer(self._forward, settings, feed.ranks)
+        self.optimizer.objective = teacher.loss if teacher else None
+
+    def _logits(self, images: Tensor) -> Tensor:
+        logits: Tensor = self._forward(resized_batch(images, self._size))
+        return logits
 
     def steps(self, start: int) -> Iterator[Tensor]:
         settings = self.settings
         for step, batch in enumerate(
             self.feed.shuffled(settings.batch_size, settings.seed, start), start
         ):
-            yield self.optimizer.step(self._forward, batch, settings.lr_at(step, self.total_steps))
+            yield self.optimizer.step(self._logits, batch, settings.lr_at(step, self.total_steps))
 
     def work_before(self, step: int) -> float:
         return step
@@ -66,7 +76,9 @@ class Training:
         settings = self.settings
         batches = self.feed.shuffled(settings.batch_size // settings.accumulate, settings.seed + 1)
         count = min(_NORM_BATCHES, self.total_steps)
-        recompute_norm_statistics(self.network, (images for images, _ in islice(batches, count)))
+        recompute_norm_statistics(
+            self.network, (resized_batch(x, self._size) for x, _ in islice(batches, count))
+        )
         self.feed.ranks.average(b for b in self.network.buffers() if b.is_floating_point())
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A training from start to finish, in its run folder."""
 
+import math
 from typing import ClassVar
 
 from densenas.core.allocator import keeping_freed_memory
@@ -8,7 +9,8 @@ from densenas.core.errors import DensenasError
 from densenas.core.files import Document, StrPath, added, write_atomic
 from densenas.core.model import Model, Parent
 from densenas.core.progress import log
-from densenas.core.run import RunFolder
+from densenas.core.run import RunFolder, find_source, load_model
+from densenas.core.tensor_files import stored_identity
 from densenas.search.data.feed import Feed, preprocessing_for
 from densenas.search.data.images import Data
 from densenas.search.data.loading import load_data, suitable_space
@@ -18,6 +20,7 @@ from densenas.search.engine.loop import CHECKPOINT_SECONDS, run_schedule
 from densenas.search.engine.schedule import count_steps
 from densenas.search.engine.scoring import Evaluation, evaluation_batch_size, score_network
 from densenas.search.engine.stages import Plan, data_of_run, data_records, hold, settle_plan
+from densenas.search.training.distilling import Teacher, check_teacher
 from densenas.search.training.leaks import count_seen, training_digests, warn_of_seen
 from densenas.search.training.settings import TrainSettings
 from densenas.search.training.starting import find_start
@@ -31,6 +34,7 @@ class TrainPlan(Plan):
     settings: TrainSettings
     init_sha256: str | None = None
     parent: Parent | None = added(None)
+    teacher_identity: str | None = added(None)
 
 
 class TrainResult(Evaluation, Document):
@@ -51,6 +55,7 @@ def train(
     out: StrPath | None = None,
     *,
     init: StrPath | None = None,
+    teacher: StrPath | None = None,
     input_size: InputSize = None,
     tensorboard: bool = False,
     device: str | None = None,
@@ -68,6 +73,8 @@ def train(
         out: The folder to write. By default the run itself, `fine-tuned` with `init`, or else
             `run`.
         init: A model to fine-tune. A pretrained `source` is fine-tuned without it.
+        teacher: A model of the same classes to distil from. By default, a network from a
+            pretrained space learns from its fine-tuned parent.
         input_size: One side, or (height, width), in place of the network's own.
         tensorboard: Also write TensorBoard logs into the run's folder.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
@@ -89,9 +96,17 @@ def train(
     if donor and donor.trained_on is None and not start.parent:
         data = data.split_by_position()  # As it was, if the donor was trained on these images.
     if start.parent:
-        settings = (settings or TrainSettings()).for_pretrained(suitable_space(data) != "small")
+        preset = "distil" if teacher or start.teacher else "pretrained"
+        settings = (settings or TrainSettings()).based_on(preset, suitable_space(data) != "small")
     settings = settings or TrainSettings.preset("fine-tune" if init else "default")
     architecture = found.architecture.replace(classes=len(data.class_names))
+    taught_by = (teacher or start.teacher) if settings.teacher_weight else None
+    guide = load_model(taught_by) if taught_by else None
+    if guide and not teacher and guide.class_names != data.class_names:
+        log.info("The search's teacher knows other classes, so this trains on the labels alone.")
+        guide = None
+    if guide:
+        check_teacher(guide, taught_by, data.class_names, architecture.channels)
     ranks = Distributed.join(device, workers)
     with hold(run, ranks), explained_failures(), keeping_freed_memory():
         replaces = run.architecture.exists() and not architecture.same_body(
@@ -106,15 +121,21 @@ def train(
             )
         preprocessing = preprocessing_for(data.train, architecture.input_shape, settings.augment)
         if donor:
-            inherited = {"mean", "std", "interpolation"}
-            preprocessing = preprocessing.replace(
-                **donor.preprocessing.model_dump(include=inherited)
-            )
-        feed = Feed(data.train, preprocessing, ranks, settings.augment, settings.balance)
+            preprocessing = preprocessing.normalised_as(donor.preprocessing)
+        sizes = [architecture.input_size, *([guide.architecture.input_size] if guide else [])]
+        fed = preprocessing.replace(input_size=max(sizes, key=math.prod))
+        feed = Feed(data.train, fed, ranks, settings.augment, settings.balance)
 
         def make_task(steps: int) -> Training:
             initial = start.weights(data.class_names)
-            return Training(architecture, feed, settings, steps, initial)
+            return Training(
+                architecture,
+                feed,
+                settings,
+                steps,
+                initial,
+                Teacher(guide, fed, settings, ranks) if guide else None,
+            )
 
         plan = settle_plan(
             TrainPlan(
@@ -123,6 +144,9 @@ def train(
                 settings=settings,
                 init_sha256=start.sha256,
                 parent=start.parent,
+                teacher_identity=stored_identity(find_source(taught_by).model_path or "")
+                if guide and taught_by
+                else None,
             ),
             run.train_settings,
             [run.train_result, run.model, run.train_checkpoint],
@@ -150,7 +174,7 @@ def train(
         test = Feed(data.test, preprocessing, ranks)
         batch_size = evaluation_batch_size(architecture.input_size)
         scores = score_network(task.network, test, data.class_names, batch_size)
-        trained_on = training_digests(data.train, donor)
+        trained_on = training_digests(data.train, donor, guide)
         scores = scores.replace(seen_images=count_seen(data.test, trained_on))
         warn_of_seen(scores)
         result = TrainResult(

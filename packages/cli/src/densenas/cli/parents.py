@@ -1,0 +1,121 @@
+"""Choosing a pretrained parent, and the input sizes to search, for a budget and some images."""
+
+from bisect import bisect
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from densenas.core.arch import InputSize
+from densenas.core.errors import UnavailableError
+from densenas.core.network import to_device
+from densenas.core.parent_space import ParentSpace
+from densenas.core.progress import log
+from densenas.core.run import load_model
+from densenas.core.space import load_space
+from densenas.latency.backends import open_backend
+from densenas.latency.conditions import BackendSettings
+from densenas.latency.timer import Timer
+from densenas.search.data.decoder import UNREADABLE
+from densenas.search.data.feed import Feed
+from densenas.search.data.images import Data
+from densenas.search.engine.distributed import Distributed
+from densenas.search.supernet.preparing import ridge
+
+_SIDES_PX = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224)
+# A heavier parent is only worth fetching when the lighter one fits at this size.
+_ROOMY_PX = 160
+_LARGER_SIZES = 3
+_PROBE_IMAGES, _PROBE_BATCH = 1024, 64
+_TIMING_S = 0.3
+
+
+def fitting_side(space: ParentSpace, timer: Timer, target_ms: float) -> int | None:
+    """The largest at which the whole parent meets the budget."""
+
+    def time_ms(side_px: int) -> float:
+        job = timer.job(space.parent(side_px).whole)
+        timer.time([job], _TIMING_S)
+        return timer.timings([job.key])[job.key].ms
+
+    count = bisect(_SIDES_PX, target_ms, key=time_ms)
+    return _SIDES_PX[count - 1] if count else None
+
+
+def _with_sizes(space: ParentSpace, timer: Timer, target: tuple[float, float]) -> ParentSpace:
+    """From the whole parent's size up to twice that, where a thinner network fits the budget."""
+    low, high = (fitting_side(space, timer, ms) or _SIDES_PX[0] for ms in target)
+    high = max(low, high)
+    # Networks halve their maps five times, so multiples of 32 waste nothing on padding.
+    larger = [side for side in _SIDES_PX if side % 32 == 0 and low < side <= max(2 * high, 96)]
+    beyond = [side for side in larger if side > high][_LARGER_SIZES:]
+    return space.at_sizes(sorted({low, high, *larger} - {*beyond}))
+
+
+@torch.no_grad()
+def probe_top1(space: ParentSpace, side: InputSize, data: Data, ranks: Distributed) -> float:
+    """The validation accuracy of a linear classifier on the parent's features as they are."""
+    model = load_model(space.name, side)
+    to_device(model.network, ranks.device, ranks.layout)
+    some = data.train.take(np.random.default_rng(0).permutation(len(data.train))[:_PROBE_IMAGES])
+    batches = [
+        (model.network[:-1](x).flatten(1), y)
+        for x, y in Feed(some, model.preprocessing, ranks).once(_PROBE_BATCH)
+    ]
+    features, labels = map(torch.cat, zip(*batches, strict=True))
+    features, labels = features[labels != UNREADABLE], labels[labels != UNREADABLE]
+    targets, folds = (
+        torch.eye(len(data.class_names), device=ranks.device)[labels],
+        torch.arange(len(labels)) % 4,
+    )
+    hits = 0
+    for held in (folds == fold for fold in range(4)):
+        weight, bias = ridge(features[~held], targets[~held])
+        hits += int(((features[held] @ weight.T + bias).argmax(1) == labels[held]).sum())
+    return 100 * hits / len(labels)
+
+
+def choose_parent(
+    first: ParentSpace,
+    others: Sequence[str],
+    data: Data,
+    target: tuple[float, float],
+    size: InputSize,
+    settings: BackendSettings,
+    ranks: Distributed,
+) -> ParentSpace:
+    """`first`, or one of the `others` that the budget has room for and that suits the data better.
+
+    A given `size` is the only one.
+    """
+    with open_backend(settings) as backend:
+        timer = Timer(backend)
+        sides = {first: fitting_side(first, timer, target[1])}
+        for name in others:
+            if (list(sides.values())[-1] or 0) < _ROOMY_PX:
+                break
+            try:
+                space = load_space(name).adapt(classes=first.classes)
+            except UnavailableError as error:
+                log.warning("%s is left out. %s", name, error)
+                continue
+            assert isinstance(space, ParentSpace)
+            sides[space] = fitting_side(space, timer, target[1])
+    rivals = {space: side for space, side in sides.items() if side}
+    scores = {s: probe_top1(s, side, data, ranks) for s, side in rivals.items() if len(rivals) > 1}
+    for space, top1 in scores.items():
+        log.info(
+            "%s fits at %d px, where its features give %.1f%%.", space.name, rivals[space], top1
+        )
+    best = max(scores, key=scores.__getitem__, default=first)
+    if size is not None:
+        return best.adapt(size)
+    with open_backend(settings) as backend:
+        best = _with_sizes(best, Timer(backend), target)
+    listed = ", ".join(str(side) for side, _ in best.input_sizes)
+    log.info(
+        "The search is inside %s, at %s px. Give --space or --input-size to choose.",
+        best.name,
+        listed,
+    )
+    return best

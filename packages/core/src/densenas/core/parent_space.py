@@ -1,0 +1,152 @@
+"""A pretrained network as a search space: every candidate is a part of it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from densenas.core.arch import Architecture, Block, InputSize, Size, Stem
+from densenas.core.errors import DensenasError
+from densenas.core.layers import Connection, Segment, place
+from densenas.core.primitives import Shape
+from densenas.core.slices import narrowed, slices
+
+DEFAULT_SIDES_PX = (64, 96, 128, 160, 224)
+# A network may leave for a classifier after this many blocks before the last one.
+_EARLY_EXITS = 2
+
+
+class ParentSpace(Stem):
+    """It holds the parent's shapes, and `name` says where its weights are.
+
+    Node 0 is the image. For each size follow a node for the fixed layers and one for each block.
+    A route from the image to the tail so chooses the input size, the exit and the kind of tail.
+    """
+
+    name: str
+    blocks: tuple[Block, ...] = Field(min_length=1, max_length=128)
+    input_sizes: tuple[Size, ...] = Field(min_length=1, max_length=12)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.input_sizes[-1] != self.input_size or sorted({*self.input_sizes}) != [
+            *self.input_sizes
+        ]:
+            raise ValueError("input_sizes must rise to input_size")
+        return self
+
+    @classmethod
+    def of(cls, name: str, parent: Architecture) -> "ParentSpace":
+        whole = cls(**dict(parent), name=name, input_sizes=(parent.input_size,))
+        return whole.at_sizes([(side, side) for side in DEFAULT_SIDES_PX])
+
+    def at_sizes(self, sizes: Sequence[int | tuple[int, int]]) -> "ParentSpace":
+        return self.replace(input_size=sizes[-1], input_sizes=sizes)
+
+    def adapt(
+        self, input_size: InputSize = None, channels: int | None = None, classes: int | None = None
+    ) -> "ParentSpace":
+        """An `input_size` becomes the only one. What is left out stays as it is."""
+        if channels not in (None, self.channels):
+            raise DensenasError(
+                f"{self.name} takes {self.channels} channels, and images are converted for it. "
+                "Remove --channels."
+            )
+        sized = self if input_size is None else self.at_sizes([input_size])
+        return sized if classes is None else sized.replace(classes=classes)
+
+    def parent(self, input_size: InputSize = None) -> Architecture:
+        """The whole network, by default at the largest size."""
+        body = {name: getattr(self, name) for name in Architecture.model_fields}
+        return Architecture(**body).replace(input_size=input_size or self.input_size)
+
+    @property
+    def input_shapes(self) -> tuple[Shape, ...]:
+        return tuple(Shape(self.channels, *size) for size in self.input_sizes)
+
+    def begins_with(self, part: Segment) -> bool:
+        return part.layers == self.fixed_segment.layers
+
+    @property
+    def tail_index(self) -> int:
+        return 1 + len(self.input_sizes) * (1 + len(self.blocks))
+
+    def locate(self, node: int) -> tuple[tuple[int, int], int]:
+        """A node's input size, and how many blocks have run by its end."""
+        size, depth = divmod(node - 1, 1 + len(self.blocks))
+        return self.input_sizes[size], depth
+
+    def _parts(self, node: int) -> list[Segment]:
+        """The parent's own layers in that node."""
+        size, depth = self.locate(node)
+        counts = [1, *(len(block.ops) for block in self.blocks)]
+        return self.parent(size).segments[sum(counts[:depth]) : sum(counts[: depth + 1])]
+
+    def shape(self, node: int) -> Shape:
+        return self._parts(node)[-1].output if node else self.input_shape
+
+    def stack(self, node: int) -> list[Mapping[str, Segment]]:
+        return [_candidates(part) for part in self._parts(node)[1:]] if node else []
+
+    def _tails(self, node: int) -> list[tuple[str, int | None]]:
+        """The op and the width of each tail that may follow the node."""
+        depth = self.locate(node)[1]
+        if depth < len(self.blocks):
+            if depth < max(1, len(self.blocks) - _EARLY_EXITS):
+                return []
+            # The next block's expansion makes a trained tail.
+            match = re.fullmatch(r"(?:ir|uib)_.*_e(\d+)_(?:.*_)?(\w+)", self.blocks[depth].ops[0])
+            return [(f"tail_{match[2]}", int(match[1])) if match else ("tail", None)]
+        own = [(self.tail_op, self.tail_width)]
+        if match := re.fullmatch(r"tail_e(\d+)_(?:norm_)?(\w+)", self.tail_op):
+            return own + [
+                (f"tail_{match[2]}", narrowed(int(match[1]), share)) for share in (1, 0.5)
+            ]
+        return own + [(self.tail_op, narrowed(w, s)) for s in (0.5, 0.25) if (w := self.tail_width)]
+
+    @property
+    def connections(self) -> list[Connection]:
+        starts = range(1, self.tail_index, 1 + len(self.blocks))
+        found = [Connection(0, node, {}, tuple(self._parts(node))) for node in starts]
+        for node in range(1, self.tail_index):
+            if self.locate(node)[1] < len(self.blocks):
+                found.append(Connection(node, node + 1, _candidates(self._parts(node + 1)[0])))
+            for op, width in dict.fromkeys(self._tails(node)):
+                stem = self.replace(tail_op=op, tail_width=width)
+                found.append(
+                    Connection(node, self.tail_index, {}, stem.closing_segments(self.shape(node)))
+                )
+        return found
+
+    @property
+    def constant_parts(self) -> tuple[Segment, ...]:
+        return ()
+
+    def segments(self) -> list[Segment]:
+        """Each distinct op and shape that an architecture of this space can hold."""
+        found = [part for c in self.connections for part in (*c.parts, *c.head.values())]
+        found += [p for n in range(self.tail_index) for row in self.stack(n) for p in row.values()]
+        return list(dict.fromkeys(found))
+
+    def assemble(self, path: Sequence[tuple[Connection, Sequence[str]]]) -> Architecture:
+        """The network along these connections, with these ops on each."""
+        (first, _), *middle, (last, _) = path
+        [tail] = last.parts[0].layers
+        closing = (
+            {"tail_op": "tail", "tail_width": None}
+            if tail.op == "pool"
+            else {"tail_op": tail.op, "tail_width": tail.out_channels}
+        )
+        blocks = [
+            block.replace(ops=ops) for block, (_, ops) in zip(self.blocks, middle, strict=False)
+        ]
+        return self.parent(self.locate(first.target)[0]).replace(blocks=blocks, **closing)
+
+
+def _candidates(part: Segment) -> dict[str, Segment]:
+    [layer] = part.layers
+    return {
+        changes: place(op, part.input, layer.out_channels, layer.stride)
+        for changes, op in slices(layer).items()
+    }

@@ -1,0 +1,126 @@
+"""The supernet of a pretrained space: each candidate is a slice of the parent's weights."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from densenas.core.layers import Layer
+from densenas.core.layout import Choice, Layout
+from densenas.core.parent_space import ParentSpace
+from densenas.core.primitives import Conv, Node
+from densenas.search.data.augmentation import resized_batch
+from densenas.search.supernet.model import Ops, Supernet, run_candidates
+from densenas.search.supernet.shared_weights import SharedWeights, network_from
+
+
+class ParentWeights(SharedWeights):
+    """A candidate without squeeze-and-excitation scales each channel by `gate` instead."""
+
+    def __init__(self, users: Sequence[Layer], eps: float) -> None:
+        super().__init__(users, True, True, eps)
+        gated = (n.primitive for n in users[0].nodes if n.name == "se_expand")
+        spec = next((spec for spec in gated if isinstance(spec, Conv)), None)
+        self.gate = nn.Parameter(torch.ones(spec.out_channels)) if spec else None
+
+    def weights(self, layer: Layer, node: Node) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        weight, scale, bias = super().weights(layer, node)
+        if self.gate is not None and node.name == "project" and node.inputs != ("se_scale",):
+            weight = weight * self.gate[: weight.shape[1]].view(1, -1, 1, 1)
+        return weight, scale, bias
+
+
+class ParentSupernet(nn.Module):
+    """All input sizes share one set of weights for each of the parent's layers.
+
+    `own` names those sets, in running order. Any other tail has a classifier of its own.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        space = layout.space
+        assert isinstance(space, ParentSpace)
+        self.layout, self.space = layout, space
+        parent = space.parent().whole.layers
+        self.own = [f"layer{index}" for index in range(len(parent))]
+        users = {name: [layer] for name, layer in zip(self.own, parent, strict=True)}
+        firsts = np.cumsum([len(space.fixed), *(len(block.ops) for block in space.blocks)]).tolist()
+        # The weights of each searched layer, and of what else an edge runs.
+        self.of_layer: dict[int, str] = {}
+        self.of_edge: list[list[tuple[str, Layer]]] = []
+        for edge, (source, _, _, parts) in enumerate(layout.connections):
+            depth = space.locate(source)[1] if source else 0
+            for index, layer in enumerate(layout.layers_of[edge], firsts[depth]):
+                self.of_layer[layer] = self.own[index]
+                users[self.own[index]] += [part.layers[0] for part in layout.candidates[layer]]
+            layers, names = [layer for part in parts for layer in part.layers], self.own
+            if source and parts:
+                tail = self.own[-2] if depth == len(space.blocks) else f"exit{depth}"
+                whole = tuple(layers) == parent[-2:]
+                names = [
+                    tail,
+                    self.own[-1] if whole else f"classifier{depth}-{layers[1].in_channels}",
+                ]
+            self.of_edge.append(list(zip(names, layers, strict=False)))
+            for name, one in self.of_edge[-1]:
+                users.setdefault(name, []).append(one)
+        self.shared = {
+            n: ParentWeights([*dict.fromkeys(u)], space.norm_eps) for n, u in users.items()
+        }
+        self.banks = nn.ModuleDict(self.shared)
+
+    def sized(self, images: Tensor, choice: Choice) -> Tensor:
+        """The images as the chosen network takes them."""
+        return resized_batch(images, self.layout.connections[choice.edges[0]].parts[0].input[1:])
+
+    def forward(
+        self,
+        images: Tensor,
+        edges: Sequence[int],
+        ops: Ops,
+        mix: Tensor | None = None,
+        p: None = None,
+    ) -> Tensor:
+        """Along one route, or its beginning. `mix` [layer] weighs the first op of each pair."""
+        x, firsts = (
+            self.sized(images, Choice(tuple(edges), ())),
+            () if mix is None else mix.unbind(),
+        )
+        for edge in edges:
+            for name, one in self.of_edge[edge]:
+                x = self.shared[name](x, one)
+            for layer in self.layout.layers_of[edge]:
+                x = run_candidates(
+                    self.layout, self.shared[self.of_layer[layer]], layer, ops, firsts, x
+                )
+        return x
+
+    def either_end(self, rng: np.random.Generator) -> AbstractContextManager[None]:
+        """Channels are sorted by importance, so a narrow candidate always takes the first."""
+        return nullcontext()
+
+    def run_choice(self, images: Tensor, choice: Choice) -> Tensor:
+        return self.forward(images, choice.edges, {layer: (op,) for layer, op in choice.ops})
+
+    def uses(self, choice: Choice) -> Iterator[tuple[ParentWeights, Layer]]:
+        """The chosen network's layers in running order, each with its weights."""
+        layout, ops = self.layout, dict(choice.ops)
+        for edge in choice.edges:
+            yield from ((self.shared[name], one) for name, one in self.of_edge[edge])
+            for layer in layout.layers_of[edge]:
+                if ops[layer] != layout.skip:
+                    yield (
+                        self.shared[self.of_layer[layer]],
+                        layout.candidates[layer][ops[layer]].layers[0],
+                    )
+
+    def inherit(self, choice: Choice) -> nn.Sequential:
+        """The chosen network with the supernet's weights. Its norm statistics are still unset."""
+        return network_from(
+            [weights for weights, _ in self.uses(choice)], self.layout.architecture(choice)
+        )
+
+
+AnySupernet = Supernet | ParentSupernet

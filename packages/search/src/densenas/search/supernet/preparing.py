@@ -1,0 +1,162 @@
+"""From a fine-tuned parent to a supernet's first weights, and its first α."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from densenas.core.layers import Layer
+from densenas.core.layout import Array, Choice, Layout
+from densenas.core.model import Model
+from densenas.core.network import to_device
+from densenas.search.engine.distributed import RankFeed
+from densenas.search.supernet.importance import sort_channels
+from densenas.search.supernet.model import run_candidates
+from densenas.search.supernet.parent_model import ParentSupernet, ParentWeights
+from densenas.search.supernet.shared_weights import paired_tensors
+
+_BATCH, _SORTING_BATCHES, _FITTING_BATCHES, _PROBE_BATCHES = 32, 12, 24, 3
+# A change that does this share of the median damage is e times less likely than none.
+_TEMPERATURE = 0.3
+
+
+@dataclass(frozen=True)
+class Prepared:
+    weights: dict[str, Tensor]
+    alpha: Array
+    channel_order: dict[str, list[int]]
+
+
+def whole_choice(layout: Layout, route: Sequence[int]) -> Choice:
+    """Nothing along the route is changed: a layer's first column is the parent's own op."""
+    return Choice(tuple(route), tuple((n, 0) for edge in route for n in layout.layers_of[edge]))
+
+
+def routes_by_size(layout: Layout) -> list[list[tuple[int, ...]]]:
+    """For each input size. The first of each ends in the parent's own tail."""
+    return [[route for route in layout.routes() if route[0] == edge] for edge in layout.leaving[0]]
+
+
+def prepare(layout: Layout, tuned: Model, feed: RankFeed, seed: int) -> Prepared:
+    supernet, network, ranks = (
+        ParentSupernet(layout),
+        copy.deepcopy(tuned.network).train(),
+        feed.ranks,
+    )
+    for module in (supernet, network):
+        to_device(module, ranks.device, ranks.layout)
+    routes = (by_size := routes_by_size(layout))[len(by_size) // 2]
+    whole = whole_choice(layout, routes[0])
+    batches = [
+        (supernet.sized(x, whole), y)
+        for x, y in islice(feed.shuffled(_BATCH, seed + 3), _FITTING_BATCHES)
+    ]
+    order = sort_channels(network, batches[:_SORTING_BATCHES])
+    images = [x for x, _ in batches]
+    with torch.no_grad():
+        _take_weights(supernet, network, whole, routes)
+        _average_gates(supernet, network, torch.cat(images[:_PROBE_BATCHES]))
+        _fit_classifiers(supernet, routes, images)
+        alpha = _first_alpha(supernet, whole, torch.cat(images[-_PROBE_BATCHES:]))
+    return Prepared({name: t.cpu() for name, t in supernet.state_dict().items()}, alpha, order)
+
+
+def _take_weights(
+    supernet: ParentSupernet, network: nn.Sequential, whole: Choice, routes: Sequence[Sequence[int]]
+) -> None:
+    def take(weights: ParentWeights, layer: Layer, module: nn.Module) -> None:
+        for view, own, _ in paired_tensors(weights, layer, module):
+            assert view is not None
+            view.copy_(own)
+
+    for (weights, layer), module in zip(supernet.uses(whole), network, strict=True):
+        take(weights, layer, module)
+    for route in routes:
+        *body, (weights, tail), _ = supernet.uses(whole_choice(supernet.layout, route))
+        if len(body) < len(network) - 2 and tail.op != "pool":
+            take(weights, tail, nn.ModuleDict({"conv": network[len(body)].get_submodule("expand")}))
+
+
+def _average_gates(supernet: ParentSupernet, network: nn.Sequential, images: Tensor) -> None:
+    x, inputs = images, []
+    for name, module, layer in zip(
+        supernet.own, network, supernet.space.parent().whole.layers, strict=True
+    ):
+        if (gate := supernet.shared[name].gate) is None:
+            x = module(x)
+            continue
+        with module.get_submodule("se_expand").register_forward_hook(
+            lambda *a: inputs.append(a[2])
+        ):
+            x = module(x)
+        squash = functional.hardsigmoid if "_hse" in layer.op else torch.sigmoid
+        gate.copy_(squash(inputs.pop()).mean((0, 2, 3)))
+
+
+def ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight and the bias of a linear layer, by regularised least squares."""
+    x, mean = (features - features.mean(0)).double(), targets.mean(0)
+    gram = x.T @ x
+    gram.diagonal().add_(0.3 * gram.diagonal().mean() + 1e-6)
+    weight = torch.linalg.solve(gram, x.T @ (targets - mean).double()).T.float()
+    return weight, mean - weight @ features.mean(0)
+
+
+def _fit_classifiers(
+    supernet: ParentSupernet, routes: Sequence[Sequence[int]], images: Sequence[Tensor]
+) -> None:
+    """Each new classifier starts by imitating the parent's, or its route would lose at once."""
+    choices = [whole_choice(supernet.layout, route) for route in routes]
+    networks = [list(supernet.uses(choice)) for choice in choices]
+    features: list[list[Tensor]] = [[] for _ in routes]
+    for x in images:
+        maps = [x]
+        for weights, layer in networks[0][:-2]:
+            maps.append(weights(maps[-1], layer))
+        for found, (*body, (weights, tail), _) in zip(features, networks, strict=True):
+            found.append(weights(maps[len(body)], tail).flatten(1))
+    own, classifier = networks[0][-1]
+    logits = own(torch.cat(features[0]), classifier)
+    for found, (*_, (weights, _)) in zip(features[1:], networks[1:], strict=True):
+        for parameter, values in zip(
+            weights.parameters(), ridge(torch.cat(found), logits), strict=True
+        ):
+            parameter.copy_(values)
+
+
+def _first_alpha(supernet: ParentSupernet, whole: Choice, images: Tensor) -> Array:
+    """From how far each single change moves the parent's answers. Changes are taken to add up.
+
+    A short schedule has too few architecture steps to learn this for hundreds of candidates.
+    """
+    layout, uses = supernet.layout, list(supernet.uses(whole))
+    maps = [images]
+    for weights, one in uses:
+        maps.append(weights(maps[-1], one))
+    expected = maps[-1].log_softmax(1)
+    damage: dict[tuple[str, str], float] = {}
+    for index, (layer, _) in enumerate(whole.ops, len(supernet.space.fixed)):
+        for op in np.flatnonzero(layout.allowed[layer]).tolist()[1:]:
+            if "+" not in (change := layout.op_names[op]):
+                x = run_candidates(layout, uses[index][0], layer, {layer: (op,)}, (), maps[index])
+                for weights, one in uses[index + 1 :]:
+                    x = weights(x, one)
+                moved = functional.kl_div(
+                    x.log_softmax(1), expected, reduction="batchmean", log_target=True
+                )
+                damage[supernet.of_layer[layer], change] = float(moved)
+    unit = _TEMPERATURE * max(float(np.median([0.0, *damage.values()])), 1e-6)
+    totals = [
+        [
+            sum(damage.get((supernet.of_layer[n], c), 0.0) for c in name.split("+"))
+            for name in layout.op_names
+        ]
+        for n in range(len(layout.candidates))
+    ]
+    alpha: Array = -np.minimum(np.array(totals) / unit, 100.0)
+    return alpha

@@ -1,0 +1,48 @@
+"""Learning from a teacher's answers for the same crops (Hinton et al., 2015)."""
+
+import copy
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from densenas.core.errors import DensenasError
+from densenas.core.model import Model, Preprocessing
+from densenas.core.network import to_device
+from densenas.search.data.augmentation import resized_batch
+from densenas.search.engine.distributed import Distributed
+from densenas.search.training.settings import TrainSettings
+
+
+def check_teacher(
+    teacher: Model, name: object, class_names: tuple[str, ...], channels: int
+) -> None:
+    if teacher.class_names != class_names or teacher.architecture.channels != channels:
+        raise DensenasError(
+            f"The teacher {name} was trained for other classes or channels than this network. "
+            "Fine-tune it on these images first."
+        )
+
+
+class Teacher:
+    """`fed` is how the images that it is given were prepared."""
+
+    def __init__(
+        self, model: Model, fed: Preprocessing, settings: TrainSettings, ranks: Distributed
+    ) -> None:
+        self._network, self._settings = copy.deepcopy(model.network).eval(), settings
+        to_device(self._network, ranks.device, ranks.layout)
+        own, self._size = model.preprocessing, model.preprocessing.input_size
+        mean, std, own_mean, own_std = (
+            torch.tensor(v, device=ranks.device).view(1, -1, 1, 1)
+            for v in (fed.mean, fed.std, own.mean, own.std)
+        )
+        self._scale, self._shift = std / own_std, (mean - own_mean) / own_std
+
+    def loss(self, images: Tensor, logits: Tensor, on_labels: Tensor) -> Tensor:
+        weight, temperature = self._settings.teacher_weight, self._settings.temperature
+        with torch.no_grad():
+            answers = self._network(resized_batch(images, self._size) * self._scale + self._shift)
+        ours, theirs = ((z.float() / temperature).log_softmax(1) for z in (logits, answers))
+        divergence = functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+        return (1 - weight) * on_labels + weight * temperature**2 * divergence

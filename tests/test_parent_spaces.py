@@ -1,0 +1,212 @@
+"""Searching inside a pretrained network."""
+
+import html
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import seeded
+import torch
+from helpers import (
+    TINY_TOML,
+    cli,
+    invoke,
+    made_up_table,
+    refused,
+    small_parent,
+    tiny_space,
+    write_folders,
+)
+
+from densenas.cli import run_space
+from densenas.core import load_architecture, load_model, load_space
+from densenas.core import space as space_module
+from densenas.core.distribution import Distribution
+from densenas.core.errors import UnavailableError
+from densenas.core.layers import Layer
+from densenas.core.layout import Layout
+from densenas.core.network import random_network
+from densenas.core.pretrained.fetching import Files
+from densenas.core.slices import slices
+from densenas.search import load_data
+from densenas.search.data.feed import Feed
+from densenas.search.derivation.viterbi import best_within
+from densenas.search.engine.distributed import Distributed
+from densenas.search.supernet.importance import sort_channels
+from densenas.search.supernet.parent_model import ParentSupernet
+from densenas.search.supernet.preparing import prepare, routes_by_size, whole_choice
+
+FAMILIES = ["mobilenetv3_large_100", "mobilenetv4_conv_medium", "efficientnet_lite0"]
+RESNET = load_space("resnet").adapt(32, 3, 5).architecture([(1, ["basic_block", "bottle_neck"])])
+
+
+def test_slices_by_hand():
+    found = slices(Layer("ir_k5_e240_hse64_hswish", 40, 40))
+    assert len(found) == 16
+    assert found["whole"] == "ir_k5_e240_hse64_hswish"
+    assert found["50%+no gate+3x3"] == "ir_k3_e128_hswish"
+    assert slices(Layer("ds_k3_relu", 16, 16)) == {"whole": "ds_k3_relu"}
+    assert slices(Layer("bottle_neck", 256, 256))["25%"] == "bottle_neck_e16"
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_whole_parent_is_a_candidate_at_each_size_and_costs_add_up(name):
+    space = load_space(small_parent(name)).at_sizes([32, (40, 56)])
+    layout, rng = Layout(space), np.random.default_rng(0)
+    macs = layout.costs(lambda part: part.macs)
+    for size, routes in zip(space.input_sizes, routes_by_size(layout), strict=True):
+        assert layout.architecture(whole_choice(layout, routes[0])) == load_architecture(name, size)
+    uniform = Distribution(layout)
+    drawn = [uniform.sample(rng) for _ in range(1500)]
+    assert np.mean([macs.of(c) for c in drawn]) == pytest.approx(uniform.mean(macs), rel=0.04)
+    for choice in drawn[:20]:
+        network = layout.architecture(choice)
+        assert network.macs == macs.of(choice)
+        assert set(network.segments) <= set(space.segments())
+    cost = macs.of(drawn[0])
+    for choice in best_within(uniform.along(drawn[0].edges), macs, 0.9 * cost, cost, 5):
+        assert choice.edges == drawn[0].edges
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "resnet"])
+def test_sorting_channels_keeps_the_logits_and_puts_dead_ones_last(name):
+    architecture = RESNET if name == "resnet" else load_architecture(small_parent(name), 32)
+    network, images = random_network(architecture), torch.from_numpy(seeded.images((32, 32)))
+    reader = "1.second" if name == "resnet" else "3.project"
+    with torch.no_grad():
+        network.get_submodule(reader).conv.weight[:, 1] = 0
+    before = network(images)
+    order = sort_channels(network, [(images, torch.arange(4))])
+    torch.testing.assert_close(network(images), before, atol=1e-4, rtol=1e-4)
+    assert order[reader][-1] == 1
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_supernet_starts_as_the_parent_and_a_part_inherits_what_it_computes(name):
+    parent = load_model(small_parent(name), 48)
+    layout = Layout(load_space(name).at_sizes([32, 48]))
+    feed = Feed(
+        load_data(write_folders(Path("pets"))).train, parent.preprocessing, Distributed.join("cpu")
+    )
+    supernet, images = (
+        ParentSupernet(layout),
+        torch.from_numpy(seeded.images((48, 48))).repeat(3, 1, 1, 1),
+    )
+    images = images + 0.3 * torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
+    prepared = prepare(layout, parent, feed, 0)
+    supernet.load_state_dict(prepared.weights)
+    whole = whole_choice(layout, routes_by_size(layout)[-1][0])
+    close = {"atol": 5e-3, "rtol": 5e-3}
+    torch.testing.assert_close(
+        supernet.run_choice(images, whole), parent.network.train()(images), **close
+    )
+    assert (prepared.alpha[:, 0] == 0).all() and prepared.alpha.min() < -1
+    for seed in range(4):
+        choice = Distribution(layout).sample(np.random.default_rng(seed))
+        alone = supernet.inherit(choice).train()(supernet.sized(images, choice))
+        torch.testing.assert_close(supernet.run_choice(images, choice), alone, **close)
+
+
+def test_from_a_table_to_a_front_a_comparison_and_a_repeat():
+    name = small_parent()
+    write_folders(Path("pets"), each=30, size=(70, 80))
+    space = load_space(name).at_sizes([32, 64]).adapt(classes=2)
+    table = made_up_table(space)
+    table.save("lut.json")
+    target = 1.05 * table.total_ms(space.parent(32))
+    short = ["--steps", 4, "--batch-size", 8]
+    found = cli(
+        "search",
+        "run",
+        "--data",
+        "pets",
+        "--target-ms",
+        target,
+        *short,
+        "--settings",
+        '{"candidates": 4}',
+    )
+    assert found["parent"] == str(Path(name).resolve())
+    assert found["input_size"] in ([32, 32], [64, 64])
+    assert 0.9 * target <= found["predicted_ms"] <= target
+    assert cli("latency", "predict", name)["predicted_ms"] == pytest.approx(
+        table.total_ms(space.parent())
+    )
+    assert cli("space", "show", name)["range_ms"][1] == pytest.approx(
+        table.total_ms(space.parent())
+    )
+
+    trained = cli("search", "train", *short)
+    plan = json.loads(Path("run/train-settings.json").read_text())
+    assert plan["teacher_identity"] and plan["settings"]["optimizer"] == "adamw"
+    assert trained["seen_images"] == 0
+    page = Path(cli("report")["path"]).read_text()
+    for command in html.unescape(re.search(r"<pre>(.*?)</pre>", page, re.S)[1]).splitlines():
+        cli(*shlex.split(command.removeprefix("densenas ")))
+    assert (
+        Path("again/model.safetensors").read_bytes() == Path("run/model.safetensors").read_bytes()
+    )
+
+    shutil.rmtree(name)
+    loose = cli("search", "derive", "--target-ms", 100 * target, "--out", "loose.json")
+    assert load_architecture("loose.json") == space.parent()
+    assert loose == cli("search", "derive", "--target-ms", 100 * target, "--out", "loose.json")
+    cli("search", "train", "loose.json", "--data", "pets", *short, "--lr", 1e-12, "--out", "loose")
+    torch.testing.assert_close(
+        *(list(load_model(m).network.parameters()) for m in ("loose", "loose.safetensors"))
+    )
+    compared = cli("search", "compare", "--randoms", 1, *short)["contenders"]
+    assert [one["kind"] for one in compared] == ["found", "random", "parent", "distilled-parent"]
+    assert compared[0]["top1"] == [trained["top1"]]
+    assert compared[2]["architecture"]["input_size"] == [32, 32]
+    assert "whole parent at 32x32, distilled" in Path(cli("report")["path"]).read_text()
+
+
+def test_a_student_learns_its_teachers_answers_against_the_labels():
+    write_folders(Path("pets"), each=30)
+    shutil.copytree("pets/cat", "swapped/dog")
+    shutil.copytree("pets/dog", "swapped/cat")
+    tiny_space().architecture([(2, ["mbconv_k5_t2"])]).save("net.json")
+    flags = ["search", "train", "net.json", "--steps", 40, "--batch-size", 16]
+    assert cli(*flags, "--data", "swapped", "--input-size", 20, "--out", "teacher")["top1"] == 100
+    taught = [*flags, "--teacher", "teacher", "--settings", '{"teacher_weight": 1}']
+    assert cli(*taught, "--data", "pets")["top1"] == 0
+    assert "other classes" in refused(*taught, "--data", "sample", "--out", "other")
+
+
+def test_run_takes_a_parent_for_photos_and_says_when_it_cannot(monkeypatch):
+    write_folders(Path("pets"), each=12, size=(70, 80))
+    name = small_parent()
+    for module in (run_space, space_module):
+        monkeypatch.setattr(module, "PARENTS", (name,))
+    monkeypatch.setattr("densenas.latency.planning._NEW_NETWORKS", (4, 4))
+    flags = [
+        "run",
+        "--data",
+        "pets",
+        "--input-size",
+        32,
+        "--max-seconds",
+        0.1,
+        "--no-measure",
+        "--margin",
+        0,
+    ]
+    flags += ["--search-epochs", 1, "--epochs", 1]
+    result = cli(*flags, "--target-ms", 50)
+    assert (result["parent"], result["input_size"]) == (str(Path(name).resolve()), [32, 32])
+    assert cli(*flags, "--target-ms", 50) == result
+
+    def unreachable(*arguments):
+        raise UnavailableError("The hub cannot be reached.")
+
+    monkeypatch.setattr(Files, "path", unreachable)
+    monkeypatch.setattr(run_space, "suitable_space", lambda data: "tiny.toml")
+    Path("tiny.toml").write_text(TINY_TOML)
+    said = "searches from scratch. The hub cannot be reached."
+    assert said in invoke(*flags, "--out", "scratch").stderr
+    assert said in Path("scratch/report.html").read_text()
