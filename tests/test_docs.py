@@ -9,11 +9,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import AUTHORS, ROOT, TINY_TOML, brightness_data, cli, tiny_space, write_folders
+from helpers import (
+    AUTHORS,
+    ROOT,
+    TINY_TOML,
+    brightness_data,
+    cli,
+    small_parent,
+    tiny_space,
+    write_folders,
+)
 
 from densenas.cli.main import densenas
 from densenas.core import space
 from densenas.export import export_onnx
+from densenas.latency import planning
 from densenas.latency.timer import Timer
 from densenas.search import classify
 from densenas.search.comparison import contenders
@@ -40,6 +50,10 @@ def tiny(monkeypatch, request):
     monkeypatch.setattr(Timer, "default_budget_s", lambda *_: 0.1)
     monkeypatch.setattr(contenders, "_MEASURE_SECONDS", 0.01)
     monkeypatch.setattr(Pricing, "check_target", lambda *_: None)
+    # A narrow network stands in for the hub's, as a folder of that name.
+    Path("timm").mkdir()
+    Path(small_parent()).rename(space.PARENTS[0])
+    monkeypatch.setattr(planning, "_NEW_NETWORKS", (4, 4))
     export_onnx(tiny_space().architecture([]), "current.onnx")
 
 
