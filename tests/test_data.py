@@ -153,7 +153,7 @@ def test_lists_as_people_save_them_read_as_the_folder_does(name, head, row, enco
         (b"path,label\ncat/00.png,", "row 2"),
         (b"path,label\ncat/0,0.png,cat", "row 2"),
         (b'path,label\n"cat/00.png,cat\ndog/00.png,dog', "quotes"),
-        (b"path,label,split\ncat/00.png,cat,dev", "'dev'"),
+        (b"path,label,split\ncat/00.png,cat,spare", "'spare'"),
         (b"cat/00.png,cat\ncat/00.png,dog", "listed twice"),
         (b"cat/00.png,cat\ncat/01.png,cat", "two classes"),
         (b"x/1.png,a\nx/2.png,a\nx/3.png,b\nx/4.png,b", "No such file"),

@@ -1,5 +1,6 @@
 """Test images stay apart from training images, and changed data is noticed."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import array_data, cli, invoke, refused, tiny_space, write_folders
+from PIL import Image
 from torch.utils.data import TensorDataset
 
 from densenas.core import DensenasError
@@ -37,13 +39,14 @@ def test_a_file_keeps_its_side_and_a_tiny_class_is_trained_on():
         Path(f"pets/rare {number}").mkdir()
         shutil.copy("pets/dog/00.png", f"pets/rare {number}/only.png")
     after = load_data("pets")
-    assert identities(after.test) - {b"cat/0.png"} == identities(before.test)
+    copied = {b"cat/0.png", b"cat/00.png", b"dog/00.png"}
+    assert identities(after.test) - copied == identities(before.test) - copied
     assert len(set(after.train.labels)) == 32
 
 
 def test_eval_counts_the_images_that_the_model_was_trained_on():
     data = load_data(write_folders(Path("pets"), each=30))
-    assert train(NETWORK, data, TrainSettings(steps=2)).seen_images == 0
+    assert train(NETWORK, data, TrainSettings(steps=2, validation_fraction=0)).seen_images == 0
     shutil.copytree("pets", "mixed/train")
     shutil.copytree("pets", "mixed/test")
     shutil.copy("run/model.safetensors", "alone.safetensors")
@@ -81,3 +84,67 @@ def test_a_dataset_is_known_by_its_pixels_even_with_a_random_transform():
     assert train(NETWORK, data(0), TrainSettings(steps=2)) == first
     with pytest.raises(DensenasError, match="different images"):
         train(NETWORK, data(1), TrainSettings(steps=2))
+
+
+def scenes(folder, count, seed):
+    """Smooth pictures, as photos are."""
+    rng = np.random.default_rng(seed)
+    for number in range(count):
+        (path := Path(folder, "ab"[number % 2], f"{number}.png")).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        small = Image.fromarray(rng.integers(0, 256, (6, 8, 3), np.uint8))
+        small.resize((120, 90), Image.Resampling.BICUBIC).save(path)
+
+
+def test_copies_are_found_resized_or_not_and_the_report_says_so():
+    scenes("d/train", 40, 0)
+    scenes("d/test", 10, 1)
+    shutil.copy("d/train/a/0.png", "d/test/a/same.png")
+    Image.open("d/train/a/2.png").resize((53, 40)).save("d/test/a/small.jpg", quality=70)
+    Image.open("d/train/a/4.png").save("d/train/b/resaved.jpg")
+    found = {
+        tuple(group["images"]): (group["exact"], group["across_splits"], group["labels"])
+        for group in cli("data", "check", "d")["duplicates"]
+    }
+    assert found == {
+        ("train/a/0.png", "test/a/same.png"): (True, True, ["a"]),
+        ("train/a/2.png", "test/a/small.jpg"): (False, True, ["a"]),
+        ("train/a/4.png", "train/b/resaved.jpg"): (False, False, ["a", "b"]),
+    }
+    assert train(NETWORK, "d", TrainSettings(steps=2)).copied_images == 2
+    assert "2 of the test images are copies" in Path(cli("report")["path"]).read_text()
+
+
+@pytest.mark.parametrize("copies", [1, 4])
+def test_copies_are_never_parted(copies):
+    scenes("d", 80, copies)
+    for path in list(Path("d").glob("*/*")):
+        for number in range(copies):
+            size = 120 - 16 * number, 90 - 12 * number
+            Image.open(path).resize(size).save(path.with_name(f"{path.stem}-{number}.jpg"))
+    data = load_data("d")
+    assert 0.07 < len(data.test) / len(data.unsplit) < 0.3
+    for sides in ((data.train, data.test), data.train.split(0.2, 0, by_copies=True)):
+        one, other = ({re.split(b"[-.]", name)[0] for name in identities(s)} for s in sides)
+        assert not one & other
+
+
+def test_frames_of_a_fixed_camera_are_no_copies():
+    scenes("scene", 1, 0)
+    rng, scene = np.random.default_rng(0), np.array(Image.open("scene/a/0.png"))
+    for number in range(60):
+        frame = (scene + rng.normal(0, 3, scene.shape)).clip(0, 255).astype(np.uint8)
+        frame[number, 50:53] = 255 * (number % 2)
+        Path(f"d/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(frame).save(f"d/{number % 2}/{number}.png")
+    assert cli("data", "check", "d")["duplicates"] == []
+
+
+def test_a_kept_survey_notices_a_changed_image(monkeypatch):
+    monkeypatch.setattr("densenas.search.data.survey._WORTH_KEEPING_S", 0)
+    scenes("d", 30, 0)
+    first = cli("data", "check", "d")
+    assert list(Path("cache/surveys").iterdir()) and cli("data", "check", "d") == first
+    Image.open("d/a/0.png").resize((60, 45)).save("d/a/2.png")
+    assert cli("data", "check", "d")["duplicate_groups"] == 1

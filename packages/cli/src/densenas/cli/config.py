@@ -7,7 +7,10 @@ from typing import Any
 import click
 
 CONFIG = Path("densenas.toml")
-_SHARED = ("data", "lut", "gpu")
+_SHARED = (
+    *("data", "lut", "gpu", "class-depth", "no-splits"),
+    *("label-column", "split-column", "exact-labels", "pixel-range"),
+)
 
 
 def defaults_for(command: click.Command, root: click.Group) -> dict[str, Any]:

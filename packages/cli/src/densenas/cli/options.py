@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+import functools
 import json
 import math
 import re
@@ -29,8 +30,11 @@ POSITIVE = _Positive()
 class Numbers(click.ParamType[tuple[Any, ...]]):
     """Numbers with a separator between them. With `pair`, one number stands for both."""
 
-    def __init__(self, name: str, separator: str, kind: type, pair: bool = True) -> None:
+    def __init__(
+        self, name: str, separator: str, kind: type, pair: bool = True, least: float = 0
+    ) -> None:
         self.name, self.separator, self.kind, self.pair = name, separator, kind, pair
+        self.least = least
 
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
         return self.name
@@ -44,7 +48,7 @@ class Numbers(click.ParamType[tuple[Any, ...]]):
             numbers = ()
         if (
             not numbers
-            or not all(0 <= n < math.inf for n in numbers)
+            or not all(self.least <= n and math.isfinite(n) for n in numbers)
             or (self.pair and numbers[2:])
         ):
             self.fail(f"'{value}' is not of the form {self.name}.", param, ctx)
@@ -82,11 +86,6 @@ def flag(name: str, text: str) -> Callable[[F], F]:
 RANGE = Numbers("X|LO:HI", ":", float)
 
 force = click.option("--force", is_flag=True, help="Replace an earlier result.")
-data = click.option(
-    "--data",
-    metavar="PATH|NAME",
-    help="Images: a path, sample, fashion-mnist, cifar10 or cifar100.",
-)
 lut = click.option("--lut", metavar="FILE", help="The table. [default: a run's own, or lut.json]")
 device = bundle(
     click.option("--device", help="cpu, cuda or cuda:N. [default: a GPU if there is one]"),
@@ -171,3 +170,37 @@ max_classes = click.option("--max-classes", type=int, help="Search on the first 
 budget = click.option(
     "--target-ms", type=POSITIVE, help="A budget to judge. [default: the run's own]"
 )
+
+
+_READING: dict[str, dict[str, Any]] = {
+    "class_depth": {
+        "type": click.IntRange(1, 32),
+        "help": "Levels of folders that make a class. [default: 1]",
+    },
+    "no_splits": {"is_flag": True, "help": "Take no folder or column for a split."},
+    "label_column": {"metavar": "NAME", "help": "A sheet's column of labels."},
+    "split_column": {"metavar": "NAME", "help": "A sheet's column of splits."},
+    "exact_labels": {"is_flag": True, "help": "Keep labels apart that look alike."},
+    "pixel_range": {
+        "type": Numbers("LO:HI", ":", float, least=-math.inf),
+        "help": "Black and white, in images of over 8 bits.",
+    },
+}
+
+
+def data(command: Callable[..., Any]) -> Callable[..., Any]:
+    """--data. With a flag that says how to read it, the command is given the images themselves."""
+
+    @functools.wraps(command)
+    def with_data(**flags: Any) -> Any:
+        if given := {key: value for key in _READING if (value := flags.pop(key))}:
+            from densenas.search import ReadingSettings, load_data
+
+            if flags["data"] is None:
+                raise click.UsageError(f"--{next(iter(given)).replace('_', '-')} goes with --data.")
+            flags["data"] = load_data(flags["data"], ReadingSettings.parse(given, "Settings"))
+        return command(**flags)
+
+    named = "Images: a path, sample, fashion-mnist, cifar10 or cifar100."
+    reading = (click.option(f"--{key.replace('_', '-')}", **how) for key, how in _READING.items())
+    return bundle(click.option("--data", metavar="PATH|NAME", help=named), *reading)(with_data)

@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from densenas.export.record import Export
     from densenas.latency.measurement import Measurement
     from densenas.latency.table import Table
+    from densenas.search import Data, DataCheck, ReadingSettings
     from densenas.search.derivation.records import Derived
     from densenas.search.engine.scoring import Evaluation
 
-_LISTED_CLASSES = 20
+_LISTED_CLASSES, _CHECKED_CLASSES, _LISTED_FILES = 20, 50, 20
 
 
 def columns(rows: Iterable[Sequence[object]]) -> list[str]:
@@ -115,7 +116,12 @@ def accuracy(result: Evaluation) -> list[str]:
         f"top-1 {result.top1:.2f}%, top-5 {result.top5:.2f}%, balanced {result.balanced_top1:.2f}%"
     )
     left_out = f" ({result.unreadable_images} unreadable)" if result.unreadable_images else ""
-    return [field("Accuracy", f"{scores} on {result.images} test images{left_out}")]
+    lines = [field("Accuracy", f"{scores} on {result.images} test images{left_out}")]
+    if interval := result.top1_interval:
+        lines.append(
+            field("", "The 95% interval of top-1 is {:.1f}% to {:.1f}%.".format(*interval))
+        )
+    return lines
 
 
 def evaluation(result: Evaluation) -> list[str]:
@@ -144,3 +150,46 @@ def export(result: Export) -> list[str]:
         ),
         *measurement(result),
     ]
+
+
+def data_flags(source: str | None, reading: ReadingSettings | None = None) -> list[str]:
+    """The words that name this data on a command line."""
+    words = ["--data", source] if source else []
+    for key, value in reading.model_dump(exclude_defaults=True).items() if reading else ():
+        shown = ":".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        words += [f"--{key.replace('_', '-')}", *([] if value is True else [shown])]
+    return words
+
+
+def named_data(data: str | Data | None) -> list[str]:
+    if data is None or isinstance(data, str):
+        return data_flags(data)
+    return data_flags(data.source, data.reading)
+
+
+def data_check(result: DataCheck) -> list[str]:
+    by_size = sorted(result.counts.items(), key=lambda item: item[1][0])
+    many = len(by_size) > _CHECKED_CLASSES
+    rows = [[name, *counts] for name, counts in (by_size[:10] if many else result.counts.items())]
+    held = " (held out from the rest)" if result.test_held_out else ""
+    sizes = ", ".join(f"{size} ({count})" for size, count in result.sizes.items())
+    lines = [
+        *result.layout,
+        *columns([["Smallest classes" if many else "Class", "Train", "Test"], *rows]),
+        field("Classes", f"{result.classes}; the largest is {result.largest_class_percent:.1f}%"),
+        field("Images", f"{result.train_images} train, {result.test_images} test{held}"),
+        field("Sizes", f"{result.distinct_sizes} different; the commonest: {sizes or 'none'}"),
+        field("Grey", result.grey_images),
+        field("Unreadable", len(result.unreadable)),
+        *(field("", problem) for problem in result.unreadable[:_LISTED_FILES]),
+        field("Copies", f"{result.duplicate_groups} pictures are there more than once"),
+    ]
+    for copies in result.duplicates[:_LISTED_FILES]:
+        kind = "the same file" if copies.exact else "resized or saved again"
+        harm = ", in both splits" * copies.across_splits + ", under several labels" * (
+            len(copies.labels) > 1
+        )
+        lines.append(field("", f"{' = '.join(copies.images)} ({kind}{harm})"))
+    if by_size[-1][1][0] > 3 * by_size[0][1][0]:
+        lines.append("The classes are unbalanced: consider --balance.")
+    return lines

@@ -19,6 +19,7 @@ class Preprocessing(Record):
 
     Without `crop_fraction` the whole frame is resized to `input_size`. With it, the
     largest centred region of that aspect ratio is shrunk by the fraction, then resized.
+    `pixel_range` holds the values that become black and white in images of more than 8 bits.
     """
 
     input_size: Size
@@ -26,6 +27,7 @@ class Preprocessing(Record):
     std: tuple[float, ...]
     crop_fraction: float | None = Field(default=None, gt=0, le=1)
     interpolation: Literal["bilinear", "bicubic"] = added("bilinear")
+    pixel_range: tuple[float, float] | None = added(None)
 
     def normalised_as(self, other: "Preprocessing") -> "Preprocessing":
         """As weights that were trained with `other` expect their images."""
@@ -48,6 +50,7 @@ class ModelHeader(Document):
     preprocessing: Preprocessing
     trained_on: str | None = added(None)  # `Model.trained_on`, in Base64.
     parent: Parent | None = added(None)
+    temperature: float = added(1.0, gt=0)
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Model:
     """`network` is a plain module from preprocessed NCHW images to logits.
 
     `trained_on` holds a short digest of each training image, end to end, if they are known.
+    The softmax of the logits over `temperature` gives calibrated probabilities.
     """
 
     architecture: Architecture
@@ -63,6 +67,7 @@ class Model:
     network: nn.Sequential
     trained_on: bytes | None = field(default=None, repr=False)
     parent: Parent | None = None
+    temperature: float = 1.0
 
     def at_size(self, input_size: int | tuple[int, int]) -> "Model":
         """The same weights, for images of another size."""
@@ -86,6 +91,7 @@ class Model:
             preprocessing=self.preprocessing,
             trained_on=base64.b64encode(self.trained_on).decode() if self.trained_on else None,
             parent=self.parent,
+            temperature=self.temperature,
         )
         return tensor_bytes(header, self.network.state_dict(), checksum)
 
@@ -107,4 +113,5 @@ class Model:
             network.eval(),
             base64.b64decode(header.trained_on) if header.trained_on else None,
             header.parent,
+            header.temperature,
         )

@@ -35,6 +35,7 @@ class RunFolder:
         self.train_settings = self.path / "train-settings.json"
         self.train_checkpoint = self.path / "train-checkpoint.pt"
         self.train_result = self.path / "train.json"
+        self.mistakes = self.path / "mistakes.json"
         self.model = self.path / "model.safetensors"
         self.measurement = self.path / "measurement.json"
         self.notice = self.path / "notice.txt"

@@ -51,6 +51,8 @@ class ExportSource:
         if self.model:
             metadata["class_names"] = json.dumps(self.model.class_names)
             metadata["preprocessing"] = self.model.preprocessing.model_dump_json()
+            if self.model.temperature != 1:
+                metadata["temperature"] = json.dumps(self.model.temperature)
             if self.model.parent:
                 metadata["parent"] = self.model.parent.model_dump_json()
         weights, half = folded_weights(self.network), precision == "fp16"

@@ -6,6 +6,7 @@ from densenas.search.data.check import DataCheck, check_data
 from densenas.search.data.images import Data
 from densenas.search.data.loading import fit_space, load_data
 from densenas.search.data.readers.datasets import data_from_datasets
+from densenas.search.data.reading import ReadingSettings
 from densenas.search.derivation.deriving import derive, derive_front
 from densenas.search.derivation.records import DerivedFile, Front, SearchResult
 from densenas.search.engine.scoring import Evaluation
@@ -13,8 +14,9 @@ from densenas.search.searching import search
 from densenas.search.supernet.settings import SearchSettings
 from densenas.search.training.evaluation import evaluate
 from densenas.search.training.inference import Classified, classify
+from densenas.search.training.records import TrainResult
 from densenas.search.training.settings import TrainSettings
-from densenas.search.training.training import TrainResult, train
+from densenas.search.training.training import train
 
 __all__ = [
     "Classified",
@@ -24,6 +26,7 @@ __all__ = [
     "DerivedFile",
     "Evaluation",
     "Front",
+    "ReadingSettings",
     "SearchResult",
     "SearchSettings",
     "TrainResult",

@@ -98,8 +98,11 @@ def search(
         table.check_fits(space.adapt(classes=len(data.class_names)))
     if isinstance(space, ParentSpace):
         settings = settings.based_on("pretrained", suitable_space(data) != "small")
-    split = SearchData(data, space, settings)
-    preprocessing = preprocessing_for(split.training, space.input_shape, settings.augment)
+    started = SearchPlan.load(run.search_settings).data if run.holds_search and not force else None
+    split = SearchData(data, space, settings, started)
+    preprocessing = preprocessing_for(
+        split.training, space.input_shape, settings.augment, split.pixel_range
+    )
     tuning = None
     if isinstance(space, ParentSpace):
         tuning = ParentTuning(space, split, run, force)

@@ -1,13 +1,13 @@
 """Commands that look at a space, an architecture, data or the machine."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 from densenas.cli import options, text
 from densenas.cli.command import Command, Group, Output
-
-_LISTED_CLASSES, _LISTED_FILES = 50, 20
 
 
 @click.group(cls=Group)
@@ -154,35 +154,31 @@ def data() -> None:
     """Images and labels."""
 
 
-@data.command()
-@click.argument("source", metavar="[DATA]", required=False)
-@options.data
-def check(source: str | None, data: str | None) -> Output:
-    """Read every image, and report classes, counts, sizes and unreadable files."""
-    from densenas.search import check_data
+def _data_as_argument(command: Callable[..., Output]) -> Callable[..., Output]:
+    @functools.wraps(command)
+    def named(source: str | None, data: str | None, **flags: Any) -> Output:
+        return command(data=source or data, **flags)
 
-    if not (source := source or data):
+    return click.argument("source", metavar="[DATA]", required=False)(named)
+
+
+@data.command()
+@_data_as_argument
+@options.data
+def check(data: str | None) -> Output:
+    """Read every image, and report the layout, classes, sizes, copies and unreadable files."""
+    from densenas.core.progress import log
+    from densenas.search import check_data, load_data
+
+    if data is None:
         raise click.UsageError("Name the data: a path, or a name such as sample.")
-    result = check_data(source)
-    by_size = sorted(result.counts.items(), key=lambda item: item[1][0])
-    many = len(by_size) > _LISTED_CLASSES
-    rows = [[name, *counts] for name, counts in (by_size[:10] if many else result.counts.items())]
-    held = " (held out from the rest)" if result.test_held_out else ""
-    sizes = ", ".join(f"{size} ({count})" for size, count in result.sizes.items())
-    lines = [
-        *text.columns([["Smallest classes" if many else "Class", "Train", "Test"], *rows]),
-        text.field(
-            "Classes", f"{result.classes}; the largest is {result.largest_class_percent:.1f}%"
-        ),
-        text.field("Images", f"{result.train_images} train, {result.test_images} test{held}"),
-        text.field("Sizes", f"{result.distinct_sizes} different; the commonest: {sizes}"),
-        text.field("Grey", result.grey_images),
-        text.field("Unreadable", len(result.unreadable)),
-        *(text.field("", problem) for problem in result.unreadable[:_LISTED_FILES]),
-    ]
-    if by_size[-1][1][0] > 3 * by_size[0][1][0]:
-        lines.append("The classes are unbalanced: consider --balance.")
-    return Output(result.model_dump(mode="json"), lines, ["densenas", "run", "--data", source])
+    result = check_data(images := load_data(data))
+    for warning in result.warnings[len(images.warnings) :]:
+        log.warning("%s", warning)
+    following = ["densenas", "run", *text.named_data(data)]
+    return Output(
+        result.model_dump(mode="json"), text.data_check(result), following, result.problem
+    )
 
 
 @click.command(cls=Command)

@@ -31,7 +31,7 @@ def _summary(table: Any, path: str) -> Output:
 
 def _search_command(out: str, data: str | None) -> list[str]:
     named = ["--lut", out] if out != "lut.json" else []
-    return ["search", "run", *named, *(["--data", data] if data else [])]
+    return ["search", "run", *named, *text.named_data(data)]
 
 
 @latency.command("build-lut")

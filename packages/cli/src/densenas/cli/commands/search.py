@@ -154,6 +154,8 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
 @click.argument("model", default="run")
 @options.data
 @options.device
+@click.option("--csv", metavar="FILE", help="Also write each image's prediction to this file.")
+@options.force
 def eval_(model: str, data: str | None, **flags: Any) -> Output:
     """Score a model on the test images."""
     from densenas.search import evaluate

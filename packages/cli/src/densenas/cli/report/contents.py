@@ -9,6 +9,7 @@ from densenas.core.distribution import Distribution
 from densenas.core.errors import DensenasError
 from densenas.core.files import Document, StrPath, read_text
 from densenas.core.layout import Layout
+from densenas.core.model import ModelHeader
 from densenas.core.run import RunFolder, load_architecture
 from densenas.core.tensor_files import load_header
 from densenas.latency import Measurement, Table
@@ -17,7 +18,8 @@ from densenas.search.engine.checkpoints import read_checkpoint
 from densenas.search.engine.loop import History
 from densenas.search.supernet.arch_params import ArchParams
 from densenas.search.supernet.records import SearchPlan, SupernetHeader
-from densenas.search.training.training import TrainPlan
+from densenas.search.training.mistakes import Mistakes
+from densenas.search.training.records import TrainPlan
 
 D = TypeVar("D", bound=Document)
 
@@ -44,6 +46,10 @@ class RunContents:
         if self.train_plan and not self.train_plan.architecture.same_body(self.architecture):
             self.train_plan = None
         self.train = _stored(TrainResult, run.train_result) if self.train_plan else None
+        self.model = (
+            load_header(run.model, ModelHeader) if self.train and run.model.exists() else None
+        )
+        self.mistakes = _stored(Mistakes, run.mistakes) if self.train else None
         self.train_history: History = list(self.train.history) if self.train else []
         if self.train_plan and not self.train and run.train_checkpoint.exists():
             self.train_history = read_checkpoint(run.train_checkpoint)["history"]

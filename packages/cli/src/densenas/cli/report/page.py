@@ -7,15 +7,14 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from densenas.cli import text
-from densenas.cli.report import charts
+from densenas.cli.report import charts, summary
 from densenas.cli.report.contents import RunContents
 from densenas.cli.report.diagram import draw_space
 from densenas.cli.report.repeating import commands
+from densenas.cli.report.snippet import onnx_snippet
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, write_atomic
 from densenas.latency import Prediction, predict
-from densenas.latency.measurement import predicted_only
-from densenas.latency.verdict import target_of
 
 
 def _prediction(contents: RunContents) -> Prediction | None:
@@ -24,22 +23,6 @@ def _prediction(contents: RunContents) -> Prediction | None:
         return predict(network, table) if network and table else None
     except DensenasError:
         return None  # The network lies outside the table's space.
-
-
-def _verdict(contents: RunContents) -> tuple[str, str, str]:
-    """A headline, whether it is good news, bad news or neither, and what to do next."""
-    if contents.architecture is None:
-        return "The search is unfinished.", "open", "Run the same command again to continue it."
-    if contents.search is None or contents.search.target is None:
-        return "No budget was set.", "open", ""
-    if contents.table is None:
-        if contents.architecture.macs > 1e6 * contents.search.target:
-            return "The budget in MACs is not met.", "bad", "Search with the data's own --classes."
-        return "The budget in MACs is met.", "good", ""
-    measurement = contents.measurement or predicted_only(contents.table, None)
-    result = measurement.judged(target_of(contents.run.path, None), contents.table)
-    kind = {"met": "good", "not met": "bad"}.get(result.budget or "", "open")
-    return f"The budget is {result.budget}.", kind, result.budget_note or ""
 
 
 def write_report(run: StrPath = "run") -> Path:
@@ -63,7 +46,11 @@ def write_report(run: StrPath = "run") -> Path:
     html = environment.from_string(template).render(
         **vars(contents),
         name=contents.run.path.resolve().name,
-        verdict=_verdict(contents),
+        verdict=summary.verdict(contents),
+        interval=contents.train and summary.interval(contents.train),
+        baseline=summary.baseline(contents),
+        doubts=list(summary.doubts(contents)),
+        snippet=contents.model and onnx_snippet(contents.model.preprocessing),
         prediction=prediction,
         diagram=distribution
         and draw_space(distribution, contents.search.blocks if contents.search else ()),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from densenas.cli.report.contents import RunContents
+from densenas.cli.text import data_flags
 from densenas.core.files import StrPath
 from densenas.core.parent_space import ParentSpace
 from densenas.core.run import RunFolder
@@ -35,7 +36,7 @@ def _flags(plan: Plan, settings: Recipe, implied: str = "default") -> Iterator[o
 
     presets = [name for name in settings.PRESETS if name != "default" or name == implied]
     preset = min(presets, key=lambda name: len(changes(name)))
-    yield from ("--data", plan.data.source or "DATA")
+    yield from data_flags(plan.data.source or "DATA", plan.data.reading)
     if preset != implied:
         yield from ("--preset", preset)
     rest = {}

@@ -18,13 +18,13 @@ from densenas.latency.measurement import table_backend, timer_for
 from densenas.latency.table import table_of
 from densenas.search.comparison.contenders import Contender, choose_contenders, choose_inside_parent
 from densenas.search.data.images import Data
-from densenas.search.data.loading import load_data
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.engine.distributed import Distributed
-from densenas.search.engine.stages import data_of_run, data_records
+from densenas.search.engine.stages import data_for, data_records
 from densenas.search.supernet.records import SearchPlan
+from densenas.search.training.records import TrainPlan
 from densenas.search.training.settings import TrainSettings
-from densenas.search.training.training import TrainPlan, train
+from densenas.search.training.training import train
 
 
 class Comparison(Document):
@@ -84,7 +84,7 @@ def compare(
         raise DensenasError("A time limit gives each network another schedule. Give --epochs.")
     if randoms < 0 or seeds < 1:
         raise DensenasError("Give --randoms 0 or more, and --seeds 1 or more.")
-    data = load_data(data_of_run(folder) if data is None else data).split_as(data_records(folder))
+    data = data_for(folder, data).split_as(data_records(folder))
     classes, ranks, work = len(data.class_names), Distributed.join(device, workers), folder.compare
     found = Architecture.load(folder.architecture).replace(classes=classes)
     space = SearchPlan.load(folder.search_settings).space.adapt(classes=classes)

@@ -45,7 +45,7 @@ class Decoder(Dataset[Decoded]):
         """All the work that is the same in every epoch."""
         settings, side_px = self.preprocessing, max(self.preprocessing.input_size)
         # Twice the size that is needed, since a reduced decode is a rougher filter than ours.
-        image = self.images.store.open(index, 2 * side_px)
+        image = self.images.store.open(index, 2 * side_px, settings.pixel_range)
         if self._least_area is None:
             return resized(image, settings, evaluation_box(image, settings))
         # The smallest crop still has all the pixels that the network takes.

@@ -1,6 +1,10 @@
 """From an image file to the pixels that a network sees."""
 
 import warnings
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
@@ -10,8 +14,15 @@ from PIL import Image, ImageOps
 
 from densenas.core.errors import DensenasError
 from densenas.core.model import Preprocessing
+from densenas.search.data.depth import PixelRange, deep_values, to_8_bits
 
 MAX_PIXELS = 160_000_000
+HEIC_SUFFIXES = (".heic", ".heif", ".hif")
+INSTALL_HEIC = "Reading HEIC needs the [heic] extra: run `pip install pi-heif`."
+_ODD_TIFF = "it is damaged, or is a TIFF of 64-bit floats, of colour floats or of many bands"
+# The key in an image's `info` for its upright width and height before any reduction.
+STORED_SIZE = "densenas-stored-size"
+_ORIENTATION = 0x0112
 # Left, top, right and bottom, as fractions of the frame.
 Box = tuple[float, float, float, float]
 
@@ -20,31 +31,55 @@ class UnreadableImageError(DensenasError):
     """One image cannot be decoded."""
 
 
-def decode(file: Path | IO[bytes], name: str, at_least_px: int | None = None) -> Image.Image:
+@cache
+def reads_heic() -> bool:
+    if found := find_spec("pi_heif"):
+        import_module("pi_heif").register_heif_opener()
+    return found is not None
+
+
+def decode(
+    file: Path | IO[bytes],
+    name: str,
+    at_least_px: int | None = None,
+    pixel_range: PixelRange | None = None,
+) -> Image.Image:
+    """Upright, in 8-bit grey or RGB."""
+    if not reads_heic() and name.lower().endswith(HEIC_SUFFIXES):
+        raise UnreadableImageError(f"Cannot read {name}. {INSTALL_HEIC}")
     try:
         quiet = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
         with quiet, Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            size = image.size
             if at_least_px:
                 # A JPEG decodes several times faster at a half, a quarter or an eighth.
                 image.draft(None, (at_least_px, at_least_px))
-            return plain(ImageOps.exif_transpose(image))
+            found = plain(image, pixel_range, lambda: Image.open(file))
+            found.getexif()[_ORIENTATION] = turn = image.getexif().get(_ORIENTATION, 1)
+            ImageOps.exif_transpose(found, in_place=True)
+            found.info[STORED_SIZE] = size[::-1] if turn in (5, 6, 7, 8) else size
+            return found
     except Image.DecompressionBombError:
         limit = f"{MAX_PIXELS // 10**6} megapixels"
         raise UnreadableImageError(f"{name} is over the limit of {limit}. Shrink it.") from None
-    except (OSError, ValueError, SyntaxError) as error:
-        cause = getattr(error, "strerror", None) or "it is damaged, or not an image"
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        odd = name.lower().endswith((".tif", ".tiff"))
+        cause = getattr(error, "strerror", None) or (
+            _ODD_TIFF if odd else "it is damaged, or not an image"
+        )
         raise UnreadableImageError(f"Cannot read {name}: {cause}. Replace or remove it.") from None
 
 
-def plain(image: Image.Image) -> Image.Image:
+def plain(
+    image: Image.Image,
+    pixel_range: PixelRange | None = None,
+    reopen: Callable[[], Image.Image] | None = None,
+) -> Image.Image:
     """8-bit grey or RGB, with anything transparent laid on white."""
-    if image.mode.startswith("I"):
-        # Pillow's own conversion would clip 16 bits at 255.
-        return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no known range")
+    if (values := deep_values(image, reopen)) is not None:
+        return to_8_bits(values, pixel_range)
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -21,22 +21,25 @@ from densenas.search.data.augmentation import (
 )
 from densenas.search.data.decoder import Decoder, Order
 from densenas.search.data.decoding import resized
+from densenas.search.data.depth import PixelRange
 from densenas.search.data.images import Images
 from densenas.search.data.shard import Shard
-from densenas.search.data.stores import ArrayStore
+from densenas.search.data.stores import ArrayStore, Indices
 
 Batch = tuple[Tensor, Tensor]
 _SMALL_PIXELS = 64 * 64
 _MAX_CACHED_BYTES = 256 * 2**20
 
 
-def preprocessing_for(images: Images, shape: Shape, augment: Augment) -> Preprocessing:
+def preprocessing_for(
+    images: Images, shape: Shape, augment: Augment, pixel_range: PixelRange | None = None
+) -> Preprocessing:
     """With the channel statistics of a few hundred of the training images."""
     if shape.channels not in (1, 3):
         raise DensenasError(f"Images have 1 or 3 channels, not {shape.channels}. Set --channels.")
     size, ones = (shape.height, shape.width), (1.0,) * shape.channels
-    bare = Preprocessing(input_size=size, mean=ones, std=ones)
-    pixels = np.stack([resized(image, bare) for image in images.probe(256, max(size))])
+    bare = Preprocessing(input_size=size, mean=ones, std=ones, pixel_range=pixel_range)
+    pixels = np.stack([resized(image, bare) for image in images.probe(256, max(size), pixel_range)])
     values = pixels.reshape(-1, shape.channels)[:: 1 + pixels.size // 2**22] / 255
     return bare.replace(
         mean=values.mean(0).round(4).tolist(),
@@ -139,11 +142,15 @@ class Feed(Generic[ShardT]):
             images = augment_batch(images, self.augment, rng, cropped=self._cache is None)
             yield self._laid_out(images), labels
 
+    @property
+    def positions(self) -> Indices:
+        """Those of this rank's images, in the order that `once` gives them."""
+        order = np.random.default_rng(0).permutation(len(self.images))
+        return order[self.ranks.rank :: self.ranks.size]
+
     def once(self, batch_size: int) -> Iterator[Batch]:
         """Each image once, on one rank, in even batches of mixed classes, as norms may need."""
-        mine = np.random.default_rng(0).permutation(len(self.images))[
-            self.ranks.rank :: self.ranks.size
-        ]
+        mine = self.positions
         parts = np.array_split(mine, -(-len(mine) // batch_size)) if len(mine) else []
         orders: list[Order] = [(part, None) for part in parts]
         return ((self._laid_out(images), labels) for images, labels in self._fetched(orders))

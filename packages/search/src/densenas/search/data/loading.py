@@ -6,28 +6,33 @@ from pathlib import Path
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath
 from densenas.core.parent_space import ParentSpace
+from densenas.core.progress import log
 from densenas.core.space import AnySpace
 from densenas.search.data.images import Data
 from densenas.search.data.readers.cifar import holds_cifar, read_cifar
-from densenas.search.data.readers.folders import read_folders
+from densenas.search.data.readers.folders import NoLabelsError, read_folders
 from densenas.search.data.readers.idx import holds_idx, read_idx
-from densenas.search.data.readers.lists import LIST_SUFFIXES, read_list
+from densenas.search.data.readers.listing import Reader, some
+from densenas.search.data.readers.lists import LIST_SUFFIXES, find_sheets, read_lists, sheets_in
 from densenas.search.data.readers.named import NAMED
 from densenas.search.data.readers.npz import read_npz
 from densenas.search.data.readers.parquet import parquet_files, read_parquet
+from densenas.search.data.readers.tree import Folder
+from densenas.search.data.reading import ReadingSettings
 
 _SMALL_PX = 64
 
 
-def load_data(source: StrPath | Data) -> Data:
+def load_data(source: StrPath | Data, reading: ReadingSettings | None = None) -> Data:
     """Find labelled images, and split them into training and test images.
 
     Args:
         source: A known name, class folders, a list of paths and labels, Parquet, `.npz`, IDX or
             CIFAR.
+        reading: The choices that settle an ambiguous layout.
 
     Returns:
-        The data. Images are decoded only when they are needed.
+        The data, with how it was read. Its warnings are logged too.
 
     Raises:
         DensenasError: The data cannot be found or understood.
@@ -39,24 +44,62 @@ def load_data(source: StrPath | Data) -> Data:
     path = Path(source).expanduser()
     if not path.exists():
         raise DensenasError(f"No data at '{source}'. Give a path, or one of: {', '.join(NAMED)}.")
-    return replace(_read(path), source=str(path.resolve()))
+    reader = Reader(reading or ReadingSettings())
+    try:
+        data = _read(path, reader)
+    finally:
+        # What was left out may be the very cause of a refusal.
+        for warning in (warnings := tuple(dict.fromkeys(reader.warnings))):
+            log.warning("%s", warning)
+    return replace(
+        data,
+        source=str(path.resolve()),
+        reading=reader.settings,
+        layout=tuple(reader.layout),
+        warnings=warnings,
+    )
 
 
-def _read(path: Path) -> Data:
+def _read(path: Path, reader: Reader) -> Data:
     if holds_cifar(path):
         return read_cifar(path)
-    if files := parquet_files(path):
-        return read_parquet(files)
     if path.is_dir():
-        return read_idx(path) if holds_idx(path) else read_folders(path)
-    if path.suffix.lower() in LIST_SUFFIXES:
-        return read_list(path)
-    if path.suffix.lower() == ".npz":
-        return read_npz(path)
+        return read_idx(path) if holds_idx(path) else _read_folder(Folder(path), reader)
+    if (suffix := path.suffix.lower()) in LIST_SUFFIXES:
+        return read_lists(path.parent, {path: "train"}, reader)
+    if suffix == ".parquet":
+        return read_parquet([path], reader)
+    if suffix == ".npz":
+        return read_npz(path, reader)
     raise DensenasError(
-        f"{path} is not a kind of data that can be read. Give a folder, or a .csv (save a "
-        "spreadsheet as one), .txt, .parquet or .npz file."
+        f"{path} is not a kind of data that can be read. Give a folder (unpack an archive first), "
+        "or a .csv (save a spreadsheet as one), .txt, .parquet or .npz file."
     )
+
+
+def _read_folder(root: Folder, reader: Reader) -> Data:
+    """Class folders win over sheets and Parquet files, unless a sheet's column is asked for."""
+    settings, wrappers = reader.settings, root.wrappers()
+    try:
+        if settings.label_column or settings.split_column:
+            raise NoLabelsError(f"{root.path} holds no sheet to take that column from. Name one.")
+        data = read_folders(root, reader)
+    except NoLabelsError:
+        for folder in wrappers if root.children or root.entries.images else ():
+            if sheets := find_sheets(folder, reader):
+                return read_lists(folder.path, sheets, reader)
+        if files := parquet_files(root):
+            return read_parquet(files, reader)
+        raise
+    finally:
+        if root.dangling:
+            reader.warnings.append(f"These links lead nowhere: {some(sorted(root.dangling))}.")
+    if unused := [sheet for folder in wrappers for sheet in sheets_in(folder)]:
+        reader.warnings.append(
+            f"The labels are the folders' names. To take them from {some(unused)}, give that as "
+            "--data."
+        )
+    return data
 
 
 def fit_space(space: AnySpace, data: Data) -> AnySpace:

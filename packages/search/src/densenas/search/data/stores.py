@@ -15,6 +15,7 @@ from PIL import Image
 
 from densenas.core.progress import Progress
 from densenas.search.data.decoding import decode
+from densenas.search.data.depth import PixelRange
 
 Pixels = NDArray[np.uint8]
 
@@ -36,7 +37,9 @@ class Store(ABC):
     encoded = False
 
     @abstractmethod
-    def open(self, index: int, at_least_px: int | None = None) -> Image.Image:
+    def open(
+        self, index: int, at_least_px: int | None = None, pixel_range: PixelRange | None = None
+    ) -> Image.Image:
         """An upright grey or RGB image, perhaps reduced to no less than `at_least_px` a side."""
 
     @abstractmethod
@@ -51,6 +54,10 @@ class Store(ABC):
         """What the image is called, if anything, in a form that survives a change of format."""
         return None
 
+    def title(self, index: int) -> str:
+        """What a person finds the image by."""
+        return f"image {index}"
+
     def digests(self, indices: Indices) -> Digests:
         return np.array([digest(self.content(index)) for index in indices], DIGEST)
 
@@ -59,7 +66,9 @@ class Store(ABC):
 class ArrayStore(Store):
     pixels: Pixels  # [image, height, width, 1 or 3]
 
-    def open(self, index: int, at_least_px: int | None = None) -> Image.Image:
+    def open(
+        self, index: int, at_least_px: int | None = None, pixel_range: PixelRange | None = None
+    ) -> Image.Image:
         values = self.pixels[index]
         return Image.fromarray(values[..., 0] if values.shape[-1] == 1 else values)
 
@@ -77,12 +86,17 @@ class FileStore(Store):
         self._names = b"".join(encoded)
         self._starts = np.cumsum([0, *map(len, encoded)])
 
-    def open(self, index: int, at_least_px: int | None = None) -> Image.Image:
+    def open(
+        self, index: int, at_least_px: int | None = None, pixel_range: PixelRange | None = None
+    ) -> Image.Image:
         path = self._path(index)
-        return decode(path, str(path), at_least_px)
+        return decode(path, str(path), at_least_px, pixel_range)
 
     def identity(self, index: int) -> bytes:
         return self._names[self._starts[index] : self._starts[index + 1]]
+
+    def title(self, index: int) -> str:
+        return self.identity(index).decode(errors="replace")
 
     def _path(self, index: int) -> Path:
         return self.root / self.identity(index).decode(errors="surrogateescape")

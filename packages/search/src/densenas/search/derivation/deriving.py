@@ -52,7 +52,7 @@ class FinishedSearch:
         record = self.plan.data
         if (source := record.source if given is None else given) is None:
             raise DensenasError("The search's data came from Python. Pass it again as `data`.")
-        data = load_data(source).split_as([record])
+        data = load_data(source, record.reading).split_as([record])
         now = data.record()
         # Other test images do no harm here, but the content of both splits has one fingerprint.
         same_test = now.test_fingerprint == record.test_fingerprint
@@ -76,7 +76,7 @@ class FinishedSearch:
     def deriver(self, data: Data, device: str | None, workers: int | None) -> Deriver:
         plan, settings = self.plan, self.plan.settings
         split, ranks = (
-            SearchData(data, plan.space, settings),
+            SearchData(data, plan.space, settings, plan.data),
             Distributed.join(device, workers).alone,
         )
         supernet = (

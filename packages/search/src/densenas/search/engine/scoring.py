@@ -1,25 +1,47 @@
 """Accuracy of a network on labelled images."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from densenas.core.errors import DensenasError
 from densenas.core.files import Record
 from densenas.search.data.decoder import UNREADABLE
+from densenas.search.data.stores import Indices
 from densenas.search.engine.distributed import RankFeed
 
 _MAX_CONFUSION_CLASSES = 200
 _BATCH_PIXELS = 2**17
 _MIN_BATCH = 16
+_THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+
+
+def interval_percent(hits: int, images: int) -> tuple[float, float]:
+    """Wilson's 95% interval."""
+    squared = 1.959964**2
+    reach = math.sqrt(squared * (hits * (images - hits) / images + squared / 4))
+    low, high = (100 * (hits + squared / 2 + by) / (images + squared) for by in (-reach, reach))
+    return max(low, 0.0), min(high, 100.0)
+
+
+class Threshold(Record):
+    """If only the images with at least that confidence are answered. Percentages."""
+
+    confidence: float
+    answered: float
+    top1: float | None
 
 
 class Evaluation(Record):
     """Percentages. `confusion` is [true][predicted], and is left out above 200 classes.
 
     `seen_images` counts the scored images that the model was trained on, if that is known.
+    `top1_interval` is the 95% interval of `top1`.
     """
 
     top1: float
@@ -31,6 +53,19 @@ class Evaluation(Record):
     recall: dict[str, float | None]
     confusion: tuple[tuple[int, ...], ...] | None
     seen_images: int | None = None
+    top1_interval: tuple[float, float] | None = None
+    thresholds: tuple[Threshold, ...] = ()
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """A row for each readable image. `guesses` holds the five likeliest classes, best first."""
+
+    positions: Indices
+    labels: Indices
+    guesses: Indices
+    confidence: NDArray[np.float64]
+    unreadable_images: int
 
 
 def evaluation_batch_size(input_size: tuple[int, int]) -> int:
@@ -38,36 +73,63 @@ def evaluation_batch_size(input_size: tuple[int, int]) -> int:
 
 
 @torch.no_grad()
-def score_network(
-    network: Callable[[Tensor], Tensor],
-    feed: RankFeed,
-    class_names: tuple[str, ...],
-    batch_size: int,
-) -> Evaluation:
+def predict_all(
+    network: Callable[[Tensor], Tensor], feed: RankFeed, batch_size: int, temperature: float = 1.0
+) -> Predictions:
     """In float32, with each image counted once however many ranks there are."""
-    classes = len(class_names)
-    rows = [torch.empty(0, 1 + min(5, classes), dtype=torch.int64, device=feed.ranks.device)]
+    rows = []
     for images, labels in feed.once(batch_size):
-        rows.append(torch.cat([labels[:, None], network(images).topk(min(5, classes)).indices], 1))
-    table = np.concatenate(feed.ranks.gather(torch.cat(rows).cpu().numpy()))
-    readable = table[table[:, 0] != UNREADABLE]
+        logits = network(images)
+        guesses = logits.topk(min(5, logits.shape[1])).indices
+        confidence = (logits / temperature).softmax(1).amax(1)
+        rows.append(torch.column_stack([labels.float(), confidence, guesses.float()]))
+    own = [np.column_stack([feed.positions, torch.cat(rows).cpu().numpy()])] if rows else []
+    table = np.concatenate([part for parts in feed.ranks.gather(own) for part in parts])
+    readable = table[table[:, 1] != UNREADABLE]
     if not len(readable):
         raise DensenasError("None of the images to evaluate on can be read. Replace them.")
-    truth, guesses = readable[:, 0], readable[:, 1:]
-    counts = np.bincount(truth, minlength=classes)
-    hits = np.bincount(truth[guesses[:, 0] == truth], minlength=classes)
+    readable = readable[readable[:, 0].argsort()]
+    whole = np.delete(readable, 2, 1).astype(np.int64)
+    return Predictions(
+        whole[:, 0], whole[:, 1], whole[:, 2:], readable[:, 2], len(table) - len(readable)
+    )
+
+
+def score(predictions: Predictions, class_names: tuple[str, ...]) -> Evaluation:
+    truth, guesses, classes = predictions.labels, predictions.guesses, len(class_names)
+    right = guesses[:, 0] == truth
+    counts, hits = (np.bincount(each, minlength=classes) for each in (truth, truth[right]))
     recall = [100 * hit / n if n else None for hit, n in zip(hits, counts, strict=True)]
     confusion = None
     if classes <= _MAX_CONFUSION_CLASSES:
         cells = np.bincount(truth * classes + guesses[:, 0], minlength=classes**2)
         confusion = cells.reshape(classes, classes).tolist()
+    answered = {least: right[predictions.confidence >= least] for least in _THRESHOLDS}
     return Evaluation(
         top1=100 * hits.sum() / len(truth),
         top5=100 * (guesses == truth[:, None]).any(1).mean(),
         balanced_top1=float(np.mean([value for value in recall if value is not None])),
         largest_class_percent=100 * counts.max() / len(truth),
         images=len(truth),
-        unreadable_images=len(table) - len(truth),
+        unreadable_images=predictions.unreadable_images,
         recall=dict(zip(class_names, recall, strict=True)),
         confusion=confusion,
+        top1_interval=interval_percent(int(hits.sum()), len(truth)),
+        thresholds=tuple(
+            Threshold(
+                confidence=least,
+                answered=100 * len(some) / len(truth),
+                top1=100 * some.mean() if len(some) else None,
+            )
+            for least, some in answered.items()
+        ),
     )
+
+
+def score_network(
+    network: Callable[[Tensor], Tensor],
+    feed: RankFeed,
+    class_names: tuple[str, ...],
+    batch_size: int,
+) -> Evaluation:
+    return score(predict_all(network, feed, batch_size), class_names)

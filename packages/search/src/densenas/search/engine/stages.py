@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from pydantic import Field
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import Document, exclusive, read_json, what_changed
+from densenas.core.files import Document, StrPath, exclusive, read_json, what_changed
 from densenas.core.run import RunFolder
-from densenas.search.data.images import DataRecord
+from densenas.search.data.images import Data, DataRecord
+from densenas.search.data.loading import load_data
 from densenas.search.engine.distributed import Distributed
 
 
@@ -33,10 +34,17 @@ def data_records(*runs: RunFolder | None) -> list[DataRecord]:
     return [DataRecord.parse(p.get("data"), str(path)) for path, p in plans if isinstance(p, dict)]
 
 
-def data_of_run(run: RunFolder | None) -> str:
-    if source := next((record.source for record in data_records(run) if record.source), None):
-        return source
-    raise DensenasError("No data is named. Give --data, for instance --data sample.")
+def data_for(run: RunFolder | None, given: StrPath | Data | None) -> Data:
+    """By default the run's own. Those are read as the run read them, even when they are named."""
+    if isinstance(given, Data):
+        return given
+    path = given and str(Path(given).expanduser().resolve())
+    for record in data_records(run):
+        if record.source and path in (None, record.source):
+            return load_data(record.source, record.reading)
+    if given is None:
+        raise DensenasError("No data is named. Give --data, for instance --data sample.")
+    return load_data(given)
 
 
 @contextmanager

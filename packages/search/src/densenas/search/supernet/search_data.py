@@ -4,20 +4,32 @@ from densenas.core.layout import Layout
 from densenas.core.model import Preprocessing
 from densenas.core.space import AnySpace
 from densenas.search.data.feed import Feed
-from densenas.search.data.images import Data
+from densenas.search.data.images import Data, DataRecord
 from densenas.search.engine.distributed import Distributed, RankFeed
 from densenas.search.supernet.settings import SearchSettings
 
 
 class SearchData:
-    """The classes that are searched on, with their training images split in two."""
+    """The classes that are searched on, with their training images split in two.
 
-    def __init__(self, data: Data, space: AnySpace, settings: SearchSettings) -> None:
+    `started` is what the search stored about them, if it has begun.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        space: AnySpace,
+        settings: SearchSettings,
+        started: DataRecord | None = None,
+    ) -> None:
+        self.pixel_range = data.pixel_range
+        # The first release did not look for copies, and its searches keep their split.
+        by_copies = started is None or started.content_fingerprint is not None
         data = data.first_classes(settings.max_classes) if settings.max_classes else data
         self.settings, self.class_names = settings, data.class_names
         self.layout = Layout(space.adapt(classes=len(data.class_names)))
         self.training, self.validation = data.train.split(
-            settings.validation_fraction, settings.seed
+            settings.validation_fraction, settings.seed, by_copies
         )
 
     def feeds(self, preprocessing: Preprocessing, ranks: Distributed) -> tuple[RankFeed, RankFeed]:

@@ -1,23 +1,32 @@
 """Scoring a trained model on test images."""
 
 import copy
+import io
+import re
+import unicodedata
+from csv import QUOTE_NONNUMERIC, writer
 from dataclasses import replace
 
 import numpy as np
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import StrPath
+from densenas.core.files import StrPath, write_new
 from densenas.core.model import Model
 from densenas.core.network import to_device
 from densenas.core.progress import log
 from densenas.core.run import find_source, load_model
 from densenas.search.data.feed import Feed
-from densenas.search.data.images import Data
-from densenas.search.data.loading import load_data
+from densenas.search.data.images import Data, Images
 from densenas.search.engine.distributed import Distributed
 from densenas.search.engine.failures import explained_failures
-from densenas.search.engine.scoring import Evaluation, evaluation_batch_size, score_network
-from densenas.search.engine.stages import data_of_run, data_records
+from densenas.search.engine.scoring import (
+    Evaluation,
+    Predictions,
+    evaluation_batch_size,
+    predict_all,
+    score,
+)
+from densenas.search.engine.stages import data_for, data_records
 from densenas.search.training.leaks import count_seen, warn_of_seen
 
 
@@ -26,6 +35,9 @@ def evaluate(
     data: StrPath | Data | None = None,
     device: str | None = None,
     workers: int | None = None,
+    *,
+    csv: StrPath | None = None,
+    force: bool = False,
 ) -> Evaluation:
     """Score a model on test images. Classes are matched by name.
 
@@ -34,16 +46,18 @@ def evaluate(
         data: The images, or what `load_data` takes. By default, those of the run.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
         workers: Processes that decode images. By default, their number follows the cores.
+        csv: A file to write each image's prediction to.
+        force: Replace that file.
 
     Returns:
         The accuracies, and how many of the images the model was trained on.
 
     Raises:
-        DensenasError: The data has classes that the model does not know.
+        DensenasError: The model does not know the data's classes, or `csv` holds something else.
     """
     home = None if isinstance(model, Model) else find_source(model).home
     model = model if isinstance(model, Model) else load_model(model)
-    data = load_data(data_of_run(home) if data is None else data)
+    data = data_for(home, data)
     records = data_records(home)
     data = data.split_as(records)
     if model.trained_on is None and data.test_held_out:
@@ -57,7 +71,8 @@ def evaluate(
     if unknown := [name for name in data.class_names if name not in numbers]:
         raise DensenasError(
             f"The model was not trained on the classes {unknown[:5]}; it knows "
-            f"{list(model.class_names[:5])}{' and more' * (len(numbers) > 5)}. Check --data."
+            f"{list(model.class_names[:5])}{' and more' * (len(numbers) > 5)}. Check --data and "
+            "--class-depth."
         )
     renumbered = np.array([numbers[name] for name in data.class_names])[data.test.labels]
     ranks = Distributed.join(device, workers)
@@ -66,7 +81,35 @@ def evaluate(
     batch_size = evaluation_batch_size(model.preprocessing.input_size)
     with explained_failures():
         feed = Feed(replace(data.test, labels=renumbered), model.preprocessing, ranks)
-        scores = score_network(network, feed, model.class_names, batch_size)
+        predictions = predict_all(network, feed, batch_size, model.temperature)
+    if csv and ranks.leads:
+        write_new(csv, _sheet(predictions, data.test, model.class_names), force)
+    scores = score(predictions, model.class_names)
     scores = scores.replace(seen_images=count_seen(data.test, model.trained_on))
     warn_of_seen(scores)
     return scores
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet takes a cell for a formula if it begins with one of these."""
+    return (
+        f"'{cell}" if re.match(r"[\t\r\n]|\s*[-+=@]", unicodedata.normalize("NFKC", cell)) else cell
+    )
+
+
+def _sheet(predictions: Predictions, images: Images, class_names: tuple[str, ...]) -> bytes:
+    text = io.StringIO()
+    # Quoted, or a spreadsheet that expects semicolons would start a new cell inside a name.
+    sheet = writer(text, quoting=QUOTE_NONNUMERIC)
+    sheet.writerow(["image", "label", "predicted", "confidence", "correct"])
+    for row, index in enumerate(images.indices[predictions.positions]):
+        label, guess = predictions.labels[row], predictions.guesses[row, 0]
+        names = images.store.title(index), class_names[label], class_names[guess]
+        sheet.writerow(
+            [
+                *map(_as_text, names),
+                round(float(predictions.confidence[row]), 4),
+                int(label == guess),
+            ]
+        )
+    return text.getvalue().encode("utf-8-sig", "replace")

@@ -40,13 +40,13 @@ def classify(model: Model | StrPath, images: Iterable[StrPath], top: int = 5) ->
     results = []
     for path in map(str, images):
         try:
-            image = decode(Path(path), path)
+            image = decode(Path(path), path, None, settings.pixel_range)
         except UnreadableImageError as error:
             results.append(Classified(image=path, label=None, probabilities={}, error=str(error)))
             continue
         pixels = torch.tensor(resized(image, settings, evaluation_box(image, settings))) / 255
         values = (pixels - torch.tensor(settings.mean)) / torch.tensor(settings.std)
-        shares = model.network(values.permute(2, 0, 1)[None])[0].softmax(0)
+        shares = (model.network(values.permute(2, 0, 1)[None])[0] / model.temperature).softmax(0)
         best = {names[i]: float(shares[i]) for i in shares.argsort(descending=True)[: max(top, 1)]}
         results.append(Classified(image=path, label=next(iter(best)), probabilities=best))
     return results

@@ -4,7 +4,7 @@ import numpy as np
 
 from densenas.core.model import Model
 from densenas.core.progress import log
-from densenas.search.data.images import Images
+from densenas.search.data.images import Data, Images
 from densenas.search.data.stores import DIGEST
 from densenas.search.engine.scoring import Evaluation
 
@@ -32,3 +32,9 @@ def warn_of_seen(scores: Evaluation) -> None:
             "Remove the copies, or score it on other images.",
             *(scores.seen_images, scores.images),
         )
+
+
+def count_copied(data: Data) -> int:
+    """The test images that have an exact or a resized copy among the training images."""
+    train, test = np.split(data.groups, [len(data.train)])
+    return int(np.isin(test, train).sum())

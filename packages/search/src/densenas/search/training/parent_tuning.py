@@ -8,7 +8,9 @@ from densenas.core.parent_space import ParentSpace
 from densenas.core.progress import log
 from densenas.core.run import RunFolder, load_model
 from densenas.core.tensor_files import load_header
+from densenas.search.data.depth import FULL_16_BITS
 from densenas.search.data.images import Data
+from densenas.search.data.reading import ReadingSettings
 from densenas.search.engine.distributed import Distributed
 from densenas.search.supernet.search_data import SearchData
 from densenas.search.training.settings import TrainSettings
@@ -66,8 +68,13 @@ class ParentTuning:
         log.info("Fine-tuning the whole parent at %dx%d.", *self._size)
         train(
             self._source.get("source"),
-            Data(split.training, split.validation, split.class_names),
-            TrainSettings(**given.model_dump(include=shared)),
+            Data(
+                split.training,
+                split.validation,
+                split.class_names,
+                reading=ReadingSettings(pixel_range=split.pixel_range or FULL_16_BITS),
+            ),
+            TrainSettings(**given.model_dump(include=shared), validation_fraction=0),
             self._folder.path,
             init=self._source.get("init"),
             input_size=self._size,

@@ -27,6 +27,11 @@ class TrainSettings(Recipe):
     frozen_reduction: int = Field(default=0, ge=0)
     """The first layers keep their given weights down to this reduction of the input."""
 
+    validation_fraction: float | None = Field(default=None, ge=0, lt=1)
+    """The share of the training images that is kept back to calibrate confidence on.
+
+    By default it is 5%, from 50 to 1,000 images, but no more than a tenth.
+    """
     teacher_weight: float = Field(default=0.7, ge=0, le=1)
     """With a teacher, the share of the loss that is on its answers and not on the labels."""
     temperature: float = Field(default=2.0, gt=0)

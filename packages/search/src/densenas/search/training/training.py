@@ -1,51 +1,31 @@
 """A training from start to finish, in its run folder."""
 
 import math
-from typing import ClassVar
 
 from densenas.core.allocator import keeping_freed_memory
-from densenas.core.arch import Architecture, InputSize, Size
+from densenas.core.arch import Architecture, InputSize
 from densenas.core.errors import DensenasError
-from densenas.core.files import Document, StrPath, added, write_atomic
-from densenas.core.model import Model, Parent
+from densenas.core.files import StrPath, write_atomic
+from densenas.core.model import Model
 from densenas.core.progress import log
 from densenas.core.run import RunFolder, find_source, load_model
 from densenas.core.tensor_files import stored_identity
 from densenas.search.data.feed import Feed, preprocessing_for
 from densenas.search.data.images import Data
-from densenas.search.data.loading import load_data, suitable_space
+from densenas.search.data.loading import suitable_space
 from densenas.search.engine.distributed import Distributed
 from densenas.search.engine.failures import explained_failures
 from densenas.search.engine.loop import CHECKPOINT_SECONDS, run_schedule
 from densenas.search.engine.schedule import count_steps
-from densenas.search.engine.scoring import Evaluation, evaluation_batch_size, score_network
-from densenas.search.engine.stages import Plan, data_of_run, data_records, hold, settle_plan
+from densenas.search.engine.stages import data_for, data_records, hold, settle_plan
+from densenas.search.training.concluding import conclude
+from densenas.search.training.confidence import split_for_validation
 from densenas.search.training.distilling import Teacher, check_teacher
-from densenas.search.training.leaks import count_seen, training_digests, warn_of_seen
+from densenas.search.training.leaks import training_digests, warn_of_seen
+from densenas.search.training.records import TrainPlan, TrainResult
 from densenas.search.training.settings import TrainSettings
 from densenas.search.training.starting import find_start
 from densenas.search.training.trainer import Training
-
-
-class TrainPlan(Plan):
-    FORMAT: ClassVar[str] = "densenas-train-settings"
-
-    architecture: Architecture
-    settings: TrainSettings
-    init_sha256: str | None = None
-    parent: Parent | None = added(None)
-    teacher_identity: str | None = added(None)
-
-
-class TrainResult(Evaluation, Document):
-    """Accuracy on the test images, which are looked at once, after the last step."""
-
-    FORMAT: ClassVar[str] = "densenas-train-result"
-
-    model: str
-    history: tuple[dict[str, float], ...]
-    parent: str | None = None
-    input_size: Size | None = None
 
 
 def train(
@@ -91,7 +71,7 @@ def train(
     """
     start, run = find_start(source, init, input_size, out)
     found, donor = start.source, start.donor
-    data = load_data(data_of_run(found.home) if data is None else data)
+    data = data_for(found.home, data)
     data = data.split_as(data_records(found.home, None if force else run))
     if donor and donor.trained_on is None and not start.parent:
         data = data.split_by_position()  # As it was, if the donor was trained on these images.
@@ -119,12 +99,17 @@ def train(
                 f"{run.path} holds another architecture, or this one at another input size. "
                 "Choose another --out, or use --force."
             )
-        preprocessing = preprocessing_for(data.train, architecture.input_shape, settings.augment)
+        preprocessing = preprocessing_for(
+            data.train, architecture.input_shape, settings.augment, data.pixel_range
+        )
         if donor:
             preprocessing = preprocessing.normalised_as(donor.preprocessing)
         sizes = [architecture.input_size, *([guide.architecture.input_size] if guide else [])]
         fed = preprocessing.replace(input_size=max(sizes, key=math.prod))
-        feed = Feed(data.train, fed, ranks, settings.augment, settings.balance)
+        images, validation = split_for_validation(
+            data.train, _validation_fraction(run, settings, force)
+        )
+        feed = Feed(images, fed, ranks, settings.augment, settings.balance)
 
         def make_task(steps: int) -> Training:
             initial = start.weights(data.class_names)
@@ -149,7 +134,7 @@ def train(
                 else None,
             ),
             run.train_settings,
-            [run.train_result, run.model, run.train_checkpoint],
+            [run.train_result, run.model, run.mistakes, run.train_checkpoint],
             force,
             lambda: count_steps(settings, feed, make_task, deadline_s),
             ranks,
@@ -171,31 +156,19 @@ def train(
             task, "train", ranks, run.train_checkpoint, checkpoint_seconds, tensorboard
         )
         task.finish()
-        test = Feed(data.test, preprocessing, ranks)
-        batch_size = evaluation_batch_size(architecture.input_size)
-        scores = score_network(task.network, test, data.class_names, batch_size)
-        trained_on = training_digests(data.train, donor, guide)
-        scores = scores.replace(seen_images=count_seen(data.test, trained_on))
-        warn_of_seen(scores)
-        result = TrainResult(
-            **dict(scores),
-            model=str(run.model),
-            history=tuple(history),
-            parent=start.parent and start.parent.name,
-            input_size=architecture.input_size,
+        trained_on = training_digests(images, donor, guide)
+        model = Model(
+            architecture, data.class_names, preprocessing, task.network, trained_on, start.parent
         )
-        if ranks.leads:
-            Model(
-                architecture,
-                data.class_names,
-                preprocessing,
-                task.network,
-                trained_on,
-                start.parent,
-            ).save(run.model)
-            result.save(run.train_result)
-            run.train_checkpoint.unlink()
-    return result
+        return conclude(model, data, validation, run, ranks, history)
+
+
+def _validation_fraction(run: RunFolder, settings: TrainSettings, force: bool) -> float | None:
+    """A training that the first release began goes on with all of its images."""
+    begun = not force and run.train_settings.exists()
+    if begun and TrainPlan.load(run.train_settings).data.content_fingerprint is None:
+        return 0
+    return settings.validation_fraction
 
 
 def _finished(run: RunFolder) -> TrainResult | None:

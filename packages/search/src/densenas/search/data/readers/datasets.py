@@ -14,6 +14,7 @@ from torch import Tensor
 from densenas.core.errors import DensenasError
 from densenas.core.progress import log
 from densenas.search.data.decoding import UnreadableImageError, plain
+from densenas.search.data.depth import PixelRange
 from densenas.search.data.images import Data, Images
 from densenas.search.data.stores import DIGEST, Digests, Indices, Store, digest
 
@@ -39,13 +40,15 @@ def _random_states_kept() -> Iterator[None]:
 class _DatasetStore(Store):
     dataset: MapDataset
 
-    def open(self, index: int, at_least_px: int | None = None) -> Image.Image:
+    def open(
+        self, index: int, at_least_px: int | None = None, pixel_range: PixelRange | None = None
+    ) -> Image.Image:
         try:
             image = self.dataset[int(index)][0]
         except OSError as error:
             raise UnreadableImageError(f"Cannot read image {index}: {error}.") from None
         if isinstance(image, Image.Image):
-            return plain(image)
+            return plain(image, pixel_range)
         if isinstance(image, Tensor):
             image = (image.movedim(0, -1) if image.dim() == 3 else image).numpy(force=True)
         if image.dtype.kind == "f" and image.min() >= 0 and image.max() <= 1:

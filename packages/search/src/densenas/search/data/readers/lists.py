@@ -1,27 +1,27 @@
-"""A CSV or list file of image paths and labels."""
+"""Sheets of images and labels: one, or one for each split."""
 
 import csv
 import io
-from collections.abc import Iterator
+import posixpath
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from densenas.core.errors import DensenasError
 from densenas.core.files import read_text
 from densenas.search.data.images import Data
-from densenas.search.data.readers.listing import SPLITS, Listing, composed, from_listing
+from densenas.search.data.readers.columns import NoLabelColumnError, find_columns, is_header
+from densenas.search.data.readers.listing import (
+    Listing,
+    Reader,
+    composed,
+    from_listing,
+    some,
+)
+from densenas.search.data.readers.locating import Locator
+from densenas.search.data.readers.splits import split_of
+from densenas.search.data.readers.tree import Folder
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst")
-LABEL_COLUMNS = ("label", "labels", "class", "class_name", "category", "target", "fine_label")
-_PATH_COLUMNS = (
-    "path",
-    "file",
-    "filename",
-    "file_name",
-    "filepath",
-    "file_path",
-    "image",
-    "image_path",
-)
 _MAX_BYTES = 2**30
 
 
@@ -47,48 +47,85 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
         raise DensenasError(f"{path}, row {number + 1}: {error}. Check its quotes.") from None
 
 
-def _columns(path: Path, first: list[str]) -> list[int] | None:
-    """The path, label and split columns that a header names; None if `first` is an image's row."""
-    names = [cell.lower().replace(" ", "_") for cell in first]
-    found = [
-        next((names.index(name) for name in wanted if name in names), None)
-        for wanted in (_PATH_COLUMNS, LABEL_COLUMNS, ("split", "set", "subset"))
-    ]
-    if None not in found[:2]:
-        return [index for index in found if index is not None]
-    if Path(first[0]).suffix and len(first) in (2, 3):
-        return None
-    raise DensenasError(
-        f"{path} begins with {first[:6]}. Give it the columns path, label and perhaps split, "
-        "under those names or in that order."
-    )
-
-
-def read_list(path: Path) -> Data:
-    """Paths are relative to the file's folder."""
-    rows = list(_rows(path))
-    if not rows:
+def _entries(path: Path, split: str, reader: Reader) -> Iterator[tuple[int, str, str, str]]:
+    """Each image's row, path from the sheet's folder, label and split (by default `split`)."""
+    numbered = list(_rows(path))
+    header = numbered.pop(0)[1] if numbered and is_header(numbered[0][1]) else None
+    if not numbered:
         raise DensenasError(f"{path} is empty. List a path and a label on each line.")
-    header = _columns(path, rows[0][1])
-    columns, width = header or list(range(len(rows[0][1]))), len(rows[0][1])
-    seen: dict[str, tuple[str, str]] = {}
-    for number, cells in rows[bool(header) :]:
-        if len(cells) <= max(columns) or any(cells[width:]) or not all(cells[i] for i in columns):
+    width = len(header or numbered[0][1])
+    rows = [cells + [""] * (width - len(cells)) for _, cells in numbered]
+    columns, locator, unmarked = find_columns(path, header, rows, reader), Locator(path.parent), 0
+    needed = [columns.image, *columns.labels, *([] if columns.split is None else [columns.split])]
+    for (number, _), cells in zip(numbered, rows, strict=True):
+        if any(cells[width:]) or not all(cells[i] for i in needed):
             raise DensenasError(
                 f"{path}, row {number}: a cell is empty, missing or extra. Complete the row, and "
                 "put quotes around a name that holds the separator."
             )
-        name, label, split = [*(cells[index] for index in columns), "train"][:3]
-        if split.lower() not in SPLITS:
-            raise DensenasError(f"{path}, row {number}: '{split}' is not train, val or test.")
-        name, entry = name.replace("\\", "/"), (composed(label), SPLITS[split.lower()])
-        if seen.setdefault(name.removeprefix("./"), entry) != entry:
+        if columns.split is not None:
+            if (value := cells[columns.split]) not in columns.splits:
+                raise DensenasError(
+                    f"{path}, row {number}: '{value}' is not train, val or test. Correct it, or "
+                    "give --no-splits."
+                )
+            split = columns.splits[value]
+        labels = columns.labels_of(cells)
+        if labels[1:]:
             raise DensenasError(
-                f"{path}, row {number}: {name} is listed twice, with different labels or splits. "
-                "Keep one."
+                f"{path}, row {number}: {some(labels)} are all marked. Give each image one class."
             )
+        unmarked += not labels
+        for label in map(composed, labels):
+            name = cells[columns.image].replace("\\", "/").removeprefix("./")
+            yield number, locator.find(name, label, split), label, split
+    if unmarked:
+        reader.warnings.append(f"{unmarked:,} rows of {path} mark no class, and are left out.")
+    if locator.searched:
+        reader.layout.append(
+            f"{locator.searched:,} of its images were found by name, below {path.parent}."
+        )
+
+
+def read_lists(root: Path, sheets: Mapping[Path, str], reader: Reader) -> Data:
+    """`sheets` lie in or below `root`, each with the split of the rows that name none."""
+    seen: dict[str, tuple[str, str]] = {}
+    for path, default in sheets.items():
+        prefix = "".join(f"{part}/" for part in path.parent.relative_to(root).parts)
+        try:
+            for number, name, label, split in _entries(path, default, reader):
+                if seen.setdefault(posixpath.join(prefix, name), (label, split)) != (label, split):
+                    raise DensenasError(
+                        f"{path}, row {number}: {name} is listed twice, with different labels or "
+                        "splits. Keep one."
+                    )
+        except NoLabelColumnError:
+            if default == "train":
+                raise
+            reader.warnings.append(f"{path} has no labels, and is left out.")
     listing: Listing = {}
     for name in sorted(seen, key=composed):
         label, split = seen[name]
         listing.setdefault(split, []).append((name, label))
-    return from_listing(path.parent, listing)
+    return from_listing(root, listing, reader)
+
+
+def sheets_in(folder: Folder) -> list[Path]:
+    """Kaggle's example of a submission has made-up labels."""
+    names = (n for n in folder.entries.others if "submission" not in n.lower())
+    return sorted(folder.path / name for name in names if name.lower().endswith((".csv", ".tsv")))
+
+
+def find_sheets(top: Folder, reader: Reader) -> dict[Path, str]:
+    """Those in `top` that are named after splits, or its only one, or those in its splits."""
+    own = sheets_in(top)
+    named = {path: split for path in own if (split := split_of(path.stem))}
+    inner = {p: s for f in top.entries.folders if (s := split_of(f.name)) for p in sheets_in(f)}
+    found = next((each for each in (named, inner) if "train" in each.values()), None)
+    found = found or dict.fromkeys(own, "train")
+    if len(set(found.values())) < len(found):
+        raise DensenasError(
+            f"{top.path} has several sheets: {some(p.relative_to(top.path) for p in found)}. Give "
+            "--data the one with the labels."
+        )
+    return dict.fromkeys(found, "train") if reader.settings.no_splits else found

@@ -9,7 +9,8 @@ import numpy as np
 
 from densenas.core.errors import DensenasError
 from densenas.search.data.images import Data, Images
-from densenas.search.data.readers.listing import merge_splits, number_classes
+from densenas.search.data.readers.listing import Reader, number_classes
+from densenas.search.data.readers.splits import merge_splits
 from densenas.search.data.stores import ArrayStore, Pixels
 
 
@@ -35,7 +36,7 @@ def _arrays(path: Path, stored: Any, split: str) -> list[tuple[Pixels, list[str]
     return [(pixels, [str(label) for label in labels.ravel().tolist()])]
 
 
-def read_npz(path: Path) -> Data:
+def read_npz(path: Path, reader: Reader) -> Data:
     try:
         with np.load(path, allow_pickle=False) as stored:
             splits = merge_splits({s: _arrays(path, stored, s) for s in ("train", "val", "test")})
@@ -46,6 +47,6 @@ def read_npz(path: Path) -> Data:
             f"({type(error).__name__}). Save it again with numpy.savez."
         ) from None
     train, test = ([(0, name) for _, names in parts for name in names] for parts in splits)
-    class_names, labels = number_classes(train, test)
+    class_names, labels = number_classes(train, test, reader)
     sets = [Images.of(store, numbers) for store, numbers in zip(stores, labels, strict=False)]
     return Data.of(sets[0], sets[1] if test else None, class_names)

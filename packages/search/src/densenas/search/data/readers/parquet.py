@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import re
 import shutil
 import tempfile
 import weakref
@@ -18,9 +17,12 @@ from PIL import Image
 from densenas.core.errors import DensenasError, require
 from densenas.core.files import cache_folder
 from densenas.search.data.decoding import decode
+from densenas.search.data.depth import PixelRange
 from densenas.search.data.images import Data, Images
-from densenas.search.data.readers.listing import SPLITS, merge_splits, number_classes
-from densenas.search.data.readers.lists import LABEL_COLUMNS
+from densenas.search.data.readers.columns import LABEL_COLUMNS
+from densenas.search.data.readers.listing import Reader, number_classes, some
+from densenas.search.data.readers.splits import merge_splits, split_of
+from densenas.search.data.readers.tree import Folder
 from densenas.search.data.stores import Store
 
 
@@ -35,8 +37,10 @@ class _BlobStore(Store):
         weakref.finalize(self, shutil.rmtree, self.path.parent, ignore_errors=True)
         self.index = np.zeros((0, 3), np.int64)  # Start, length and checksum.
 
-    def open(self, index: int, at_least_px: int | None = None) -> Image.Image:
-        return decode(io.BytesIO(self._encoded(index)), f"image {index}", at_least_px)
+    def open(
+        self, index: int, at_least_px: int | None = None, pixel_range: PixelRange | None = None
+    ) -> Image.Image:
+        return decode(io.BytesIO(self._encoded(index)), self.title(index), at_least_px, pixel_range)
 
     def _encoded(self, index: int) -> bytes:
         start, length, _ = self.index[index]
@@ -51,23 +55,40 @@ class _BlobStore(Store):
         return bytes(self.index[index, 1:].tobytes())
 
 
-def parquet_files(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path] if path.suffix.lower() == ".parquet" else []
-    # Not deeper, and only where a data set keeps them: a folder of images is slow to search.
-    folders = [path, *(path / name for name in ("data", *SPLITS))]
-    return sorted(f for folder in folders for f in folder.glob("[!.]*.parquet"))
+def _own_files(folder: Folder) -> list[Path]:
+    inner = (f for f in folder.entries.folders if f.name == "data" or split_of(f.name))
+    names = ((f.path, name) for f in (folder, *inner) for name in f.entries.others)
+    return sorted(path / name for path, name in names if name.lower().endswith(".parquet"))
 
 
-def _rows(parquet: Any, file: Path) -> Iterator[tuple[bytes, str]]:
+def parquet_files(root: Folder) -> list[Path]:
+    """Those of one configuration, such as `plain_text`, however deep it lies."""
+    found: dict[Path, list[Path]] = {}
+    for folder in root.walk():
+        if not found.keys() & folder.path.parents and (files := _own_files(folder)):
+            found[folder.path] = files
+    if len(found) > 1:
+        raise DensenasError(
+            f"{root.path} has several sets of Parquet files: {some(sorted(found))}. Give --data "
+            "one of them."
+        )
+    return next(iter(found.values()), [])
+
+
+def _rows(parquet: Any, file: Path, reader: Reader) -> Iterator[tuple[bytes, str]]:
     source = parquet.ParquetFile(file)
     schema = source.schema_arrow
     image = next((field.name for field in schema if "binary" in str(field.type)), None)
-    label = next((name for name in LABEL_COLUMNS if name in schema.names), None)
+    wanted = [reader.settings.label_column] if reader.settings.label_column else LABEL_COLUMNS
+    label = next((name for name in wanted if name in schema.names), None)
     if image is None or label is None:
         raise DensenasError(
             f"{file} has the columns {schema.names}. It needs one of image bytes, and one named "
-            "label."
+            "label or by --label-column."
+        )
+    if ignored := [name for name in schema.names if name not in (image, label)]:
+        reader.warnings.append(
+            f"These Parquet columns are ignored: {some(ignored)}. Give --label-column to use one."
         )
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
     names = info.get("features", {}).get(label, {}).get("names")
@@ -82,7 +103,7 @@ def _rows(parquet: Any, file: Path) -> Iterator[tuple[bytes, str]]:
                 yield content or b"", str(names[value] if names else value)
 
 
-def read_parquet(files: list[Path]) -> Data:
+def read_parquet(files: list[Path], reader: Reader) -> Data:
     """A file's name, or else its folder's, says which split it is."""
     parquet = require("pyarrow.parquet", "Install pyarrow, or the [parquet] extra.")
     store = _BlobStore()
@@ -90,17 +111,19 @@ def read_parquet(files: list[Path]) -> Data:
     listing: dict[str, list[tuple[int, str]]] = {}
     with store.path.open("wb") as stream:
         for file in files:
-            words = [*re.findall("[a-z]+", file.stem.lower()), file.parent.name.lower()]
-            split = next((SPLITS[word] for word in words if word in SPLITS and files[1:]), "train")
+            split = split_of(file.stem) or split_of(file.parent.name) or "train"
+            split = split if files[1:] and not reader.settings.no_splits else "train"
             try:
-                for content, label in _rows(parquet, file):
+                for content, label in _rows(parquet, file, reader):
                     listing.setdefault(split, []).append((len(index), label))
                     index.append((stream.tell(), stream.write(content), zlib.crc32(content)))
             except (ValueError, IndexError) as error:
                 raise DensenasError(f"{file} is truncated or damaged ({error}).") from None
     store.index = np.array(index, np.int64)
+    counts = ", ".join(f"{len(rows):,} {split}" for split, rows in listing.items())
+    reader.layout.append(f"The Parquet files hold labelled images: {counts}.")
     splits = merge_splits(listing)
-    class_names, labels = number_classes(*splits)
+    class_names, labels = number_classes(*splits, reader)
     train, test = (
         Images(store, np.array([row for row, _ in rows], np.int64), numbers)
         for rows, numbers in zip(splits, labels, strict=True)

@@ -1,0 +1,30 @@
+"""The choices that settle an ambiguous layout."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from densenas.core.files import Record
+
+
+class ReadingSettings(Record):
+    """How to read folders, sheets and pixels. A run stores these with the path of its data."""
+
+    class_depth: int = Field(default=1, ge=1, le=32)
+    """How many levels of folders make a class."""
+    no_splits: bool = False
+    """Take no folder or column for a split, not even one that is called train."""
+    label_column: str | None = None
+    """A sheet's column of labels. By default it is found by its name."""
+    split_column: str | None = None
+    """A sheet's column of splits. By default it is found by its name or its values."""
+    exact_labels: bool = False
+    """Keep labels apart that differ only in case, spacing or invisible characters."""
+    pixel_range: tuple[float, float] | None = None
+    """The values that become black and white in images of more than 8 bits."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise ValueError("a pixel range must go from low to high")
+        return self

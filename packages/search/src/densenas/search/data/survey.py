@@ -1,0 +1,76 @@
+"""One look at every image: its size, its range of values and a thumbnail to know copies by."""
+
+import io
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from densenas.core.errors import DensenasError
+from densenas.core.files import cache_folder, write_atomic
+from densenas.core.progress import Progress
+from densenas.search.data.decoding import STORED_SIZE, UnreadableImageError
+from densenas.search.data.depth import STORED_RANGE, range_for
+from densenas.search.data.stores import DIGEST, Digests, Indices, Store
+
+_SIDE_PX, _DECODED_PX = 8, 96
+# `size` is the width and the height, and is zero for an unreadable image.
+ROW = np.dtype(
+    [
+        ("digest", DIGEST),
+        ("size", np.int32, 2),
+        ("grey", bool),
+        ("range", np.float32, 2),
+        ("thumbnail", np.uint8, 3 * _SIDE_PX**2),
+    ]
+)
+Survey = NDArray[Any]
+_CHUNK_IMAGES = 64
+_WORTH_KEEPING_S = 2.0
+
+
+def _look(store: Store, index: int) -> tuple[Any, ...]:
+    try:
+        image = store.open(index, _DECODED_PX)
+        stored = image.info.get(STORED_RANGE, (np.nan, np.nan))
+        if STORED_RANGE in image.info:
+            image = store.open(index, _DECODED_PX, range_for(np.array([stored], np.float32)))
+    except UnreadableImageError:
+        return b"", (0, 0), False, (np.nan, np.nan), 0
+    small = image.resize((_SIDE_PX, _SIDE_PX), Image.Resampling.BILINEAR).convert("RGB")
+    size = image.info.get(STORED_SIZE, image.size)
+    return b"", size, image.mode == "L", stored, np.frombuffer(small.tobytes(), np.uint8)
+
+
+def _look_at_all(store: Store, indices: Indices) -> Survey:
+    return np.array([*map(partial(_look, store), indices)], ROW)
+
+
+def survey(store: Store, indices: Indices, digests: Digests) -> Survey:
+    """A row for each image. Slow work is kept in the cache, by content, for the next command."""
+    rows, began_s = np.zeros(len(indices), ROW), time.monotonic()
+    path = cache_folder() / "surveys" / f"{min(digests.tolist(), default=b'').hex()}-1.npy"
+    with suppress(OSError, ValueError, EOFError):
+        known = np.load(path)
+        rows = known[np.searchsorted(known["digest"], digests).clip(max=len(known) - 1)]
+    due = np.flatnonzero((rows["digest"] != digests) | (rows["size"][:, 0] == 0))
+    chunks = np.array_split(due, 1 + len(due) // _CHUNK_IMAGES)
+    with (
+        ThreadPoolExecutor(4 if store.encoded else 1) as pool,
+        Progress("Looking at the images", len(due), "images") as bar,
+    ):
+        found = pool.map(partial(_look_at_all, store), (indices[chunk] for chunk in chunks))
+        for chunk, part in zip(chunks, found, strict=True):
+            rows[chunk] = part
+            bar.update(len(chunk))
+    rows["digest"] = digests
+    if store.encoded and time.monotonic() - began_s > _WORTH_KEEPING_S:
+        np.save(buffer := io.BytesIO(), rows[np.argsort(digests)])
+        with suppress(DensenasError):  # A cache that cannot be written only costs time.
+            write_atomic(path, buffer.getvalue())
+    return rows

@@ -1,0 +1,61 @@
+"""The end of a training: calibrating the model, scoring it and storing it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from densenas.core.model import Model
+from densenas.core.run import RunFolder
+from densenas.search.data.feed import Feed
+from densenas.search.data.images import Data, Images
+from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.loop import History
+from densenas.search.engine.scoring import (
+    evaluation_batch_size,
+    predict_all,
+    score,
+)
+from densenas.search.training.confidence import fit_temperature
+from densenas.search.training.leaks import count_copied, count_seen, warn_of_seen
+from densenas.search.training.mistakes import find_mistakes
+from densenas.search.training.records import TrainResult
+
+
+def conclude(
+    model: Model,
+    data: Data,
+    validation: Images | None,
+    run: RunFolder,
+    ranks: Distributed,
+    history: History,
+) -> TrainResult:
+    batch_size = evaluation_batch_size(model.architecture.input_size)
+    if validation:
+        feed = Feed(validation, model.preprocessing, ranks)
+        model = replace(model, temperature=fit_temperature(model.network, feed, batch_size))
+    test = Feed(data.test, model.preprocessing, ranks)
+    predictions = predict_all(model.network, test, batch_size, model.temperature)
+    scores = score(predictions, data.class_names)
+    scores = scores.replace(seen_images=count_seen(data.test, model.trained_on))
+    warn_of_seen(scores)
+    counts = [
+        np.bincount(s.labels, minlength=len(data.class_names)) for s in (data.train, data.test)
+    ]
+    result = TrainResult(
+        **dict(scores),
+        model=str(run.model),
+        history=tuple(history),
+        parent=model.parent and model.parent.name,
+        input_size=model.architecture.input_size,
+        temperature=model.temperature if validation else None,
+        validation_images=len(validation or ()),
+        copied_images=count_copied(data),
+        counts=dict(zip(data.class_names, np.transpose(counts).tolist(), strict=True)),
+        data_warnings=data.warnings,
+    )
+    if ranks.leads:
+        model.save(run.model)
+        find_mistakes(predictions, data.test, model).save(run.mistakes)
+        result.save(run.train_result)
+        run.train_checkpoint.unlink()
+    return result
