@@ -20,7 +20,7 @@ from densenas.search.data.decoder import UNREADABLE
 from densenas.search.data.feed import Feed
 from densenas.search.data.images import Data
 from densenas.search.engine.distributed import Distributed
-from densenas.search.supernet.preparing import ridge
+from densenas.search.supernet.refitting import ridge
 
 _SIDES_PX = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224)
 # A heavier parent is only worth fetching when the lighter one fits at this size.

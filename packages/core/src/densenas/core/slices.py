@@ -7,6 +7,12 @@ from densenas.core.layers import Layer
 
 WHOLE = "whole"
 _SHARES = (0.75, 0.5, 0.25)
+_EDITS = {
+    "no gate": (r"_h?se\d+", ""),
+    "3x3": (r"_([ak])[579]", r"_\g<1>3"),
+    "relu": ("_(hswish|silu)$", "_relu"),
+}
+_CHANGES = ((), ("no gate",), ("no gate", "3x3"), ("no gate", "relu"), ("no gate", "3x3", "relu"))
 
 
 def inner_width(layer: Layer) -> int | None:
@@ -23,19 +29,19 @@ def narrowed(width: int, share: float) -> int:
 
 
 def slices(layer: Layer) -> dict[str, str]:
-    """Op names, by their changes to `layer` joined with +. Each single change is among them."""
+    """Op names, by their changes to `layer` joined with +.
+
+    A gate costs more than it gives, so it goes before the kernel or the activation changes.
+    """
     width, found = inner_width(layer), {layer.op: WHOLE}
-    for small, gateless, share in product((False, True), (False, True), (1, *_SHARES)):
-        op, changes = layer.op, []
+    for changes, share in product(_CHANGES, (1, *_SHARES)):
+        op, made = layer.op, []
         if width and narrowed(width, share) < width:
             kept = f"_e{narrowed(width, share)}"
             op = re.sub(r"_e\d+", kept, op) if re.search(r"_e\d", op) else op + kept
-            changes.append(f"{share:.0%}")
-        if gateless:
-            op = re.sub(r"_h?se\d+", "", op)
-            changes.append("no gate")
-        if small:
-            op = re.sub(r"_([ak])[579]", r"_\g<1>3", op)
-            changes.append("3x3")
-        found.setdefault(op, "+".join(changes))
+            made.append(f"{share:.0%}")
+        for change in changes:
+            if (changed := re.sub(*_EDITS[change], op)) != op:
+                op, made = changed, [*made, change]
+        found.setdefault(op, "+".join(made))
     return {changes: op for op, changes in found.items()}

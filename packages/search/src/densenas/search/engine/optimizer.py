@@ -1,5 +1,6 @@
 """One optimiser step on the weights, on the fast path. Nothing here waits for the device."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -24,25 +25,35 @@ def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Ten
     return total / len(labels)
 
 
+def _weight_lr_scale(module: nn.Module, recipe: Recipe) -> float:
+    """Adam's steps have one size, and pretrained networks' weights differ widely in theirs."""
+    if recipe.weight_rms is None:
+        return 1.0
+    sizes = [p.detach().square().mean().sqrt() for p in module.parameters() if p.dim() == 4]
+    return float(torch.stack(sizes).median()) / recipe.weight_rms
+
+
 def _make_optimizer(module: nn.Module, recipe: Recipe, fused: bool) -> torch.optim.Optimizer:
-    scales = {
-        parameter: recipe.classifier_lr_scale if "linear" in name else 1.0
-        for name, parameter in module.named_parameters()
-    }
-    groups = []
-    for scale in dict.fromkeys(scales.values()):
-        members = [parameter for parameter, own in scales.items() if own == scale]
-        decayed = [p for p in members if p.dim() > 1 or recipe.decay_norms]
-        spared = [p for p in members if p.dim() == 1 and not recipe.decay_norms]
-        groups += [
-            {"params": decayed, "lr_scale": scale, "weight_decay": recipe.weight_decay},
-            {"params": spared, "lr_scale": scale, "weight_decay": 0.0},
-        ]
+    apart = recipe.classifier_lr_scale != 1 or recipe.norm_lr_scale != 1 or recipe.weight_rms
+    members: dict[tuple[bool, bool], list[nn.Parameter]] = defaultdict(list)
+    for name, parameter in module.named_parameters():
+        decays = parameter.dim() > 1 or recipe.decay_norms
+        members[bool(apart) and "linear" in name, not decays].append(parameter)
+    in_body = _weight_lr_scale(module, recipe), recipe.norm_lr_scale
+    groups = [
+        {
+            "params": members[classifier, spared],
+            "lr_scale": recipe.classifier_lr_scale if classifier else in_body[spared],
+            "weight_decay": 0.0 if spared else recipe.weight_decay,
+        }
+        for classifier in ((False, True) if apart else (False,))
+        for spared in (False, True)
+    ]
     if recipe.optimizer == "adamw":
         return torch.optim.AdamW(groups, recipe.lr, (recipe.momentum, 0.999), fused=fused)
     sgd = torch.optim.SGD(groups, recipe.lr, recipe.momentum, nesterov=recipe.nesterov, fused=fused)
     # The fused kernel cannot mix parameters that have had a step with ones that have not.
-    for parameter in scales:
+    for parameter in module.parameters():
         sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return sgd
 

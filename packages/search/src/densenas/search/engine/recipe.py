@@ -33,6 +33,10 @@ class Recipe(Record):
     """The peak learning rate."""
     classifier_lr_scale: float = Field(default=1.0, gt=0)
     """How many times the learning rate the classifier gets."""
+    norm_lr_scale: float = Field(default=1.0, gt=0)
+    """How many times the learning rate the norms and biases get, unless they decay."""
+    weight_rms: float | None = Field(default=None, gt=0)
+    """The size of weights that `lr` is meant for. Larger ones get a higher rate, in proportion."""
     final_lr: float = Field(default=0.0, ge=0)
     """The learning rate that the cosine ends at."""
     warmup_fraction: float = Field(default=0.05, ge=0, lt=1)
@@ -121,8 +125,10 @@ PAPER_OPTIMIZER = {
 PRETRAINED_OPTIMIZER = {
     "optimizer": "adamw",
     "batch_size": 32,
-    "lr": 4e-4,
-    "classifier_lr_scale": 5.0,
+    "lr": 3e-4,
+    "classifier_lr_scale": 6.0,
+    "norm_lr_scale": 10.0,
+    "weight_rms": 0.03,
     "warmup_fraction": 0.1,
     "weight_decay": 0.01,
     "augment": "photo",

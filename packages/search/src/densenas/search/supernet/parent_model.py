@@ -4,32 +4,28 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from densenas.core.layers import Layer
 from densenas.core.layout import Choice, Layout
 from densenas.core.parent_space import ParentSpace
-from densenas.core.primitives import Conv, Node
+from densenas.core.primitives import Node
 from densenas.search.data.augmentation import resized_batch
 from densenas.search.supernet.model import Ops, Supernet, run_candidates
 from densenas.search.supernet.shared_weights import SharedWeights, network_from
 
+# The last convolution of a branch, in each family.
+CLOSING = ("project", "second", "restore")
+
 
 class ParentWeights(SharedWeights):
-    """A candidate without squeeze-and-excitation scales each channel by `gate` instead."""
+    """Each candidate has its own closing convolution, to make up for what that candidate lacks."""
 
     def __init__(self, users: Sequence[Layer], eps: float) -> None:
         super().__init__(users, True, True, eps)
-        gated = (n.primitive for n in users[0].nodes if n.name == "se_expand")
-        spec = next((spec for spec in gated if isinstance(spec, Conv)), None)
-        self.gate = nn.Parameter(torch.ones(spec.out_channels)) if spec else None
 
-    def weights(self, layer: Layer, node: Node) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        weight, scale, bias = super().weights(layer, node)
-        if self.gate is not None and node.name == "project" and node.inputs != ("se_scale",):
-            weight = weight * self.gate[: weight.shape[1]].view(1, -1, 1, 1)
-        return weight, scale, bias
+    def _name(self, layer: Layer, node: Node) -> str:
+        return f"{layer.op}-{node.name}" if node.name in CLOSING else super()._name(layer, node)
 
 
 class ParentSupernet(nn.Module):

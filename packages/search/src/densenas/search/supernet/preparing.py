@@ -18,11 +18,15 @@ from densenas.search.engine.distributed import RankFeed
 from densenas.search.supernet.importance import sort_channels
 from densenas.search.supernet.model import run_candidates
 from densenas.search.supernet.parent_model import ParentSupernet, ParentWeights
+from densenas.search.supernet.refitting import refit_closings, ridge
 from densenas.search.supernet.shared_weights import paired_tensors
 
-_BATCH, _SORTING_BATCHES, _FITTING_BATCHES, _PROBE_BATCHES = 32, 12, 24, 3
+_BATCH, _SORTING_BATCHES, _FITTING_BATCHES, _PROBE_BATCHES = 32, 12, 24, 2
+_REFITTING_BATCHES = 4
 # A change that does this share of the median damage is e times less likely than none.
-_TEMPERATURE = 0.3
+_TEMPERATURE = 0.1
+# Softened answers show a change on every image, and not only on the few in doubt.
+_SOFTENING = 2.0
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def prepare(layout: Layout, tuned: Model, feed: RankFeed, seed: int) -> Prepared
     images = [x for x, _ in batches]
     with torch.no_grad():
         _take_weights(supernet, network, whole, routes)
-        _average_gates(supernet, network, torch.cat(images[:_PROBE_BATCHES]))
+        _fit_layers(supernet, whole, torch.cat(images[:_REFITTING_BATCHES]))
         _fit_classifiers(supernet, routes, images)
         alpha = _first_alpha(supernet, whole, torch.cat(images[-_PROBE_BATCHES:]))
     return Prepared({name: t.cpu() for name, t in supernet.state_dict().items()}, alpha, order)
@@ -82,29 +86,13 @@ def _take_weights(
             take(weights, tail, nn.ModuleDict({"conv": network[len(body)].get_submodule("expand")}))
 
 
-def _average_gates(supernet: ParentSupernet, network: nn.Sequential, images: Tensor) -> None:
-    x, inputs = images, []
-    for name, module, layer in zip(
-        supernet.own, network, supernet.space.parent().whole.layers, strict=True
-    ):
-        if (gate := supernet.shared[name].gate) is None:
-            x = module(x)
-            continue
-        with module.get_submodule("se_expand").register_forward_hook(
-            lambda *a: inputs.append(a[2])
-        ):
-            x = module(x)
-        squash = functional.hardsigmoid if "_hse" in layer.op else torch.sigmoid
-        gate.copy_(squash(inputs.pop()).mean((0, 2, 3)))
-
-
-def ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight and the bias of a linear layer, by regularised least squares."""
-    x, mean = (features - features.mean(0)).double(), targets.mean(0)
-    gram = x.T @ x
-    gram.diagonal().add_(0.3 * gram.diagonal().mean() + 1e-6)
-    weight = torch.linalg.solve(gram, x.T @ (targets - mean).double()).T.float()
-    return weight, mean - weight @ features.mean(0)
+def _fit_layers(supernet: ParentSupernet, whole: Choice, images: Tensor) -> None:
+    x, fixed, layout = images, len(supernet.space.fixed), supernet.layout
+    for index, (weights, one) in enumerate(list(supernet.uses(whole))[:-2], -fixed):
+        if index >= 0:
+            parts = dict.fromkeys(part.layers[0] for part in layout.candidates[whole.ops[index][0]])
+            refit_closings(weights, one, [part for part in parts if part != one], x)
+        x = weights(x, one)
 
 
 def _fit_classifiers(
@@ -130,7 +118,7 @@ def _fit_classifiers(
 
 
 def _first_alpha(supernet: ParentSupernet, whole: Choice, images: Tensor) -> Array:
-    """From how far each single change moves the parent's answers. Changes are taken to add up.
+    """From how far each candidate, in the otherwise whole parent, moves the parent's answers.
 
     A short schedule has too few architecture steps to learn this for hundreds of candidates.
     """
@@ -138,25 +126,19 @@ def _first_alpha(supernet: ParentSupernet, whole: Choice, images: Tensor) -> Arr
     maps = [images]
     for weights, one in uses:
         maps.append(weights(maps[-1], one))
-    expected = maps[-1].log_softmax(1)
-    damage: dict[tuple[str, str], float] = {}
+    expected = (maps[-1] / _SOFTENING).log_softmax(1)
+    damage: dict[str, Array] = {}
     for index, (layer, _) in enumerate(whole.ops, len(supernet.space.fixed)):
+        row = damage[supernet.of_layer[layer]] = np.zeros(len(layout.op_names))
         for op in np.flatnonzero(layout.allowed[layer]).tolist()[1:]:
-            if "+" not in (change := layout.op_names[op]):
-                x = run_candidates(layout, uses[index][0], layer, {layer: (op,)}, (), maps[index])
-                for weights, one in uses[index + 1 :]:
-                    x = weights(x, one)
-                moved = functional.kl_div(
-                    x.log_softmax(1), expected, reduction="batchmean", log_target=True
-                )
-                damage[supernet.of_layer[layer], change] = float(moved)
-    unit = _TEMPERATURE * max(float(np.median([0.0, *damage.values()])), 1e-6)
-    totals = [
-        [
-            sum(damage.get((supernet.of_layer[n], c), 0.0) for c in name.split("+"))
-            for name in layout.op_names
-        ]
-        for n in range(len(layout.candidates))
-    ]
-    alpha: Array = -np.minimum(np.array(totals) / unit, 100.0)
+            x = run_candidates(layout, uses[index][0], layer, {layer: (op,)}, (), maps[index])
+            for weights, one in uses[index + 1 :]:
+                x = weights(x, one)
+            answers = (x / _SOFTENING).log_softmax(1)
+            row[op] = float(
+                functional.kl_div(answers, expected, reduction="batchmean", log_target=True)
+            )
+    rows = np.array([damage[supernet.of_layer[n]] for n in range(len(layout.candidates))])
+    unit = _TEMPERATURE * max(float(np.median([0.0, *rows[rows > 0]])), 1e-6)
+    alpha: Array = -np.minimum(rows / unit, 100.0)
     return alpha

@@ -18,7 +18,7 @@ class SearchSettings(Recipe):
         "default": {},
         "pretrained": {
             **PRETRAINED_OPTIMIZER,
-            "lr": 6e-4,
+            "lr": 2e-4,
             "validation_fraction": 0.15,
             "candidates": 30,
         },

@@ -85,7 +85,7 @@ class SharedWeights(nn.Module):
             None if bias is None else cut(bias),
         )
 
-    def _weighted(self, layer: Layer, node: Node, x: Tensor) -> Tensor:
+    def run_node(self, layer: Layer, node: Node, x: Tensor) -> Tensor:
         weight, scale, bias = self.weights(layer, node)
         if not isinstance(spec := node.primitive, Conv):
             return functional.linear(x.flatten(1), weight, bias)
@@ -95,7 +95,7 @@ class SharedWeights(nn.Module):
         return x
 
     def forward(self, x: Tensor, layer: Layer) -> Tensor:
-        return run_nodes(layer.nodes, x, partial(self._weighted, layer))
+        return run_nodes(layer.nodes, x, partial(self.run_node, layer))
 
 
 def paired_tensors(

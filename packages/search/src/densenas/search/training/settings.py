@@ -20,7 +20,7 @@ class TrainSettings(Recipe):
         "default": {},
         "fine-tune": {"optimizer": "sgd", "lr": 0.03, "weight_decay": 1e-4},
         "pretrained": {**PRETRAINED_OPTIMIZER, "frozen_reduction": 8},
-        "distil": {**PRETRAINED_OPTIMIZER, "lr": 8e-4},
+        "distil": PRETRAINED_OPTIMIZER,
         "paper": {**PAPER_OPTIMIZER, "epochs": 240, "batch_size": 1024, "lr": 0.5},
     }
 
