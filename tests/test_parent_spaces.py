@@ -46,7 +46,7 @@ RESNET = load_space("resnet").adapt(32, 3, 5).architecture([(1, ["basic_block", 
 
 def test_slices_by_hand():
     found = slices(Layer("ir_k5_e240_hse64_hswish", 40, 40))
-    assert len(found) == 16
+    assert len(found) == 20
     assert found["whole"] == "ir_k5_e240_hse64_hswish"
     assert found["50%+no gate+3x3"] == "ir_k3_e128_hswish"
     assert slices(Layer("ds_k3_relu", 16, 16)) == {"whole": "ds_k3_relu"}

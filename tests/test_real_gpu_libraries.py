@@ -11,6 +11,7 @@ from helpers import ALL_OPS, ROOT, tiny_space
 
 from densenas.core import DensenasError, load_architecture
 from densenas.core.onnx_graph import build_graph, timing_weights
+from densenas.core.quantization import Quantization
 from densenas.latency import BackendSettings
 from densenas.latency.frames import Framed
 from densenas.latency.gpu.cards import list_cards
@@ -54,6 +55,13 @@ def test_real_engines_build(network, batch_range, precision):
     engine = builder.build(graph.SerializeToString(), batch_range)
     assert builder.types == {"HALF" if precision == "fp16" else "FLOAT"}
     assert len(engine) > network.params
+
+
+@pytest.mark.parametrize("floats", [(), (0, 3)])
+def test_the_real_parser_and_builder_take_int8(floats):
+    signed = Quantization("signed", floats=frozenset(floats))
+    graph = build_graph(EVERY_OP.whole, timing_weights, 1, int8=signed)
+    assert engines(precision="int8").build(graph.SerializeToString())
 
 
 def test_the_graphs_of_a_table_build():

@@ -61,7 +61,7 @@ class Benchmark:
         space = fit_space(load_space("small"), load_data(DATA))
         self.table = build_table(space, FOLDER / "lut.json")
         self.pricing = Pricing(Layout(space), self.table)
-        average_ms = Distribution(self.pricing.layout).mean(self.pricing.costs)
+        average_ms = Distribution(self.pricing.layout).mean(self.pricing.near(None))
         self.targets = {name: float(f"{share * average_ms:.2g}") for name, share in BUDGETS.items()}
         self.results.record("targets_ms", self.targets)
 
@@ -99,7 +99,7 @@ class Benchmark:
 
     def line_up(self):
         """Each contender's name and network, stored on first use."""
-        layout, costs, networks = self.pricing.layout, self.pricing.costs, {}
+        layout, costs, networks = self.pricing.layout, self.pricing.near(None), {}
         if "networks" not in self.results:
             for budget, ms in self.targets.items():
                 for seed in SEARCH_SEEDS:

@@ -68,7 +68,7 @@ def make_task(variant, lut, batch_size, steps, ranks):
         plain_torch()
         ranks = replace(ranks, layout=torch.contiguous_format)
         settings = SearchSettings.preset("paper", mixed_precision=False, **common)
-    split, costs = SearchData(data, space, settings), Pricing(Layout(space), table).costs
+    split, costs = SearchData(data, space, settings), Pricing(Layout(space), table).near(target)
     feeds = split.feeds(preprocessing, ranks)
     return trainer.Search(split.layout, costs, feeds, settings, settings.target, steps, likeliest)
 

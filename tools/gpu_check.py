@@ -16,7 +16,7 @@ from pathlib import Path
 from harness import machine
 
 from densenas.core.devices import torch_problem
-from densenas.latency.gpu.cards import has_fast_fp16, list_cards
+from densenas.latency.gpu.cards import has_fast_fp16, has_fast_int8, list_cards
 
 LIMIT_S = 460
 # 18 networks of 10 ops: few engines to build, and still enough for the table to state its error.
@@ -35,6 +35,7 @@ blocks = [
 """
 KEPT = {
     *("backends", "conditions", "environment", "error", "doubts", "supernet_top1", "top1"),
+    "exported_top1",
     *("parity_error", "predicted_ms", "measured_ms", "median_ms", "error_percent", "budget"),
 }
 LIBRARIES = ("densenas", "torch", "tensorrt", "onnx", "pycuda", "nvidia-cudnn", "nvidia-ml-py")
@@ -129,6 +130,8 @@ def check_all(check, card):
     check.run("export trt, CUDA graphs", 40, *engine, "--cuda-graphs", skip=no_engine or problem)
     slow = None if card and has_fast_fp16(card) else "The card has no fast FP16."
     check.run("export trt, FP16", 60, *engine, "--precision", "fp16", skip=no_engine or slow)
+    slow = None if card and has_fast_int8(card) else "The card has no fast INT8."
+    check.run("export trt, INT8", 90, *engine, "--precision", "int8", skip=no_engine or slow)
 
 
 def main():

@@ -120,14 +120,14 @@ engine = bundle(
     ),
     click.option("--batch-size", type=int, help="Images in one timed call. [default: 1]"),
     click.option(
-        "--precision", type=click.Choice(["fp32", "tf32", "fp16"]), help="[default: fp32]"
+        "--precision", type=click.Choice(["fp32", "tf32", "fp16", "int8"]), help="[default: fp32]"
     ),
     flag("--cuda-graphs", "Replay as CUDA graphs."),
     click.option("--workspace-mb", type=int, help="TensorRT's scratch memory. [default: 2048]"),
     click.option("--optimization-level", type=int, help="TensorRT's effort, 0 to 5. [default: 3]"),
 )
 backend = bundle(
-    click.option("--backend", metavar="NAME", help="torch, onnxruntime or tensorrt."),
+    click.option("--backend", metavar="NAME", help="torch, onnxruntime, openvino or tensorrt."),
     engine,
     click.option("--threads", type=int, help="CPU threads. [default: 1]"),
     click.option(

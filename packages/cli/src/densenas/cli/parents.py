@@ -27,15 +27,15 @@ _SIDES_PX = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224)
 _ROOMY_PX = 160
 _LARGER_SIZES = 3
 _PROBE_IMAGES, _PROBE_BATCH = 1024, 64
-_TIMING_S = 0.3
+_TIMING_S = 0.6
 
 
 def fitting_side(space: ParentSpace, timer: Timer, target_ms: float) -> int | None:
     """The largest at which the whole parent meets the budget."""
 
     def time_ms(side_px: int) -> float:
-        job = timer.job(space.parent(side_px).whole)
-        timer.time([job], _TIMING_S)
+        job = timer.job(space.for_precision(timer.backend.settings.precision).parent(side_px).whole)
+        timer.time([job], _TIMING_S, at_least=1)
         return timer.timings([job.key])[job.key].ms
 
     count = bisect(_SIDES_PX, target_ms, key=time_ms)

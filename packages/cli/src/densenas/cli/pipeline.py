@@ -16,6 +16,7 @@ from densenas.latency.backends import open_backend
 from densenas.latency.measurement import at_hand, seconds_for_measuring
 from densenas.search import (
     Data,
+    RunImages,
     SearchResult,
     SearchSettings,
     TrainResult,
@@ -146,10 +147,17 @@ def run_pipeline(
     )
 
     def finish() -> PipelineResult:
-        exports = [export_onnx(out, max_seconds=seconds_for_measuring(deadline_s), force=force)]
+        images = RunImages(out, data, device, workers)
+        exports = [
+            export_onnx(
+                out, max_seconds=seconds_for_measuring(deadline_s), images=images, force=force
+            )
+        ]
         if table.conditions.backend == "tensorrt" and at_hand(table):
             exports.append(
-                export_trt(out, max_seconds=seconds_for_measuring(deadline_s), force=force)
+                export_trt(
+                    out, max_seconds=seconds_for_measuring(deadline_s), images=images, force=force
+                )
             )
         written: list[Path | str] = [run.table, run.architecture, run.model]
         written += [*(export.path for export in exports), write_report(out)]

@@ -86,6 +86,7 @@ def table(found: Table) -> list[str]:
         field("Error", stated),
         *(field("Unreliable", doubt) for doubt in found.doubts),
         *([field("Launches", found.launch_notice)] if found.launch_notice else []),
+        *([field("INT8", found.int8_notice)] if found.int8_notice else []),
         field("Made", f"{found.created}, hash {found.content_hash[:12]}"),
     ]
 
@@ -141,6 +142,12 @@ def evaluation(result: Evaluation) -> list[str]:
     return [*accuracy(result), *columns([head, *rows])]
 
 
+def exported_accuracy(result: Export) -> list[str]:
+    if result.exported_top1 is None:
+        return []
+    return [field("Exported", f"top-1 {result.exported_top1:.2f}% in {result.scored_with}")]
+
+
 def export(result: Export) -> list[str]:
     weights = "" if result.trained else " (untrained: the weights are random)"
     return [
@@ -148,6 +155,7 @@ def export(result: Export) -> list[str]:
         field(
             "Parity", f"differs from torch by {result.parity_error:.1e} of the logits' variation"
         ),
+        *exported_accuracy(result),
         *measurement(result),
     ]
 

@@ -66,7 +66,7 @@ class Distribution:
         @cache
         def excess(scaled: float) -> float:
             tilted = self.tilt(costs, scaled / target) if scaled else self
-            miss = math.log(tilted.mean(costs) / target)
+            miss = math.log(max(tilted.mean(costs) / target, 1e-9))
             return miss if abs(miss) > 2e-3 else 0.0
 
         near, far = 0.0, 10 * excess(0.0)

@@ -13,7 +13,7 @@ from densenas.core.convolution import convolve
 from densenas.core.layers import Layer
 from densenas.core.primitives import INPUT, Conv, Linear, Node
 
-_WEIGHTLESS: dict[str, Callable[..., Tensor]] = {
+WEIGHTLESS: dict[str, Callable[..., Tensor]] = {
     "relu": torch.relu,
     "relu6": functional.relu6,
     "hswish": functional.hardswish,
@@ -34,7 +34,7 @@ def run_nodes(
     values = {INPUT: x}
     for node in nodes:
         if isinstance(node.primitive, str):
-            x = _WEIGHTLESS[node.primitive](*[values[name] for name in node.inputs])
+            x = WEIGHTLESS[node.primitive](*[values[name] for name in node.inputs])
         else:
             x = weighted(node, values[node.inputs[0]])
         values[node.name] = x

@@ -10,7 +10,7 @@ from densenas.core.arch import Architecture, Block, InputSize, Size, Stem
 from densenas.core.errors import DensenasError
 from densenas.core.layers import Connection, Segment, place
 from densenas.core.primitives import Shape
-from densenas.core.slices import narrowed, slices
+from densenas.core.slices import narrowed, rectified, slices
 
 DEFAULT_SIDES_PX = (64, 96, 128, 160, 224)
 # A network may leave for a classifier after this many blocks before the last one.
@@ -55,6 +55,16 @@ class ParentSpace(Stem):
             )
         sized = self if input_size is None else self.at_sizes([input_size])
         return sized if classes is None else sized.replace(classes=classes)
+
+    def for_precision(self, precision: str) -> "ParentSpace":
+        """For INT8, the parent's activations all become ReLU, and its gates go."""
+        if precision != "int8":
+            return self
+        return self.replace(
+            fixed=[layer.replace(op=rectified(layer.op)) for layer in self.fixed],
+            blocks=[block.replace(ops=[*map(rectified, block.ops)]) for block in self.blocks],
+            tail_op=rectified(self.tail_op),
+        )
 
     def parent(self, input_size: InputSize = None) -> Architecture:
         """The whole network, by default at the largest size."""

@@ -28,6 +28,11 @@ def narrowed(width: int, share: float) -> int:
     return min(width, max(block, block * round(share * width / block)))
 
 
+def rectified(op: str) -> str:
+    """With ReLU and no gate, as INT8 needs: it can then give every channel the whole grid."""
+    return re.sub("_(hswish|silu|relu6)$", "_relu", re.sub(*_EDITS["no gate"], op))
+
+
 def slices(layer: Layer) -> dict[str, str]:
     """Op names, by their changes to `layer` joined with +.
 

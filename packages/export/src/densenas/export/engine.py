@@ -4,6 +4,7 @@ import platform
 from pathlib import Path
 
 from densenas.core.arch import Architecture, InputSize
+from densenas.core.deployment import ModelImages
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath
 from densenas.core.progress import log
@@ -26,6 +27,7 @@ def export_trt(
     max_seconds: float | None = None,
     input_size: InputSize = None,
     target_ms: float | None = None,
+    images: ModelImages | None = None,
     force: bool = False,
 ) -> Export:
     """Build a TensorRT engine, check it against torch and time it.
@@ -39,6 +41,7 @@ def export_trt(
         max_seconds: The time to spend on sampling. By default it follows the amount of work.
         input_size: One side, or (height, width), in place of the network's own.
         target_ms: A budget to judge the measurement against. By default, that of the run.
+        images: A `RunImages`, to calibrate INT8 on and to score the file on.
         force: Replace an earlier result.
 
     Returns:
@@ -48,7 +51,7 @@ def export_trt(
         DensenasError: TensorRT does not run here, the logits differ from torch's, or `out` holds
             something else.
     """
-    exported = ExportSource(source, table, input_size, target_ms)
+    exported = ExportSource(source, table, input_size, target_ms, images)
     table, path = exported.table, Path(out) if out else exported.default_path(".engine")
     settings = settings or (table.settings if table else BackendSettings())
     settings = settings.replace(backend="tensorrt", gpu=settings.gpu or 0)
@@ -60,7 +63,7 @@ def export_trt(
         )
     with TensorRTBackend(settings) as backend:
         assert backend.card is not None
-        graph = exported.graph(None if batch_range else batch_size, precision)
+        graph = exported.graph(None if batch_range else batch_size, precision, backend.int8_form)
         origin = Origin(
             graph_sha256=sha256(graph),
             batch_range=batch_range,
@@ -69,7 +72,7 @@ def export_trt(
             platform=f"{platform.system()} {platform.machine()}",
         )
         old = earlier_export(path, origin, force)
-        if old and old.table_hash == exported.table_hash:
+        if old and exported.is_complete(old):
             return exported.judged(old.replace(path=str(path)))
         log.info("Building the engine with %s.", backend.conditions)
         engine = path.read_bytes() if old else backend.engines.build(graph, batch_range)
@@ -78,5 +81,6 @@ def export_trt(
         error = check_parity(architecture, exported.network, runner.infer, batch_size, precision)
         predicted_ms = predicted_if_priced(architecture, table)
         measurement = measure_runner(backend, runner, table, predicted_ms, max_seconds)
+        score = exported.score(runner.infer, batch_size, backend.name)
         del runner  # Its memory must go while the card's context is still current.
-    return exported.store(path, engine, origin, error, measurement)
+    return exported.store(path, engine, origin, error, measurement, score)

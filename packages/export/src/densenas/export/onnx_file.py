@@ -8,14 +8,15 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from densenas.core.arch import Architecture, InputSize
+from densenas.core.deployment import ModelImages
 from densenas.core.files import StrPath
 from densenas.core.onnx_graph import INPUT_NAME, Floats
 from densenas.export.parity import check_parity
 from densenas.export.record import Export, Origin, earlier_export, sha256
 from densenas.export.source import ExportSource
 from densenas.latency.backends import open_backend
-from densenas.latency.backends.base import Backend, Runner
-from densenas.latency.conditions import BackendSettings
+from densenas.latency.backends.base import Backend, Runner, int8_form_for
+from densenas.latency.conditions import BackendName, BackendSettings, Conditions
 from densenas.latency.measurement import measure_under, predicted_if_priced
 from densenas.latency.table import Table
 
@@ -30,6 +31,7 @@ def export_onnx(
     max_seconds: float | None = None,
     input_size: InputSize = None,
     target_ms: float | None = None,
+    images: ModelImages | None = None,
     force: bool = False,
 ) -> Export:
     """Write one ONNX file, check it against torch and time it.
@@ -43,6 +45,7 @@ def export_onnx(
         max_seconds: The time to spend on sampling. By default it follows the amount of work.
         input_size: One side, or (height, width), in place of the network's own.
         target_ms: A budget to judge the measurement against. By default, that of the run.
+        images: A `RunImages`, to calibrate INT8 on and to score the file on.
         force: Replace an earlier result.
 
     Returns:
@@ -51,21 +54,27 @@ def export_onnx(
     Raises:
         DensenasError: The logits differ from torch's, or `out` holds something else.
     """
-    exported = ExportSource(source, table, input_size, target_ms)
+    exported = ExportSource(source, table, input_size, target_ms, images)
     table, path = exported.table, Path(out) if out else exported.default_path(".onnx")
     wanted = settings or (table.conditions if table else BackendSettings())
-    graph = exported.graph(None if dynamic_batch else wanted.batch_size, wanted.precision)
+    form = (
+        wanted.int8_form
+        if isinstance(wanted, Conditions)
+        else int8_form_for(wanted, wanted.backend)
+    )
+    graph = exported.graph(None if dynamic_batch else wanted.batch_size, wanted.precision, form)
     origin = Origin(graph_sha256=sha256(graph))
     old = earlier_export(path, origin, force)
-    if old and old.table_hash == exported.table_hash and old.measured_ms and settings is None:
+    if old and exported.is_complete(old) and old.measured_ms and settings is None:
         return exported.judged(old.replace(path=str(path)))
     onnx.checker.check_model(graph)
     # The CPU has no TF32, so such a file must meet the tolerance of FP32 there.
-    precision = "fp16" if wanted.precision == "fp16" else "fp32"
-    infer = _on_cpu(graph, wanted.batch_size)
+    precision = "fp32" if wanted.precision == "tf32" else wanted.precision
+    runtime, infer = _on_cpu(graph, wanted.batch_size, wanted.backend)
     error = check_parity(
         exported.architecture, exported.network, infer, wanted.batch_size, precision
     )
+    score = exported.score(infer, wanted.batch_size, runtime)
     del infer
 
     def load(backend: Backend) -> Runner:
@@ -74,12 +83,17 @@ def export_onnx(
 
     predicted_ms = predicted_if_priced(exported.architecture, table)
     measurement = measure_under(table, settings, load, predicted_ms, max_seconds)
-    return exported.store(path, graph, origin, error, measurement)
+    return exported.store(path, graph, origin, error, measurement, score)
 
 
-def _on_cpu(graph: bytes, batch_size: int) -> Callable[[Floats], Floats]:
-    if find_spec("onnxruntime"):
-        with open_backend(BackendSettings(backend="onnxruntime", batch_size=batch_size)) as backend:
-            return backend.load_onnx(graph).infer
+def _on_cpu(
+    graph: bytes, batch_size: int, wanted: BackendName | None
+) -> tuple[str, Callable[[Floats], Floats]]:
+    """The runtime that checks the file, and its function from images to logits."""
+    runtimes: list[BackendName] = ["onnxruntime", "openvino"]
+    for name in sorted(runtimes, key=lambda name: name != wanted):
+        if find_spec(name):
+            with open_backend(BackendSettings(backend=name, batch_size=batch_size)) as backend:
+                return name, backend.load_onnx(graph).infer
     evaluator = ReferenceEvaluator(onnx.load_from_string(graph))
-    return lambda images: evaluator.run(None, {INPUT_NAME: images})[0]  # type: ignore[index]
+    return "ONNX's reference evaluator", lambda images: evaluator.run(None, {INPUT_NAME: images})[0]  # type: ignore[index]

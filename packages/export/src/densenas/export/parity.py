@@ -11,8 +11,9 @@ from densenas.core.errors import DensenasError
 from densenas.core.network import probe_images
 from densenas.core.onnx_graph import Floats
 
-# TF32 and FP16 both keep 10 bits of each operand.
-TOLERANCE = {"fp32": 1e-3, "tf32": 5e-2, "fp16": 5e-2}
+# TF32 and FP16 both keep 10 bits of each operand. INT8 is set against a module that rounds alike,
+# but one value that falls on the other side of a step moves all that follow it.
+TOLERANCE = {"fp32": 1e-3, "tf32": 5e-2, "fp16": 5e-2, "int8": 0.5}
 _IMAGES = 8
 
 

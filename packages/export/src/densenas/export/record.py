@@ -22,7 +22,10 @@ class Origin(Record):
 
 
 class Export(Measurement):
-    """`parity_error` is the RMS difference from torch, over the logits' variation."""
+    """`parity_error` is the RMS difference from torch, over the logits' variation.
+
+    `exported_top1` is the file's own test accuracy, in the runtime `scored_with`.
+    """
 
     FORMAT: ClassVar[str] = "densenas-export"
 
@@ -34,6 +37,9 @@ class Export(Measurement):
     parity_error: float
     class_names: tuple[str, ...] | None
     preprocessing: Preprocessing | None
+    exported_top1: float | None = None
+    scored_with: str | None = None
+    model_identity: str | None = None
 
 
 def sha256(content: bytes) -> str:

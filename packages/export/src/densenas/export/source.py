@@ -1,18 +1,29 @@
 """What is being exported: a network, its table and its ONNX graph."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 from densenas.core.arch import Architecture, InputSize
+from densenas.core.deployment import ModelImages
+from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, write_atomic
-from densenas.core.network import random_network
-from densenas.core.onnx_graph import build_graph, folded_weights
+from densenas.core.int8_network import Int8Network
+from densenas.core.network import probe_images, random_network
+from densenas.core.onnx_graph import Floats, build_graph, folded_weights
 from densenas.core.progress import log
+from densenas.core.quantization import Int8Form
 from densenas.core.run import find_source
+from densenas.core.tensor_files import stored_identity
 from densenas.export.record import Export, Origin, record_path, sha256
 from densenas.latency.measurement import Measurement, add_to_run
 from densenas.latency.table import Table, size_for, table_of
 from densenas.latency.verdict import target_of
+
+Score = dict[str, Any]
 
 
 class ExportSource:
@@ -24,13 +35,15 @@ class ExportSource:
         table: Table | None,
         input_size: InputSize,
         target_ms: float | None,
+        images: ModelImages | None = None,
     ) -> None:
-        self._target = target_of(source, target_ms)
+        self._target, self._images = target_of(source, target_ms), images
         found = size_for(find_source(source), table, input_size)
         self._run, self.table = found.run, table or table_of(found.home)
         self.model = model = found.load_model()
         self.architecture = model.architecture if model else found.architecture
-        self.network = model.network if model else random_network(self.architecture)
+        self.network: nn.Module = model.network if model else random_network(self.architecture)
+        self._identity = stored_identity(found.run.model) if model and found.run else None
         if model is None:
             log.warning("This network is untrained: its weights are random, for latency checks.")
         if found.run:
@@ -46,7 +59,37 @@ class ExportSource:
     def default_path(self, suffix: str) -> Path:
         return self._stem.with_name(self._stem.name + suffix)
 
-    def graph(self, batch_size: int | None, precision: str) -> bytes:
+    def _quantized(self, form: Int8Form) -> Int8Network:
+        parent = self.model and self.model.parent
+        if self.model and (self.model.trained_on or not parent):
+            if self._images is None:
+                raise DensenasError(
+                    "INT8 is calibrated on training images. Give `images=RunImages(run)`."
+                )
+            return self._images.quantized(self.model, form)
+        if parent:
+            log.warning(
+                "This INT8 file is calibrated on noise, for latency checks. Fine-tune first."
+            )
+        network = Int8Network(self.architecture, self.network, form)
+        network.calibrate([probe_images(self.architecture, 16, seed=0)])
+        return network
+
+    def score(self, infer: Callable[[Floats], Floats], batch_size: int, runtime: str) -> Score:
+        top1 = (
+            self._images.top1(self.model, infer, batch_size)
+            if self._images and self.model
+            else None
+        )
+        return {"exported_top1": top1, "scored_with": None if top1 is None else runtime}
+
+    def is_complete(self, old: Export) -> bool:
+        """Whether exporting the same file again would add nothing to its record."""
+        scored = old.exported_top1 is not None or not (self._images and self._identity)
+        return scored and old.table_hash == self.table_hash
+
+    def graph(self, batch_size: int | None, precision: str, form: Int8Form | None = None) -> bytes:
+        """In INT8, `network` becomes the module that rounds as the graph does."""
         metadata = {"weights": "trained" if self.model else "random"}
         if self.model:
             metadata["class_names"] = json.dumps(self.model.class_names)
@@ -55,9 +98,12 @@ class ExportSource:
                 metadata["temperature"] = json.dumps(self.model.temperature)
             if self.model.parent:
                 metadata["parent"] = self.model.parent.model_dump_json()
-        weights, half = folded_weights(self.network), precision == "fp16"
+        weights, half, int8 = folded_weights(self.network), precision == "fp16", None
+        if form:
+            self.network = rounded = self._quantized(form)
+            weights, int8 = rounded.weights, rounded.quantization
         whole = self.architecture.whole
-        graph = build_graph(whole, weights, batch_size, half=half, metadata=metadata)
+        graph = build_graph(whole, weights, batch_size, half=half, int8=int8, metadata=metadata)
         content: bytes = graph.SerializeToString()
         return content
 
@@ -69,11 +115,19 @@ class ExportSource:
         return export.judged(self._target, self.table)
 
     def store(
-        self, path: Path, content: bytes, origin: Origin, error: float, measurement: Measurement
+        self,
+        path: Path,
+        content: bytes,
+        origin: Origin,
+        error: float,
+        measurement: Measurement,
+        score: Score,
     ) -> Export:
         model = self.model
         export = Export(
             **dict(measurement),
+            **score,
+            model_identity=self._identity,
             path=str(path),
             sha256=sha256(content),
             origin=origin,

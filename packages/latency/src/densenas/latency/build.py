@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, exclusive
 from densenas.core.layers import Segment
+from densenas.core.onnx_graph import build_graph, timing_weights
 from densenas.core.parent_space import ParentSpace
 from densenas.core.progress import Progress, log
 from densenas.core.space import AnySpace
@@ -20,10 +22,11 @@ from densenas.latency.conditions import BackendSettings
 from densenas.latency.multi_gpu import check_identical, time_on_cards
 from densenas.latency.planning import Work, reference_networks
 from densenas.latency.size_model import fit_to_sizes
-from densenas.latency.table import LAUNCH_BOUND, Table, TimedNetwork
-from densenas.latency.timer import Scale, Timer, Timing
+from densenas.latency.table import INT8_SPEED_UP, LAUNCH_BOUND, Table, TimedNetwork
+from densenas.latency.timer import Job, Scale, Timer, Timing
 
 _RETIMING_SHARE = 0.1
+_FP32_SECONDS = 1.0
 
 Save = Callable[[Scale, Mapping[str, Timing]], None]
 
@@ -57,6 +60,7 @@ def build_table(
         DensenasError: The backend does not run here, or `out` was measured under other conditions.
     """
     path, settings = Path(out), settings or BackendSettings()
+    space = space.for_precision(settings.precision) if isinstance(space, ParentSpace) else space
     if settings.layout is None and path.exists() and not force:
         # A short measurement chose it, and another might not agree.
         settings = settings.replace(layout=Table.load(path).settings.layout)
@@ -84,8 +88,8 @@ def build_table(
         elif table != old:
             table.save(path)
     table.warn_if_unreliable()
-    if table.launch_notice:
-        log.warning("%s", table.launch_notice)
+    for notice in filter(None, (table.launch_notice, table.int8_notice)):
+        log.warning("%s", notice)
     return table
 
 
@@ -166,7 +170,26 @@ def _fill(
             time_on_cards(timer, graphs, more_gpus, budget_s, save)
         else:
             _time_here(timer, graphs, budget_s, save)
+    if backend.int8_form:
+        table = table.replace(
+            environment={**table.environment, INT8_SPEED_UP: _int8_speed_up(timer)}
+        )
     return calibrate(table.replace(complete=True))
+
+
+def _int8_speed_up(timer: Timer) -> float:
+    """The same backend runs a graph without rounding in FP32."""
+    backend = timer.backend
+    graphs = (
+        build_graph(net, timing_weights, backend.settings.batch_size) for net in timer.references
+    )
+    jobs = [
+        Job(f"FP32 {n}", partial(backend.load_onnx, g.SerializeToString()))
+        for n, g in enumerate(graphs)
+    ]
+    timer.time(jobs, _FP32_SECONDS)
+    floats_ms = [timing.ms for timing in timer.timings(job.key for job in jobs).values()]
+    return float(np.median(np.divide(floats_ms, timer.scale.references_ms)))
 
 
 def _time_here(timer: Timer, graphs: list[Segment], budget_s: float, save: Save) -> None:

@@ -4,21 +4,29 @@ import numpy as np
 
 from densenas.core.layers import Segment
 from densenas.core.layout import Array
-from densenas.latency.table import MIN_SHARE, Calibration, StatedError, Table, TimedNetwork
+from densenas.latency.table import (
+    MIN_SHARE,
+    CacheTerm,
+    Calibration,
+    StatedError,
+    Table,
+    TimedNetwork,
+)
 
 _MIN_NETWORKS = 4
 _RIDGES = (1e-4, 1e-3, 1e-2, 1e-1)
+_NETWORKS_FOR_A_KNEE = 20
+_KNEE_QUANTILES = np.linspace(0.1, 0.85, 31)
+# The cache term is kept if it takes this much off the error on held-out networks.
+_LEAST_GAIN_SHARE, _LEAST_GAIN_PERCENT = 0.2, 0.2
 
 
 def calibrate(table: Table) -> Table:
     """The table with its calibration and stated error worked out from its timed networks."""
     fitted = [network for network in table.networks if not network.held_out]
     if len(fitted) >= _MIN_NETWORKS:
-        table = table.replace(calibration=_fit(table, fitted))
-    errors = np.array(
-        [100 * (table.total_ms(n.architecture) / n.ms - 1) for n in table.networks if n.held_out]
-    )
-    if len(errors) < _MIN_NETWORKS:
+        table = _best_fit(table, fitted)
+    if len(errors := _held_out_errors(table)) < _MIN_NETWORKS:
         return table
     # Student's t at 97.5%, to within 8% from 4 networks up.
     coverage = 1.96 + 2.5 / len(errors)
@@ -31,20 +39,51 @@ def calibrate(table: Table) -> Table:
     )
 
 
-def _fit(table: Table, networks: list[TimedNetwork]) -> Calibration:
-    """Least squares on relative error, with all but the scale drawn towards the raw sum."""
+def _held_out_errors(table: Table) -> Array:
+    held_out = (n for n in table.networks if n.held_out)
+    return np.array([100 * (table.total_ms(n.architecture) / n.ms - 1) for n in held_out])
 
+
+def _best_fit(table: Table, networks: list[TimedNetwork]) -> Table:
     def features(part: Segment) -> Array:
         first = table.space.begins_with(part)
         return np.array(Calibration.features(part, table.raw_ms(part), first))
 
+    def calibration(weights: Array) -> Calibration:
+        return Calibration(**dict(zip(Calibration.model_fields, weights, strict=True)))
+
     rows = np.array([sum(map(features, n.architecture.segments)) / n.ms for n in networks])
-    units = rows.mean(axis=0)
-    design, trust = rows / units, np.ones(len(rows))
     # Times the weights, these give each entry's calibrated time over its raw one.
     shares = np.array([features(p) / max(table.raw_ms(p), 1e-9) for p in table.space.segments()])
+    plain = table.replace(calibration=calibration(_fit(rows, shares)[0]), cache_term=None)
+    if len(networks) < _NETWORKS_FOR_A_KNEE or len(networks) == len(table.networks):
+        return plain
+    params, times_ms = np.array([(n.architecture.params, n.ms) for n in networks]).T
+    fits = [
+        (
+            knee,
+            *_fit(np.c_[rows, (params - knee).clip(0) / times_ms], np.c_[shares, 0 * shares[:, 0]]),
+        )
+        for knee in np.quantile(params, _KNEE_QUANTILES)
+        if knee < params.max()
+    ]
+    if not (rising := [fit for fit in fits if fit[1][-1] > 0]):
+        return plain
+    knee, weights, _ = min(rising, key=lambda fit: fit[2])
+    term = CacheTerm(knee_params=knee, per_param_ms=weights[-1])
+    bent = table.replace(calibration=calibration(weights[:-1]), cache_term=term)
+    before, after = (np.abs(_held_out_errors(each)).mean() for each in (plain, bent))
+    return bent if before - after > max(_LEAST_GAIN_SHARE * before, _LEAST_GAIN_PERCENT) else plain
+
+
+def _fit(rows: Array, shares: Array) -> tuple[Array, float]:
+    """Least squares on relative error, with all but the scale drawn towards the raw sum.
+
+    Gives the weights, and the total error in predicting each network from the others.
+    """
+    units = rows.mean(axis=0)
+    design, trust = rows / units, np.ones(len(rows))
     for _ in range(4):
-        # The ridge that best predicts each network from the others.
         weights, misses = min(
             (_solve(design, trust, ridge, shares / units) for ridge in _RIDGES),
             key=lambda fit: np.abs(fit[1]).sum(),
@@ -52,7 +91,7 @@ def _fit(table: Table, networks: list[TimedNetwork]) -> Calibration:
         # Huber weights: one badly timed network must not bend the fit.
         limit = 2 * np.median(np.abs(misses)) + 1e-9
         trust = limit / np.maximum(np.abs(misses), limit)
-    return Calibration(**dict(zip(Calibration.model_fields, weights / units, strict=True)))
+    return weights / units, float(np.abs(misses).sum())
 
 
 def _solve(design: Array, trust: Array, ridge: float, shares: Array) -> tuple[Array, Array]:

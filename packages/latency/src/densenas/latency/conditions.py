@@ -1,14 +1,15 @@
 """What to measure with, and what a measurement was taken under."""
 
-from typing import Literal
+from typing import Literal, cast
 
 from pydantic import Field
 
 from densenas.core.files import Record, differences
 from densenas.core.memory_layout import MemoryLayout
+from densenas.core.quantization import Int8Form
 
-BackendName = Literal["torch", "onnxruntime", "tensorrt"]
-Precision = Literal["fp32", "tf32", "fp16"]
+BackendName = Literal["torch", "onnxruntime", "tensorrt", "openvino"]
+Precision = Literal["fp32", "tf32", "fp16", "int8"]
 METHOD = "interleaved-bursts/quiet-10th-percentile/framed-ops/1"
 
 
@@ -22,7 +23,7 @@ class BackendSettings(Record):
     batch_size: int = Field(default=1, ge=1, le=4096)
     """Images in one timed call."""
     precision: Precision = "fp32"
-    """The number format. All but FP32 need a GPU."""
+    """The number format. TF32 and FP16 need a GPU."""
     threads: int = Field(default=1, ge=1, le=1024)
     """The runtime's CPU threads."""
     cuda_graphs: bool = False
@@ -53,6 +54,10 @@ class Conditions(Record):
         return (
             f"{self.backend} on {self.device}, {self.precision}, batch {self.batch_size}{threads}"
         )
+
+    @property
+    def int8_form(self) -> Int8Form | None:
+        return cast(Int8Form | None, self.options.get("int8_form"))
 
     def differences(self, now: "Conditions") -> list[str]:
         return differences(self.model_dump(), now.model_dump())

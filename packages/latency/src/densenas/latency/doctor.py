@@ -1,44 +1,68 @@
-"""Which backends work on this machine, found by running a small graph on each."""
+"""Which backends work on this machine, and how quickly each runs one network."""
 
+from collections.abc import Iterator
 from importlib.util import find_spec
+from typing import get_args
 
 import numpy as np
+from pydantic import Field
 
 from densenas.core.errors import DensenasError, UnavailableError
 from densenas.core.files import Record
 from densenas.core.layers import place
 from densenas.core.primitives import Shape
+from densenas.core.run import load_architecture
 from densenas.latency.backends import BACKENDS, open_backend
-from densenas.latency.conditions import BackendSettings, Conditions
+from densenas.latency.conditions import BackendSettings, Conditions, Precision
 from densenas.latency.gpu.cards import list_cards
 from densenas.latency.inputs import timing_input
+from densenas.latency.timer import Timer
 
 _PROBE = place("mbconv_k3_t3", Shape(16, 8, 8), 16)
+TIMED_NETWORK, TIMED_PX = "mobilenet-v2-0.5", 128
+_TIMING_S = 0.4
 
 
 class BackendCheck(Record):
-    """`problem` names the cause and the fix when the backend does not work."""
+    """`problem` names the cause and the fix when the backend does not work.
+
+    `latency_ms` is that of one network, in each precision that the backend runs here.
+    """
 
     backend: str
     gpu: int | None
     works: bool
     problem: str | None = None
     conditions: Conditions | None = None
+    latency_ms: dict[str, float] = Field(default_factory=dict)
 
 
 def check_backends() -> list[BackendCheck]:
     """Try every backend on the CPU, and on one card of each model.
 
     Returns:
-        For each, whether it works, and otherwise the cause and the fix.
+        For each, whether it works and how quickly, and otherwise the cause and the fix.
     """
     cards = {card.name: card.index for card in reversed(list_cards())}
     return [
         _check(name, gpu)
         for gpu in (None, *sorted(cards.values() or [0]))
         for name in BACKENDS
-        if gpu is not None or name != "tensorrt"
+        if name != ("tensorrt" if gpu is None else "openvino")
     ]
+
+
+def _times_ms(settings: BackendSettings) -> Iterator[tuple[str, float]]:
+    network = load_architecture(TIMED_NETWORK, TIMED_PX).replace(classes=10).whole
+    for precision in get_args(Precision):
+        try:
+            backend = open_backend(settings.replace(precision=precision))
+        except DensenasError:
+            continue  # The backend or the device lacks it.
+        with backend:
+            timer = Timer(backend)
+            timer.time([timer.job(network)], _TIMING_S, at_least=1)
+            yield precision, timer.timings([network.key])[network.key].ms
 
 
 def _check(name: str, gpu: int | None) -> BackendCheck:
@@ -48,7 +72,11 @@ def _check(name: str, gpu: int | None) -> BackendCheck:
             runner.time_ms()
             if not np.isfinite(runner.infer(timing_input((1, *_PROBE.input)))).all():
                 raise DensenasError("It gives values that are not finite. Install it again.")
-            return BackendCheck(backend=name, gpu=gpu, works=True, conditions=backend.conditions)
+            conditions = backend.conditions
+        times_ms = dict(_times_ms(backend.settings))
+        return BackendCheck(
+            backend=name, gpu=gpu, works=True, conditions=conditions, latency_ms=times_ms
+        )
     except Exception as error:  # A broken install fails in any way, and that is the finding.
         problem = str(error)
         if find_spec(name) is None and not isinstance(error, UnavailableError):

@@ -223,11 +223,14 @@ def _load_file(path: Path, backend: Backend) -> Runner:
         if not isinstance(backend, TensorRTBackend):
             raise DensenasError(f"{path} needs TensorRT. Add --backend tensorrt --gpu 0.")
         return backend.load_engine(path.read_bytes())
-    if backend.settings.precision == "fp16":
-        graph = onnx.load(path, "protobuf", load_external_data=False).graph
-        if all(weights.data_type != onnx.TensorProto.FLOAT16 for weights in graph.initializer):
+    needed = {"fp16": onnx.TensorProto.FLOAT16, "int8": onnx.TensorProto.INT8}
+    if (precision := backend.settings.precision) in needed:
+        graph, name = onnx.load(path, "protobuf", load_external_data=False).graph, precision.upper()
+        kinds = {weights.data_type for weights in graph.initializer}
+        if not kinds & {needed[precision], *[onnx.TensorProto.UINT8] * (precision == "int8")}:
             raise DensenasError(
-                f"{path} has no FP16 weights, so it would not run in FP16. Export it in FP16, or "
+                f"{path} has no {name} weights, so it would not run in {name}. Export it in "
+                f"{name}, or "
                 "add --precision fp32."
             )
     return backend.load_onnx(path)

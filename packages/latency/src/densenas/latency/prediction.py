@@ -35,6 +35,8 @@ def predict(architecture: Architecture, table: Table) -> Prediction:
     """
     table.check_fits(architecture)
     costs = [(part.key, table.cost_ms(part)) for part in architecture.segments]
+    if cache_ms := table.cache_ms(architecture):
+        costs.append(("weights beyond the cache", cache_ms))
     total_ms = sum(ms for _, ms in costs)
     bound = table.error.bound_percent / 100 if table.error else None
     return Prediction(

@@ -5,14 +5,16 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr
 
 from densenas.core.arch import Architecture, InputSize, Stem
 from densenas.core.errors import DensenasError
-from densenas.core.files import Document, Record, check_format
+from densenas.core.files import Document, Record, added, check_format
 from densenas.core.layers import Segment, place
+from densenas.core.layout import Costs, Layout
 from densenas.core.progress import log
 from densenas.core.run import RunFolder, Source
 from densenas.core.space import AnySpace
@@ -26,6 +28,9 @@ _MAX_ERROR_PERCENT = 5.0
 # The key in `environment` for the share of ops whose time was that of launching them.
 LAUNCH_BOUND = "launch_bound_share"
 _MAX_LAUNCH_BOUND_SHARE = 0.25
+# And for how many times as long the reference networks of an INT8 table take in FP32.
+INT8_SPEED_UP = "int8_speed_up"
+_LEAST_INT8_SPEED_UP = 1.05
 
 
 class Entry(Record):
@@ -64,6 +69,16 @@ class Calibration(Record):
         return max(float(sum(value * weight for value, weight in terms)), MIN_SHARE * raw_ms)
 
 
+class CacheTerm(Record):
+    """Weights that outgrow the processor's cache are fetched again in every call."""
+
+    knee_params: float = Field(ge=0)
+    per_param_ms: float = Field(gt=0)
+
+    def ms(self, params: int) -> float:
+        return self.per_param_ms * max(0, params - self.knee_params)
+
+
 class StatedError(Record):
     """On networks that took no part in the fit. About 95% lie within `bound_percent`."""
 
@@ -84,6 +99,7 @@ class Table(Document):
     complete: bool = True
     error: StatedError | None = None
     calibration: Calibration = Calibration()
+    cache_term: CacheTerm | None = added(None)
     scale: Scale | None = None
     references: tuple[Architecture, ...] = ()
     networks: tuple[TimedNetwork, ...] = ()
@@ -152,6 +168,15 @@ class Table(Document):
             f"{graphs}a larger --batch-size, if you can deploy that way."
         )
 
+    @property
+    def int8_notice(self) -> str | None:
+        if (gain := self.environment.get(INT8_SPEED_UP, math.inf)) > _LEAST_INT8_SPEED_UP:
+            return None
+        return (
+            f"INT8 is no faster than FP32 here: this space's networks take {1 / gain:.2f} times as "
+            "long in it. Use --precision fp32, or see `densenas doctor` for another backend."
+        )
+
     def warn_if_unreliable(self) -> None:
         if self.doubts:
             log.warning(
@@ -195,13 +220,32 @@ class Table(Document):
         return self.entries[self._priced_as(segment).key].ms
 
     def cost_ms(self, segment: Segment) -> float:
-        """The calibrated time. A network takes the sum over its segments."""
+        """The calibrated time. A network takes the sum over its segments, and the cache term."""
         priced = self._priced_as(segment)
         first = self.space.begins_with(priced)
         return self.calibration.apply(priced, self.entries[priced.key].ms, first)
 
     def total_ms(self, architecture: Architecture) -> float:
-        return sum(map(self.cost_ms, architecture.segments))
+        return sum(map(self.cost_ms, architecture.segments)) + self.cache_ms(architecture)
+
+    def cache_ms(self, architecture: Architecture) -> float:
+        if self.cache_term is None:
+            return 0.0
+        return self.cache_term.ms(sum(self._priced_as(p).params for p in architecture.segments))
+
+    def linear_costs(self, layout: Layout) -> list[Costs]:
+        """Below the cache term's knee and above it. A network costs the larger of the two."""
+        below, term = layout.costs(self.cost_ms), self.cache_term
+        if term is None:
+            return [below]
+        above = layout.costs(
+            lambda p: self.cost_ms(p) + term.per_param_ms * self._priced_as(p).params
+        )
+        return [below, replace(above, fixed=above.fixed - term.per_param_ms * term.knee_params)]
+
+    def range_ms(self, layout: Layout) -> tuple[float, float]:
+        lows, highs = zip(*map(layout.cost_range, self.linear_costs(layout)), strict=True)
+        return max(lows), max(highs)
 
 
 def table_of(run: RunFolder | None) -> Table | None:

@@ -15,6 +15,7 @@ from densenas.search.supernet.settings import SearchSettings
 from densenas.search.training.evaluation import evaluate
 from densenas.search.training.inference import Classified, classify
 from densenas.search.training.records import TrainResult
+from densenas.search.training.run_images import RunImages
 from densenas.search.training.settings import TrainSettings
 from densenas.search.training.training import train
 
@@ -27,6 +28,7 @@ __all__ = [
     "Evaluation",
     "Front",
     "ReadingSettings",
+    "RunImages",
     "SearchResult",
     "SearchSettings",
     "TrainResult",

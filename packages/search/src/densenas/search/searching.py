@@ -1,5 +1,7 @@
 """A search from start to finish, in its run folder."""
 
+import math
+from bisect import bisect
 from functools import cache
 
 from densenas.core.allocator import keeping_freed_memory
@@ -30,12 +32,14 @@ from densenas.search.engine.loop import CHECKPOINT_SECONDS, History, run_schedul
 from densenas.search.engine.schedule import count_steps
 from densenas.search.engine.stages import data_records, hold, settle_plan
 from densenas.search.supernet.parent_trainer import ParentSearch
-from densenas.search.supernet.preparing import Prepared, prepare
+from densenas.search.supernet.preparing import Prepared, prepare, routes_by_size, whole_choice
 from densenas.search.supernet.records import SearchPlan, SupernetHeader
 from densenas.search.supernet.search_data import SearchData
 from densenas.search.supernet.settings import SearchSettings
 from densenas.search.supernet.trainer import Search
 from densenas.search.training.parent_tuning import ParentTuning
+
+_TEACHERS_BUDGETS = 2.5
 
 
 def search(
@@ -96,6 +100,8 @@ def search(
     data = data if force else data.split_as(data_records(run))
     if table:
         table.check_fits(space.adapt(classes=len(data.class_names)))
+        if table.int8_notice:
+            log.warning("%s", table.int8_notice)
     if isinstance(space, ParentSpace):
         settings = settings.based_on("pretrained", suitable_space(data) != "small")
     started = SearchPlan.load(run.search_settings).data if run.holds_search and not force else None
@@ -105,7 +111,7 @@ def search(
     )
     tuning = None
     if isinstance(space, ParentSpace):
-        tuning = ParentTuning(space, split, run, force)
+        tuning = ParentTuning(space, _teachers_size(space, pricing, target), split, run, force)
         preprocessing = preprocessing.normalised_as(tuning.preprocessing)
     feeds = split.feeds(preprocessing, ranks)
 
@@ -118,7 +124,8 @@ def search(
         return ranks.decide(lambda: prepare(split.layout, tuned, alone, settings.seed))
 
     def make_task(steps: int) -> Search:
-        arguments = split.layout, pricing.costs, feeds, settings, target, steps, likeliest
+        costs = pricing.near(target and math.sqrt(target[0] * target[1]))
+        arguments = split.layout, costs, feeds, settings, target, steps, likeliest
         return ParentSearch(prepared(), *arguments) if tuning else Search(*arguments)
 
     with hold(run, ranks), explained_failures(), keeping_freed_memory():
@@ -177,6 +184,17 @@ def search(
     return result
 
 
+def _teachers_size(
+    space: ParentSpace, pricing: Pricing, target: tuple[float, float] | None
+) -> tuple[int, int]:
+    """The largest at which the whole parent is not far over the budget."""
+    most = _TEACHERS_BUDGETS * target[1] if target else math.inf
+    costs = [
+        pricing.of(whole_choice(pricing.layout, own)) for own, *_ in routes_by_size(pricing.layout)
+    ]
+    return space.input_sizes[max(bisect(costs, most) - 1, 0)]
+
+
 def _protect_table(run: RunFolder, table_hash: str | None) -> None:
     """A table in a folder that holds no search is the user's own, and no run's copy."""
     found = None if run.search_settings.exists() else table_of(run)
@@ -193,7 +211,7 @@ def _resolve_target(
         for end in settings.target:
             pricing.check_target(end, margin_percent)
         return settings.target
-    typical = Distribution(pricing.layout).mean(pricing.costs)
+    typical = Distribution(pricing.layout).mean(pricing.near(None))
     typical = float(f"{max(typical, 1.01 * pricing.lowest / (1 - margin_percent / 100)):.3g}")
     log.info(
         "No target was given, so it is %g %s, that of an average network. The space spans %.3g "
@@ -226,7 +244,7 @@ def _conclude(
     )
     if settings.paths == "all":
         scores = deriver.ranker.dense(distribution)
-    plain_cost = None if target else deriver.pricing.costs.of(viterbi(distribution))
+    plain_cost = None if target else deriver.pricing.of(viterbi(distribution))
     signs = diagnose(
         scores,
         settings.balance,

@@ -18,6 +18,7 @@ _common = options.bundle(
         metavar="PERCENT",
         help="Fail unless predicted and measured latency are this close.",
     ),
+    options.data,
     options.input_size,
     options.budget,
     options.max_seconds,
@@ -34,10 +35,12 @@ def _run(
     function: Any, source: str, lut: str | None, max_error: float | None, **flags: Any
 ) -> Output:
     from densenas.cli import resolving
+    from densenas.search import RunImages
 
     table = resolving.optional_table(lut, source)
     settings, _ = resolving.backend(flags, table)
-    result = function(source, table=table, settings=settings, **flags)
+    images = RunImages(source, flags.pop("data"))
+    result = function(source, table=table, settings=settings, images=images, **flags)
     failure, error = None, result.error_percent
     if max_error is not None and error is None:
         failure = "--max-error needs a prediction and a measurement under the table's conditions."

@@ -83,7 +83,7 @@ def show_space(name: str, lut: str | None, data: str | None, **flags: Any) -> Ou
     try:
         if table:
             table.check_fits(found)
-            range_ms = layout.cost_range(layout.costs(table.cost_ms))
+            range_ms = table.range_ms(layout)
             span = " to ".join(map(text.ms, range_ms))
             lines.append(text.field("Latency", f"{span} with {table.conditions}"))
     except DensenasError as error:
@@ -183,9 +183,10 @@ def check(data: str | None) -> Output:
 
 @click.command(cls=Command)
 def doctor() -> Output:
-    """Which backends work here, and how to mend those that do not."""
+    """Which backends work here, how quickly, and how to mend those that do not."""
     from densenas.core.devices import torch_problem
     from densenas.latency import check_backends
+    from densenas.latency.doctor import TIMED_NETWORK, TIMED_PX
     from densenas.latency.gpu.cards import list_cards
 
     checks, cards = check_backends(), list_cards()
@@ -200,8 +201,21 @@ def doctor() -> Output:
         ]
         for check in checks
     ]
+    times = sorted(
+        (ms, c.backend, c.gpu, precision) for c in checks for precision, ms in c.latency_ms.items()
+    )
     lines = [
         *text.columns(rows),
+        f"{TIMED_NETWORK} at {TIMED_PX} px, at batch 1 on one thread. Other networks may rank "
+        "otherwise.",
+        *text.columns(
+            [
+                "",
+                text.ms(ms),
+                f"--backend {name} --precision {precision}" + f" --gpu {gpu}" * (gpu is not None),
+            ]
+            for ms, name, gpu, precision in times
+        ),
         f"Search and training use the {trains_on}. {problem or ''}".strip(),
     ]
     backends = [check.model_dump(mode="json") for check in checks]

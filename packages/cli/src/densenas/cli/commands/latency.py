@@ -18,13 +18,22 @@ def latency() -> None:
 def _summary(table: Any, path: str) -> Output:
     from densenas.core.layout import Layout
 
-    shown = {"space", "conditions", "created", "environment", "complete", "error", "calibration"}
+    shown = {
+        "space",
+        "conditions",
+        "created",
+        "environment",
+        "complete",
+        "error",
+        "calibration",
+        "cache_term",
+    }
     values = {**table.model_dump(mode="json", include=shown), "path": path}
     values |= {"entries": len(table.entries), "hash": table.content_hash, "doubts": table.doubts}
     lines = [text.field("Table", path), *text.table(table)]
     if table.complete:
         layout = Layout(table.space)
-        low, high = values["range_ms"] = layout.cost_range(layout.costs(table.cost_ms))
+        low, high = values["range_ms"] = table.range_ms(layout)
         lines.append(text.field("Range", f"{text.ms(low)} to {text.ms(high)}"))
     return Output(values, lines)
 

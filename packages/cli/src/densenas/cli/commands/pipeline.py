@@ -23,6 +23,7 @@ def _summary(result: Any) -> Output:
                 "batch_size",
                 "budget",
                 "budget_note",
+                "exported_top1",
             }
         ),
         **result.train.model_dump(include={"top1", "top5", "balanced_top1"}),
@@ -36,6 +37,7 @@ def _summary(result: Any) -> Output:
         *text.network(found.architecture),
         text.field("Supernet", f"{found.supernet_top1:.1f}% on validation images"),
         *text.accuracy(result.train),
+        *text.exported_accuracy(exported),
         *text.budget(found),
         *text.measurement(exported),
         *(text.field("Warning", warning) for warning in found.warnings),

@@ -92,9 +92,12 @@ def doubts(contents: RunContents) -> Iterator[str]:
     """Whatever undermines the figures."""
     if contents.train and contents.train_plan:
         yield from _of_training(contents.train, contents.train_plan)
+    for export in contents.exports:
+        if contents.train and (lost := contents.train.top1 - (export.exported_top1 or 0)) > 1:
+            yield f"{export.path} is {lost:.1f} points less accurate than the model in FP32."
     if contents.notice:
         yield contents.notice
     yield from contents.search.warnings if contents.search else ()
     if table := contents.table:
-        yield from [table.launch_notice] if table.launch_notice else []
+        yield from filter(None, (table.launch_notice, table.int8_notice))
         yield from (f"The table is unreliable: {doubt}." for doubt in table.doubts)

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 from densenas.latency.backends.base import Backend
 from densenas.latency.backends.onnxruntime import OnnxRuntimeBackend
+from densenas.latency.backends.openvino import OpenVinoBackend
 from densenas.latency.backends.tensorrt import TensorRTBackend
 from densenas.latency.backends.torch import TorchBackend
 from densenas.latency.conditions import BackendSettings
@@ -12,6 +13,7 @@ BACKENDS: dict[str, type[Backend]] = {
     "torch": TorchBackend,
     "onnxruntime": OnnxRuntimeBackend,
     "tensorrt": TensorRTBackend,
+    "openvino": OpenVinoBackend,
 }
 
 

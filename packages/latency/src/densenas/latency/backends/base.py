@@ -12,10 +12,13 @@ from densenas.core.errors import DensenasError
 from densenas.core.layers import Segment
 from densenas.core.onnx_graph import Floats, build_graph, timing_weights
 from densenas.core.progress import log
+from densenas.core.quantization import Int8Form, Quantization
 from densenas.latency.conditions import BackendName, BackendSettings, Conditions
 from densenas.latency.gpu.cards import Card, check_precision, find_card
 from densenas.latency.gpu.monitor import Monitor
 from densenas.latency.gpu.streams import Stream
+
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 class Runner(ABC):
@@ -35,13 +38,13 @@ class Backend(ABC):
     stream: Stream | None = None
 
     def __init__(self, settings: BackendSettings) -> None:
-        self.settings = settings
+        self.settings, self.int8_form = settings, int8_form_for(settings, self.name)
         self.resources = ExitStack()
         self.card: Card | None = None
         if settings.gpu is not None:
             self.card = find_card(settings.gpu)
             check_precision(self.card, settings.precision)
-        elif settings.precision != "fp32" or settings.cuda_graphs:
+        elif settings.precision in ("tf32", "fp16") or settings.cuda_graphs:
             asked = "--cuda-graphs" if settings.cuda_graphs else f"--precision {settings.precision}"
             raise DensenasError(f"{asked} needs a GPU. Add --gpu 0, or leave it out.")
         self.monitor = Monitor(self.card)
@@ -69,7 +72,8 @@ class Backend(ABC):
 
     def timing_graph(self, segment: Segment) -> bytes:
         half = self.settings.precision == "fp16"
-        graph = build_graph(segment, timing_weights, self.settings.batch_size, half=half)
+        int8 = Quantization(self.int8_form) if self.int8_form else None
+        graph = build_graph(segment, timing_weights, self.settings.batch_size, half=half, int8=int8)
         content: bytes = graph.SerializeToString()
         return content
 
@@ -91,6 +95,7 @@ class Backend(ABC):
         self, versions: Mapping[str, str], options: Mapping[str, bool | int | str]
     ) -> Conditions:
         card, settings = self.card, self.settings
+        options = {**options, **({"int8_form": self.int8_form} if self.int8_form else {})}
         return Conditions(
             device=card.name if card else cpu_name(),
             on_gpu=card is not None,
@@ -103,7 +108,27 @@ class Backend(ABC):
         )
 
 
-def cpu_name(info: Path = Path("/proc/cpuinfo")) -> str:
+def int8_form_for(
+    settings: BackendSettings, name: BackendName | None, info: Path = _CPU_INFO
+) -> Int8Form | None:
+    """The one that this backend runs fastest here. None for another precision."""
+    if settings.precision != "int8":
+        return None
+    if name == "tensorrt" or (name is None and settings.gpu is not None):
+        return "signed"
+    if name == "torch" or settings.gpu is not None:
+        raise DensenasError(
+            "INT8 needs --backend tensorrt on a GPU, and onnxruntime or openvino on a CPU."
+        )
+    x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return (
+        "unsigned-7-bit"
+        if x86 and not (info.exists() and "vnni" in info.read_text())
+        else "unsigned"
+    )
+
+
+def cpu_name(info: Path = _CPU_INFO) -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     pairs = (line.partition(":") for line in reversed(lines))
     first = {key.strip(): " ".join(value.split()) for key, _, value in pairs}

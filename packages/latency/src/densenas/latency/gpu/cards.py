@@ -88,8 +88,17 @@ def has_fast_fp16(card: Card) -> bool:
     return card.capability >= (5, 3) and card.capability != (6, 1)
 
 
+def has_fast_int8(card: Card) -> bool:
+    """From the DP4A instruction on. The P100 and the Jetson TX2 lack it."""
+    return card.capability == (6, 1) or card.capability >= (7, 0)
+
+
 def check_precision(card: Card, precision: str) -> None:
-    supported = {"fp16": has_fast_fp16(card), "tf32": card.capability >= (8, 0)}
+    supported = {
+        "fp16": has_fast_fp16(card),
+        "tf32": card.capability >= (8, 0),
+        "int8": has_fast_int8(card),
+    }
     if not supported.get(precision, True):
         raise DensenasError(
             f"The {card.name} has no fast {precision.upper()}. Use --precision fp32."

@@ -46,8 +46,11 @@ def _network_flags(trt: Any) -> int:
 def _set_precision(trt: Any, config: Any, precision: str) -> None:
     # TF32 is on unless it is cleared.
     (config.set_flag if precision == "tf32" else config.clear_flag)(trt.BuilderFlag.TF32)
-    if precision == "fp16" and not hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"):
+    typed = hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
+    if precision == "fp16" and not typed:
         config.set_flag(trt.BuilderFlag.FP16)
+    if precision == "int8" and not typed:
+        config.set_flag(trt.BuilderFlag.INT8)
 
 
 @dataclass

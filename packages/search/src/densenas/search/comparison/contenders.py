@@ -7,10 +7,11 @@ from typing import Literal
 
 from densenas.core.arch import Architecture
 from densenas.core.files import Record, added, short_hash
+from densenas.core.model import ModelHeader
 from densenas.core.parent_space import ParentSpace
 from densenas.core.progress import log
 from densenas.core.run import RunFolder
-from densenas.core.tensor_files import load_tensors, stored_identity
+from densenas.core.tensor_files import load_header, load_tensors, stored_identity
 from densenas.latency.timer import Timer
 from densenas.search.comparison.baselines import (
     estimator,
@@ -85,7 +86,7 @@ def choose_contenders(
 
     cost = table.total_ms(found) if table else found.macs / 1e6
     window = (1 - _TOLERANCE) * cost, (1 + _TOLERANCE) * cost
-    drawn = random_networks(pricing.layout, pricing.costs, window, randoms, seed, [found])
+    drawn = random_networks(pricing.layout, pricing.near(cost), window, randoms, seed, [found])
     chosen = [contender("found", "found", found)]
     chosen += [contender(f"random {n}", "random", network) for n, network in enumerate(drawn, 1)]
     most = (1 + 2 * _TOLERANCE) * (measured_ms(found) or cost)
@@ -123,7 +124,8 @@ def choose_inside_parent(
     def predicted(network: Architecture) -> float | None:
         if table is None:
             return network.macs / 1e6
-        return table.total_ms(network) if network.input_size in space.input_sizes else None
+        priced = network.input_size in space.input_sizes and network.fixed == space.fixed
+        return table.total_ms(network) if priced else None
 
     def contender(name: str, kind: Kind, network: Architecture, start: Path) -> Contender:
         return Contender(
@@ -141,7 +143,9 @@ def choose_inside_parent(
     supernet.load_state_dict(load_tensors(run.supernet, SupernetHeader)[1])
     chosen = [contender("found", "found", found, run.initial)]
     window = (1 - _TOLERANCE) * cost, (1 + _TOLERANCE) * cost
-    for number, choice in enumerate(random_parts(layout, pricing.costs, window, randoms, seed), 1):
+    for number, choice in enumerate(
+        random_parts(layout, pricing.near(cost), window, randoms, seed), 1
+    ):
         network = layout.architecture(choice)
         path = (
             run.compare
@@ -154,10 +158,13 @@ def choose_inside_parent(
     sizes = [
         (side, max(1, round(side * width / height))) for side in range(32, max(height, 224) + 1, 8)
     ]
-    wholes = [*map(space.parent, sizes if timer or not table else space.input_sizes)]
+    parent = load_header(teacher.model, ModelHeader).architecture
+    wholes = [
+        parent.replace(input_size=s) for s in (sizes if timer or not table else space.input_sizes)
+    ]
     budget = SearchResult.load(run.search_result).target or cost
     fitting = bisect(
-        wholes, budget, key=lambda network: measured_ms(network) or predicted(network) or 0
+        wholes, budget, key=lambda n: measured_ms(n) or predicted(space.parent(n.input_size)) or 0
     )
     if not fitting:
         log.info("The whole parent is over the budget at any size, so the smallest is compared.")

@@ -46,8 +46,8 @@ def augment_batch(images: Tensor, kind: Augment, rng: np.random.Generator, cropp
     count, _, height, width = images.shape
     flips = rng.random(count) < 0.5
     if kind in LEAST_AREA and cropped:
-        mask = torch.from_numpy(flips).to(images.device, non_blocking=True)
-        return torch.where(mask.view(-1, 1, 1, 1), images.flip(3), images)
+        rows = torch.from_numpy(np.flatnonzero(flips)).to(images.device, non_blocking=True)
+        return images.index_copy(0, rows, images[rows].flip(3))
     if kind in LEAST_AREA:
         boxes = np.array([random_crop(width / height, LEAST_AREA[kind], rng) for _ in range(count)])
     else:

@@ -28,7 +28,8 @@ def _outlines(thumbnails: NDArray[np.uint8]) -> NDArray[np.float64]:
     parts = np.array_split(thumbnails, 1 + len(thumbnails) // _CHUNK)
     greys = (part.reshape(-1, 8, 8, 3).mean(3) for part in parts)
     spectra = [dctn(grey, axes=(1, 2), norm="ortho")[:, :4, :4].reshape(-1, 16) for grey in greys]
-    return np.concatenate(spectra) / 8
+    outlines: NDArray[np.float64] = np.concatenate(spectra) / 8
+    return outlines
 
 
 def _alike(rows: Survey, first: Indices, second: Indices, crowd: Indices) -> NDArray[np.bool_]:
@@ -39,7 +40,8 @@ def _alike(rows: Survey, first: Indices, second: Indices, crowd: Indices) -> NDA
     from_crowd = np.sqrt(squares.clip(0) / one.shape[1])
     from_crowd[(crowd == first[:, None]) | (crowd == second[:, None])] = 255
     nearest, near = np.quantile(from_crowd, [_NEAREST_SHARE, _NEAR_SHARE], axis=1, method="higher")
-    usual = np.where((rows["size"][first] == rows["size"][second]).all(1), nearest, near)
+    same_size = np.equal(rows["size"][first], rows["size"][second]).all(1)
+    usual = np.where(same_size, nearest, near)
     limit = np.minimum(_MAX_OF_CONTRAST * contrast, _MAX_OF_CROWD * usual)
     alike: NDArray[np.bool_] = apart < np.minimum(limit, _MAX_LEVELS)
     return alike

@@ -40,7 +40,8 @@ def deep_values(
             t._replace(args=swapped if t.args == raw_mode else (swapped, *t.args[1:]))
             for t in tiles
         ]
-        return (high << 8 | np.asarray(low))[..., :3]
+        values: NDArray[np.uint16] = high << 8 | np.asarray(low)
+    return values[..., :3]
 
 
 def to_8_bits(values: NDArray[Any], pixel_range: PixelRange | None) -> Image.Image:

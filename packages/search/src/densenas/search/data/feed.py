@@ -68,8 +68,10 @@ class Feed(Generic[ShardT]):
         if augment in LEAST_AREA:
             preprocessing = preprocessing.replace(crop_fraction=None)
         self._decoder = Decoder(images, preprocessing, augment)
+        # For a whole row of pixels, since a CPU is slow to broadcast over three values.
+        width = preprocessing.input_size[1]
         mean, std = (
-            torch.tensor(v).view(1, -1, 1, 1) for v in (preprocessing.mean, preprocessing.std)
+            torch.tensor(v).repeat(width, 1) for v in (preprocessing.mean, preprocessing.std)
         )
         self._mean, self._std = (255 * mean).to(ranks.device), (255 * std).to(ranks.device)
         self._cache = self._decode_all(preprocessing)
@@ -111,7 +113,7 @@ class Feed(Generic[ShardT]):
         asked_s = time.perf_counter()
         for batch, targets in raw:
             self.waited_s += time.perf_counter() - asked_s
-            yield (batch.permute(0, 3, 1, 2).float() - self._mean) / self._std, targets
+            yield batch.float().sub_(self._mean).div_(self._std).permute(0, 3, 1, 2), targets
             asked_s = time.perf_counter()
 
     def steps_per_epoch(self, batch_size: int) -> int:

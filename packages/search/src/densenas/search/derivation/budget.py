@@ -92,7 +92,7 @@ class Deriver:
         if self.measuring:
             seconds = seconds_for_measuring(self.deadline_s)
             measurement = measure(architecture, pricing.table, max_seconds=seconds)
-        cost = pricing.costs.of(choice)
+        cost = pricing.of(choice)
         return _Winner(choice, cost, margin_percent, len(found), measurement, warnings)
 
     def _brought_under(self, winner: _Winner, target: float, limits: Limits) -> _Winner:
@@ -129,14 +129,15 @@ class Deriver:
 
     def _on_each_route(self, high: float, limits: Limits) -> list[Choice]:
         """α cannot compare sizes or exits, so each route's best goes on to be ranked."""
-        layout, costs = self.pricing.layout, self.pricing.costs
+        layout, costs = self.pricing.layout, self.pricing.near(high)
+        low, limits = 0 if limits else WINDOW * high, [*limits, *self.pricing.beyond(costs, high)]
         routes, found = routes_for(layout, costs, high), []
         for route in routes:
             whole = whole_choice(layout, route)
             if all(each.of(whole) <= most for each, most in ((costs, high), *limits)):
                 found.append(whole)
             else:
-                count, low = max(1, self.candidates // len(routes)), 0 if limits else WINDOW * high
+                count = max(1, self.candidates // len(routes))
                 found += best_within(
                     self.distribution.along(route), costs, low, high, count, limits
                 )
@@ -149,17 +150,20 @@ class Deriver:
             return [viterbi(self.distribution)], []
         pricing = self.pricing
 
-        def within(low: float, high: float) -> list[Choice]:
-            return best_within(self.distribution, pricing.costs, low, high, self.candidates, limits)
-
         high = target * (1 - margin_percent / 100) if target else 2 * pricing.highest
         if isinstance(pricing.layout.space, ParentSpace) and (
             found := self._on_each_route(high, limits)
         ):
             return found, []
+        costs = pricing.near(target)
+        limits = [*limits, *pricing.beyond(costs, high)]
+
+        def within(low: float, high: float) -> list[Choice]:
+            return best_within(self.distribution, costs, low, high, self.candidates, limits)
+
         if found := within(WINDOW * high if target else 0.0, high):
             return found, []
-        cost = dearest_below(pricing.layout, pricing.costs, high, limits)
+        cost = dearest_below(pricing.layout, costs, high, limits)
         found = within(cost * (1 - 1e-9), cost * (1 + 1e-9)) if cost else []
         if not found:
             raise DensenasError(

@@ -2,12 +2,13 @@
 
 import math
 
+from densenas.core.distribution import Distribution
 from densenas.core.errors import DensenasError
-from densenas.core.layout import Costs, Layout
+from densenas.core.layout import Choice, Costs, Layout
 from densenas.core.parent_space import ParentSpace
 from densenas.latency.measurement import at_hand
 from densenas.latency.table import Table
-from densenas.search.derivation.viterbi import WINDOW
+from densenas.search.derivation.viterbi import WINDOW, Limits
 
 _MAX_MARGIN_PERCENT = 50.0
 
@@ -20,9 +21,27 @@ class Pricing:
             table.check_fits(layout.space)
             table.warn_if_unreliable()
         self.layout, self.table = layout, table
-        self.costs = layout.costs(table.cost_ms if table else lambda part: part.macs / 1e6)
+        self._lines = (
+            table.linear_costs(layout) if table else [layout.costs(lambda part: part.macs / 1e6)]
+        )
         self.unit = f"ms at batch {table.conditions.batch_size}" if table else "million MACs"
-        self.lowest, self.highest = layout.cost_range(self.costs)
+        self.lowest, self.highest = (
+            table.range_ms(layout) if table else layout.cost_range(self._lines[0])
+        )
+
+    def of(self, choice: Choice) -> float:
+        return max(line.of(choice) for line in self._lines)
+
+    def near(self, target: float | None) -> Costs:
+        """Additive costs that are exact for most networks near `target`, and too low for others."""
+        typical, first = Distribution(self.layout), self._lines[0]
+        if target and self._lines[1:]:
+            typical = typical.tilt(first, typical.strength_for(first, target))
+        return max(self._lines, key=typical.mean)
+
+    def beyond(self, costs: Costs, high: float) -> Limits:
+        """What else holds a network that is within `high` by those `costs` within it exactly."""
+        return [(line, high) for line in self._lines if line is not costs]
 
     def check_target(self, target: float, margin_percent: float = 0.0) -> None:
         lowest = self.lowest / (1 - margin_percent / 100)

@@ -22,6 +22,8 @@ _SURVIVORS = 1 / 3
 _NORM_BATCHES = 8
 # Pretrained candidates differ by less than the noise of a small batch's statistics.
 _PARENT_BATCH = 64
+# Their classifiers differ in confidence, which training evens out. Each counts at its best scale.
+_LOGIT_SCALES = (1.0, 1.25, 1.5, 1.8, 2.2, 2.7)
 # Ranking may look at this many images for each one that the search trained on.
 _RANKING_SHARE = 0.4
 _MAX_RANKING_IMAGES = 200_000
@@ -53,19 +55,21 @@ class CandidateRanker:
         rounds = max(1, math.ceil(math.log(len(candidates), 1 / _SURVIVORS)) - 1)
         # A very short search cannot afford them all, and keeps the likeliest.
         alive = list(range(min(len(candidates), max(2, int(allowed / rounds)))))
-        losses, batches = np.zeros(len(candidates)), self.validation.shuffled(size, 0)
+        scales = _LOGIT_SCALES if isinstance(self.supernet, ParentSupernet) else (1.0,)
+        losses, batches = (
+            np.zeros((len(candidates), len(scales))),
+            self.validation.shuffled(size, 0),
+        )
         unseen = self.validation.steps_per_epoch(size)
         with Progress("Ranking candidates", rounds, "rounds") as bar:
             for _ in range(rounds):
                 count = min(max(1, int(allowed / rounds / len(alive))), unseen)
                 unseen -= count
                 for images, labels in islice(batches, count if len(alive) > 1 else 0):
-                    each = [
-                        cross_entropy(self.supernet.run_choice(images, candidates[index]), labels)
-                        for index in alive
-                    ]
-                    losses[alive] += torch.stack(each).cpu().numpy()
-                alive.sort(key=lambda index: losses[index])
+                    logits = (self.supernet.run_choice(images, candidates[n]) for n in alive)
+                    each = [cross_entropy(s * own, labels) for own in logits for s in scales]
+                    losses[alive] += torch.stack(each).view(len(alive), -1).cpu().numpy()
+                alive.sort(key=lambda index: losses[index].min())
                 alive = alive[: math.ceil(_SURVIVORS * len(alive))]
                 bar.update()
         return candidates[alive[0]]

@@ -4,7 +4,7 @@ An architecture's score is Σ ln p(edge) + Σ ln(w / max w).
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -126,6 +126,9 @@ class _Programme:
     def __init__(
         self, layout: Layout, gains: Costs, costs: Costs, low: float, high: float, limits: Limits
     ) -> None:
+        # A table's cache term can make the constant negative, and bins begin at zero.
+        lift = max(0.0, -costs.fixed)
+        costs, low, high = replace(costs, fixed=costs.fixed + lift), low + lift, high + lift
         self.moves = _moves(layout)
         self.end = max(move.target for move in self.moves)
         self.low, self.high = low, min(high, layout.cost_range(costs)[1] * (1 + _TIE))

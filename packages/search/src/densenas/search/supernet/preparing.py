@@ -17,7 +17,7 @@ from densenas.core.network import to_device
 from densenas.search.engine.distributed import RankFeed
 from densenas.search.supernet.importance import sort_channels
 from densenas.search.supernet.model import run_candidates
-from densenas.search.supernet.parent_model import ParentSupernet, ParentWeights
+from densenas.search.supernet.parent_model import CLOSING, ParentSupernet, ParentWeights
 from densenas.search.supernet.refitting import refit_closings, ridge
 from densenas.search.supernet.shared_weights import paired_tensors
 
@@ -62,10 +62,11 @@ def prepare(layout: Layout, tuned: Model, feed: RankFeed, seed: int) -> Prepared
     ]
     order = sort_channels(network, batches[:_SORTING_BATCHES])
     images = [x for x, _ in batches]
+    rectified = tuned.architecture.whole.layers != supernet.space.parent().whole.layers
     with torch.no_grad():
         _take_weights(supernet, network, whole, routes)
-        _fit_layers(supernet, whole, torch.cat(images[:_REFITTING_BATCHES]))
-        _fit_classifiers(supernet, routes, images)
+        _fit_layers(supernet, network, whole, torch.cat(images[:_REFITTING_BATCHES]), rectified)
+        _fit_classifiers(supernet, routes, images, network if rectified else None)
         alpha = _first_alpha(supernet, whole, torch.cat(images[-_PROBE_BATCHES:]))
     return Prepared({name: t.cpu() for name, t in supernet.state_dict().items()}, alpha, order)
 
@@ -86,19 +87,40 @@ def _take_weights(
             take(weights, tail, nn.ModuleDict({"conv": network[len(body)].get_submodule("expand")}))
 
 
-def _fit_layers(supernet: ParentSupernet, whole: Choice, images: Tensor) -> None:
-    x, fixed, layout = images, len(supernet.space.fixed), supernet.layout
-    for index, (weights, one) in enumerate(list(supernet.uses(whole))[:-2], -fixed):
-        if index >= 0:
-            parts = dict.fromkeys(part.layers[0] for part in layout.candidates[whole.ops[index][0]])
-            refit_closings(weights, one, [part for part in parts if part != one], x)
-        x = weights(x, one)
+def _fit_layers(
+    supernet: ParentSupernet, network: nn.Sequential, whole: Choice, images: Tensor, rectified: bool
+) -> None:
+    """A `rectified` space's whole layers differ from the network's, and are fitted too."""
+    ours = theirs = images
+    for index, (weights, one) in enumerate(list(supernet.uses(whole))[:-2]):
+        theirs = network[index](theirs)
+        if (searched := index - len(supernet.space.fixed)) >= 0:
+            candidates = supernet.layout.candidates[whole.ops[searched][0]]
+            parts = [
+                part
+                for part in dict.fromkeys(c.layers[0] for c in candidates)
+                if rectified or part != one
+            ]
+            if parts and any(node.name in CLOSING for node in one.nodes):
+                wanted = (
+                    (theirs - ours if one.nodes[-1].name == "sum" else theirs)
+                    if rectified
+                    else None
+                )
+                refit_closings(weights, one, parts, ours, wanted)
+        ours = weights(ours, one)
 
 
 def _fit_classifiers(
-    supernet: ParentSupernet, routes: Sequence[Sequence[int]], images: Sequence[Tensor]
+    supernet: ParentSupernet,
+    routes: Sequence[Sequence[int]],
+    images: Sequence[Tensor],
+    guide: nn.Module | None,
 ) -> None:
-    """Each new classifier starts by imitating the parent's, or its route would lose at once."""
+    """Each new classifier starts by imitating the parent's, or its route would lose at once.
+
+    With a `guide`, all imitate that, the parent's own too.
+    """
     choices = [whole_choice(supernet.layout, route) for route in routes]
     networks = [list(supernet.uses(choice)) for choice in choices]
     features: list[list[Tensor]] = [[] for _ in routes]
@@ -109,8 +131,8 @@ def _fit_classifiers(
         for found, (*body, (weights, tail), _) in zip(features, networks, strict=True):
             found.append(weights(maps[len(body)], tail).flatten(1))
     own, classifier = networks[0][-1]
-    logits = own(torch.cat(features[0]), classifier)
-    for found, (*_, (weights, _)) in zip(features[1:], networks[1:], strict=True):
+    logits = torch.cat([*map(guide, images)]) if guide else own(torch.cat(features[0]), classifier)
+    for found, (*_, (weights, _)) in [*zip(features, networks, strict=True)][not guide :]:
         for parameter, values in zip(
             weights.parameters(), ridge(torch.cat(found), logits), strict=True
         ):

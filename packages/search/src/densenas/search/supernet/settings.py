@@ -18,9 +18,10 @@ class SearchSettings(Recipe):
         "default": {},
         "pretrained": {
             **PRETRAINED_OPTIMIZER,
-            "lr": 2e-4,
+            "lr": 1e-4,
             "validation_fraction": 0.15,
             "candidates": 30,
+            "arch_every": 3,
         },
         "paper": {
             **PAPER_OPTIMIZER,
@@ -69,7 +70,7 @@ class SearchSettings(Recipe):
     """How many networks within the budget are ranked by their validation loss."""
 
     def default_length(self) -> tuple[int, int, int]:
-        return (600, 2, 20) if self.optimizer == "adamw" else self.DEFAULT_LENGTH
+        return (280, 2, 15) if self.optimizer == "adamw" else self.DEFAULT_LENGTH
 
     @field_validator("target", mode="before")
     @classmethod

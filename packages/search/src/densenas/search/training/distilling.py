@@ -38,11 +38,13 @@ class Teacher:
             for v in (fed.mean, fed.std, own.mean, own.std)
         )
         self._scale, self._shift = std / own_std, (mean - own_mean) / own_std
+        self._alike = (fed.mean, fed.std) == (own.mean, own.std)
 
     def loss(self, images: Tensor, logits: Tensor, on_labels: Tensor) -> Tensor:
         weight, temperature = self._settings.teacher_weight, self._settings.temperature
         with torch.no_grad():
-            answers = self._network(resized_batch(images, self._size) * self._scale + self._shift)
+            x = resized_batch(images, self._size)
+            answers = self._network(x if self._alike else x * self._scale + self._shift)
         ours, theirs = ((z.float() / temperature).log_softmax(1) for z in (logits, answers))
         divergence = functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
         return (1 - weight) * on_labels + weight * temperature**2 * divergence

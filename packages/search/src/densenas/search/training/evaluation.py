@@ -14,7 +14,7 @@ from densenas.core.files import StrPath, write_new
 from densenas.core.model import Model
 from densenas.core.network import to_device
 from densenas.core.progress import log
-from densenas.core.run import find_source, load_model
+from densenas.core.run import RunFolder, find_source, load_model
 from densenas.search.data.feed import Feed
 from densenas.search.data.images import Data, Images
 from densenas.search.engine.distributed import Distributed
@@ -28,6 +28,29 @@ from densenas.search.engine.scoring import (
 )
 from densenas.search.engine.stages import data_for, data_records
 from densenas.search.training.leaks import count_seen, warn_of_seen
+
+
+def data_of_model(model: Model, home: RunFolder | None, data: Data) -> Data:
+    """Split as the model's run split it, and with the model's class numbers."""
+    records = data_records(home)
+    data = data.split_as(records)
+    if model.trained_on is None and data.test_held_out:
+        data = data.split_by_position()
+        if all(record.train_fingerprint != data.train.fingerprint for record in records):
+            log.warning(
+                "This model does not record its training images, so some of those held out here "
+                "may be among them. Score it on a separate test folder, or train it again."
+            )
+    numbers = {name: number for number, name in enumerate(model.class_names)}
+    if unknown := [name for name in data.class_names if name not in numbers]:
+        raise DensenasError(
+            f"The model was not trained on the classes {unknown[:5]}; it knows "
+            f"{list(model.class_names[:5])}{' and more' * (len(numbers) > 5)}. Check --data and "
+            "--class-depth."
+        )
+    renumbered = np.array([numbers[name] for name in data.class_names])
+    train, test = (replace(s, labels=renumbered[s.labels]) for s in (data.train, data.test))
+    return data if data.class_names == model.class_names else Data(train, test, model.class_names)
 
 
 def evaluate(
@@ -57,30 +80,13 @@ def evaluate(
     """
     home = None if isinstance(model, Model) else find_source(model).home
     model = model if isinstance(model, Model) else load_model(model)
-    data = data_for(home, data)
-    records = data_records(home)
-    data = data.split_as(records)
-    if model.trained_on is None and data.test_held_out:
-        data = data.split_by_position()
-        if all(record.train_fingerprint != data.train.fingerprint for record in records):
-            log.warning(
-                "This model does not record its training images, so some of those held out here "
-                "may be among them. Score it on a separate test folder, or train it again."
-            )
-    numbers = {name: number for number, name in enumerate(model.class_names)}
-    if unknown := [name for name in data.class_names if name not in numbers]:
-        raise DensenasError(
-            f"The model was not trained on the classes {unknown[:5]}; it knows "
-            f"{list(model.class_names[:5])}{' and more' * (len(numbers) > 5)}. Check --data and "
-            "--class-depth."
-        )
-    renumbered = np.array([numbers[name] for name in data.class_names])[data.test.labels]
+    data = data_of_model(model, home, data_for(home, data))
     ranks = Distributed.join(device, workers)
     network = copy.deepcopy(model.network).eval()
     to_device(network, ranks.device, ranks.layout)
     batch_size = evaluation_batch_size(model.preprocessing.input_size)
     with explained_failures():
-        feed = Feed(replace(data.test, labels=renumbered), model.preprocessing, ranks)
+        feed = Feed(data.test, model.preprocessing, ranks)
         predictions = predict_all(network, feed, batch_size, model.temperature)
     if csv and ranks.leads:
         write_new(csv, _sheet(predictions, data.test, model.class_names), force)

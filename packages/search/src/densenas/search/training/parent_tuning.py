@@ -24,7 +24,14 @@ _SHARE_OF_SEARCH = 0.55
 class ParentTuning:
     """It never sees the search's validation images, which must judge all candidates alike."""
 
-    def __init__(self, space: ParentSpace, split: SearchData, run: RunFolder, force: bool) -> None:
+    def __init__(
+        self,
+        space: ParentSpace,
+        size: tuple[int, int],
+        split: SearchData,
+        run: RunFolder,
+        force: bool,
+    ) -> None:
         if split.settings.paths == "all" or not split.settings.share_weights:
             raise DensenasError(
                 "A pretrained space shares the parent's weights, and runs one path at a time. "
@@ -35,19 +42,18 @@ class ParentTuning:
         has_copy = (
             kept.exists() and (p := load_header(kept, ModelHeader).parent) and p.name == space.name
         )
-        self._source = {"init": str(kept)} if has_copy else {"source": space.name}
+        self._source, self._init = (None, kept) if has_copy else (space.name, None)
         parent = load_model(kept if has_copy else space.name)
-        if parent.architecture.whole.layers[:-1] != space.parent().whole.layers[:-1]:
+        own = ParentSpace.of(space.name, parent.architecture)
+        bodies = (each.parent().whole.layers[:-1] for each in (own, own.for_precision("int8")))
+        if space.parent().whole.layers[:-1] not in bodies:
             raise DensenasError(
                 f"{space.name} is no longer the network that the table is for. Build it again."
             )
-        self.preprocessing, scale = (
-            parent.preprocessing,
-            max(1, _LEAST_SIDE_PX / max(space.input_size)),
-        )
+        self.preprocessing, scale = parent.preprocessing, max(1, _LEAST_SIDE_PX / max(size))
         # Upscaled thumbnails hold no more detail.
         scale = scale if split.settings.augment == "photo" else 1
-        self._size = round(scale * space.input_size[0]), round(scale * space.input_size[1])
+        self._size = round(scale * size[0]), round(scale * size[1])
 
     def fine_tune(self, ranks: Distributed, device: str | None, deadline_s: float | None) -> Model:
         split, given, now_s = self._split, self._split.settings, time.monotonic()
@@ -67,7 +73,7 @@ class ParentTuning:
         }
         log.info("Fine-tuning the whole parent at %dx%d.", *self._size)
         train(
-            self._source.get("source"),
+            self._source,
             Data(
                 split.training,
                 split.validation,
@@ -76,7 +82,7 @@ class ParentTuning:
             ),
             TrainSettings(**given.model_dump(include=shared), validation_fraction=0),
             self._folder.path,
-            init=self._source.get("init"),
+            init=self._init,
             input_size=self._size,
             device=device,
             workers=ranks.workers,

@@ -1,0 +1,19 @@
+"""What an export needs from the images that a model was trained on."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from densenas.core.int8_network import Int8Network
+from densenas.core.model import Model
+from densenas.core.onnx_graph import Floats
+from densenas.core.quantization import Int8Form
+
+
+class ModelImages(Protocol):
+    def quantized(self, model: Model, form: Int8Form) -> Int8Network:
+        """Calibrated on training images."""
+
+    def top1(
+        self, model: Model, infer: Callable[[Floats], Floats], batch_size: int
+    ) -> float | None:
+        """The test accuracy of a file of that model. None if the images are not at hand."""

@@ -1,0 +1,115 @@
+"""From a trained model to INT8: calibration, and if that loses accuracy, fine-tuning and floats."""
+
+import copy
+from itertools import islice
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from densenas.core.int8_network import Int8Network
+from densenas.core.model import Model
+from densenas.core.network import to_device
+from densenas.core.progress import Progress, log
+from densenas.core.quantization import Int8Form
+from densenas.search.data.decoder import UNREADABLE
+from densenas.search.engine.distributed import RankFeed
+
+_BATCH, _CALIBRATION_BATCHES, _STEPS = 32, 8, 300
+# What may be lost in the end, and what fine-tuning can be expected to make up for.
+_MAX_LOSS_POINTS, _RECOVERABLE_POINTS = 1.0, 5.0
+# Folded weights differ widely in size, so each tensor's rate is this share of its own.
+_RELATIVE_LR = 1e-3
+
+
+@torch.no_grad()
+def points_lost(floats: nn.Module, rounded: nn.Module, validation: RankFeed) -> float:
+    """In top-1, or in the mean probability of the right class if that falls further.
+
+    A hundred images cannot show a loss of one point in their top-1.
+    """
+    lost, count = torch.zeros(2), 0
+    for images, labels in validation.once(_BATCH):
+        images, labels = images[labels != UNREADABLE], labels[labels != UNREADABLE]
+        count += len(labels)
+        for sign, network in ((1, floats), (-1, rounded)):
+            shares = network(images).softmax(1)
+            right = shares.gather(1, labels[:, None]).sum(), (shares.argmax(1) == labels).sum()
+            lost += sign * torch.stack(right).cpu()
+    return 100 * float(lost.max()) / max(count, 1)
+
+
+def _fine_tune(rounded: Int8Network, floats: nn.Module, feed: RankFeed) -> None:
+    """Towards the float model's answers, with gradients passed straight through the rounding."""
+    groups = [
+        {"params": [p], "lr": _RELATIVE_LR * max(float(p.detach().abs().mean()), 1e-4)}
+        for p in rounded.parameters()
+    ]
+    optimizer = torch.optim.Adam(groups)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min(10 * (step + 1) / _STEPS, 1 - step / _STEPS)
+    )
+    with Progress("Fine-tuning in INT8", _STEPS, "steps") as bar:
+        for images, _ in islice(feed.shuffled(_BATCH, 1), _STEPS):
+            with torch.no_grad():
+                wanted = floats(images).log_softmax(1)
+            found = rounded(images).log_softmax(1)
+            functional.kl_div(found, wanted, reduction="batchmean", log_target=True).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            bar.update()
+
+
+@torch.no_grad()
+def _by_sensitivity(rounded: Int8Network, floats: nn.Module, images: Tensor) -> list[int]:
+    """The layers, first the one that moves the logits most when it alone is in INT8."""
+    everything, kept, expected = (
+        frozenset(range(len(rounded.layers))),
+        rounded.floats,
+        floats(images),
+    )
+
+    def damage(index: int) -> float:
+        rounded.floats = everything - {index}
+        return float((rounded(images) - expected).square().mean())
+
+    order = sorted(everything - kept, key=damage, reverse=True)
+    rounded.floats = kept
+    return order
+
+
+def quantize(model: Model, form: Int8Form, training: RankFeed, validation: RankFeed) -> Int8Network:
+    floats, ranks = copy.deepcopy(model.network).eval(), training.ranks
+    rounded = Int8Network(model.architecture, floats, form)
+    for module in (floats, rounded):
+        to_device(module, ranks.device, ranks.layout)
+    batches = [x for x, _ in islice(training.shuffled(_BATCH, 0), _CALIBRATION_BATCHES)]
+    rounded.calibrate(batches)
+
+    def keep_floats(network: Int8Network, most_points: float) -> float:
+        lost = points_lost(floats, network, validation)
+        # The last one stays in INT8, or the file would be no INT8 file.
+        for index in (
+            _by_sensitivity(network, floats, batches[0])[:-1] if lost > most_points else ()
+        ):
+            network.floats |= {index}
+            if (lost := points_lost(floats, network, validation)) <= most_points:
+                break
+        return lost
+
+    if (lost := keep_floats(rounded, _RECOVERABLE_POINTS)) > _MAX_LOSS_POINTS:
+        log.info("INT8 loses %.1f points on validation images, so it is fine-tuned.", lost)
+        _fine_tune(tuned := copy.deepcopy(rounded), floats, training)
+        rounded = tuned if points_lost(floats, tuned, validation) < lost else rounded
+        lost = keep_floats(rounded, _MAX_LOSS_POINTS)
+    if rounded.floats:
+        log.warning(
+            "%d of the %d layers stay in FP32, since INT8 loses too much accuracy in them. The "
+            "table did not predict that: go by the measured latency.",
+            *(len(rounded.floats), len(rounded.layers)),
+        )
+    log.info(
+        "INT8 loses %.1f points on %d validation images.", max(lost, 0), len(validation.images)
+    )
+    return rounded.cpu()

@@ -1,0 +1,62 @@
+"""The one term of a table that is no sum over layers."""
+
+import numpy as np
+import pytest
+from helpers import all_choices, cli, made_up_table, tiny_space
+
+from densenas.core import load_space
+from densenas.core.distribution import Distribution, spread_networks
+from densenas.core.layout import Layout
+from densenas.latency import predict
+from densenas.latency.calibration import calibrate
+from densenas.latency.table import CacheTerm, TimedNetwork
+from densenas.search.derivation.pricing import Pricing
+from densenas.search.derivation.viterbi import best_within
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("slope", [0, 1])
+def test_it_is_fitted_only_where_it_is_real(slope, seed):
+    table, rng = made_up_table(load_space("small")), np.random.default_rng(seed)
+    layout = Layout(table.space)
+    networks = spread_networks(layout, layout.costs(table.cost_ms), 44, rng)
+    knee = np.median([network.params for network in networks])
+    per_param_ms = slope * np.median([table.total_ms(network) for network in networks]) / knee
+    timed = [
+        TimedNetwork(
+            architecture=network,
+            ms=(table.total_ms(network) + per_param_ms * max(0, network.params - knee))
+            * rng.normal(1, 0.005),
+            held_out=index % 3 == 1,
+        )
+        for index, network in enumerate(networks)
+    ]
+    fitted = calibrate(table.replace(networks=timed))
+    assert (fitted.cache_term is not None) == ("cache_term" in fitted.to_dict()) == bool(slope)
+    assert fitted.error.mean_percent < 2
+    assert predict(networks[-1], fitted).predicted_ms == pytest.approx(timed[-1].ms, rel=0.04)
+
+
+@pytest.mark.parametrize("quantile", [0.2, 0.5, 0.9])
+def test_candidates_are_priced_exactly_on_both_sides_of_the_knee(quantile):
+    layout = Layout(space := tiny_space())
+    networks = [layout.architecture(choice) for choice in all_choices(layout)]
+    knee = np.median([network.params for network in networks])
+    table = made_up_table(space).replace(cache_term=CacheTerm(knee_params=knee, per_param_ms=5e-4))
+    times_ms = {network: table.total_ms(network) for network in networks}
+    pricing, high = Pricing(layout, table), np.quantile([*times_ms.values()], quantile) + 1e-9
+    assert (pricing.lowest, pricing.highest) == pytest.approx(
+        (min(times_ms.values()), max(times_ms.values()))
+    )
+    costs = pricing.near(high)
+    found = best_within(Distribution(layout), costs, 0, high, 1000, pricing.beyond(costs, high))
+    expected = {
+        n
+        for n, c in zip(networks, all_choices(layout), strict=True)
+        if times_ms[n] <= high and costs.of(c) >= 0
+    }
+    assert {layout.architecture(choice) for choice in found} == expected
+    table.save("lut.json")
+    result = cli("search", "run", "--target-ms", high, "--steps", 3)
+    assert result["predicted_ms"] == pytest.approx(cli("latency", "predict", "run")["predicted_ms"])
+    assert result["predicted_ms"] <= high

@@ -1,0 +1,176 @@
+"""INT8 and OpenVINO, against the runtimes themselves."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from helpers import (
+    ALL_OPS,
+    TINY_TOML,
+    cli,
+    invoke,
+    refused,
+    small_parent,
+    tiny_space,
+    write_folders,
+)
+
+from densenas.core import load_architecture, load_model
+from densenas.core.int8_network import Int8Network
+from densenas.core.layers import place
+from densenas.core.network import probe_images, random_network
+from densenas.core.onnx_graph import build_graph, timing_weights
+from densenas.core.primitives import Shape
+from densenas.core.quantization import Quantization, grid_for
+from densenas.latency import BackendSettings, Table
+from densenas.latency.backends import open_backend
+from densenas.latency.backends.base import int8_form_for
+from densenas.latency.frames import Framed
+from densenas.latency.table import INT8_SPEED_UP
+from densenas.search.training import quantizing
+
+EVERY_OP = tiny_space(input_size=24).architecture([(1, ALL_OPS), (2, ["basic_block"])])
+EVERY_OP = EVERY_OP.replace(fixed=[*EVERY_OP.fixed, {"op": "maxpool", "width": 8, "stride": 2}])
+
+
+def relative_error(found, expected):
+    return float(np.std(found - expected) / np.std(expected - expected.mean(0)))
+
+
+def test_grids_by_hand():
+    assert grid_for((-1, 4.1), "unsigned") == pytest.approx((0.02, 50, 0, 255))
+    assert grid_for((0.5, 2.54), "signed") == pytest.approx((0.02, 0, -128, 127))
+
+
+def test_weights_have_seven_bits_where_a_sum_would_overflow(monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    for flags, form in (("avx2", "unsigned-7-bit"), ("avx2 avx512_vnni", "unsigned")):
+        Path("cpu").write_text(f"flags: {flags}")
+        assert int8_form_for(BackendSettings(precision="int8"), "onnxruntime", Path("cpu")) == form
+
+
+@pytest.mark.parametrize("floats", [(), (0, 1, 5, 6, 9, 19)])
+@pytest.mark.parametrize("form", ["unsigned-7-bit", "signed"])
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_two_runtimes_agree_with_the_simulation_and_nearly_with_floats(backend, form, floats):
+    network, images = random_network(EVERY_OP), probe_images(EVERY_OP, 16, 1)
+    rounded = Int8Network(EVERY_OP, network, form)
+    rounded.calibrate([images])
+    rounded.floats = frozenset(floats)
+    graph = build_graph(EVERY_OP.whole, rounded.weights, 16, int8=rounded.quantization)
+    onnx.checker.check_model(graph, full_check=True)
+    with open_backend(BackendSettings(backend=backend, batch_size=16)) as opened, torch.no_grad():
+        found = opened.load_onnx(graph.SerializeToString()).infer(images.numpy())
+        assert relative_error(found, rounded(images).numpy()) < 0.2
+        assert 1e-3 < relative_error(found, network(images).numpy()) < 0.3
+        # Equalising the channels changes nothing by itself.
+        rounded.ranges = {}
+        torch.testing.assert_close(rounded(images), network(images), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("op", ["mbconv_k5_t3", "uib_a3_k5_e32_relu", "basic_block"])
+def test_a_timed_op_runs_in_integers_from_end_to_end(op):
+    segment = Framed.of(place(op, Shape(16, 8, 8), 16), None).graph
+    graph = build_graph(segment, timing_weights, 1, int8=Quantization("unsigned"))
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = "fused.onnx", 3
+    onnxruntime.InferenceSession(graph.SerializeToString(), options)
+    kinds = [node.op_type for node in onnx.load("fused.onnx").graph.node]
+    assert "QLinearConv" in kinds and not {"Conv", "Relu", "Clip", "Add"} & set(kinds)
+    assert kinds.count("QuantizeLinear") == kinds.count("DequantizeLinear") == 1
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_a_run_in_int8_reports_the_accuracy_of_its_file(backend, monkeypatch):
+    monkeypatch.setattr("densenas.latency.planning._NEW_NETWORKS", (4, 4))
+    monkeypatch.setattr(quantizing, "_STEPS", 10)
+    Path("tiny.toml").write_text(TINY_TOML)
+    flags = ["--space", "tiny.toml", "--data", "sample", "--backend", backend, "--max-seconds", 0.3]
+    result = cli(
+        "run",
+        *flags,
+        "--precision",
+        "int8",
+        "--search-epochs",
+        1,
+        "--epochs",
+        1,
+        "--no-measure",
+        "--margin",
+        0,
+    )
+    assert result["exported_top1"] == pytest.approx(result["top1"], abs=2)
+    assert result["export"]["scored_with"] == backend
+    content = Path("run/model.onnx").read_bytes()
+    assert b"QuantizeLinear" in content
+    assert cli("export", "onnx", "--force")["exported_top1"] == result["exported_top1"]
+    assert Path("run/model.onnx").read_bytes() == content
+    assert "The INT8 file model.onnx gets" in Path("run/report.html").read_text()
+    assert cli("latency", "measure", "run/model.onnx")["comparable"]
+    floats = cli("export", "onnx", "--precision", "fp32", "--out", "floats.onnx")
+    assert floats["exported_top1"] == pytest.approx(result["top1"], abs=0.1)
+    assert "no INT8 weights" in refused(
+        "latency", "measure", "floats.onnx", "--lut", "run/lut.json"
+    )
+
+    table = Table.load("run/lut.json")
+    assert table.environment[INT8_SPEED_UP] > 0
+    table.replace(environment={INT8_SPEED_UP: 0.8}).save("slow.json")
+    said = invoke(
+        "search", "run", "--lut", "slow.json", "--steps", 2, "--no-measure", "--out", "b"
+    ).stderr
+    assert said.index("INT8 is no faster than FP32 here") < said.index("Searching on")
+
+
+def test_a_layer_that_int8_would_ruin_stays_in_floats(monkeypatch):
+    monkeypatch.setattr(quantizing, "_STEPS", 5)
+    tiny_space().architecture([(2, ["ir_k3_e24_hswish"])]).save("net.json")
+    trained = cli("search", "train", "net.json", "--data", "sample", "--steps", 120)
+    model = load_model("run")
+    with torch.no_grad():  # One channel that nothing reads takes the whole grid.
+        model.network[1].depthwise.norm.bias[0] = 1e4
+        model.network[1].project.conv.weight[:, 0] = 0
+    model.save("run/model.safetensors")
+    before = cli("search", "eval")["top1"]
+    assert before > trained["top1"] / 2
+    assert cli("export", "onnx", "--precision", "int8")["exported_top1"] > before - 2.5
+    names = {node.name for node in onnx.load("run/model.onnx").graph.node}
+    assert "1.depthwise.int8" not in names and any(name.endswith(".int8") for name in names)
+
+
+def test_a_parent_is_searched_with_relu_and_no_gates_for_int8(monkeypatch):
+    monkeypatch.setattr("densenas.latency.planning._NEW_NETWORKS", (4, 4))
+    write_folders(Path("pets"), each=20)
+    flags = ["--space", small_parent(), "--input-size", 32, "--max-seconds", 0.1]
+    cli("latency", "build-lut", *flags, "--data", "pets", "--precision", "int8")
+    short = ["--steps", 3, "--batch-size", 8, "--no-measure"]
+    cli("search", "run", "--data", "pets", "--target-ms", 50, *short)
+    layers = " ".join(layer.op for layer in load_architecture("run").whole.layers)
+    assert "hswish" not in layers and "se" not in layers
+    parent = cli("search", "compare", "--randoms", 0, *short)["contenders"][1]
+    assert parent["architecture"]["tail_op"].endswith("hswish")
+
+
+def test_what_cannot_run_int8_is_refused():
+    flags = ["latency", "measure", "mobilenet-v2-0.35", "--backend"]
+    assert "INT8 needs" in refused(*flags, "torch", "--precision", "int8")
+    assert "Remove --gpu" in refused(*flags, "openvino", "--gpu", 0)
+
+
+def test_openvino_computes_in_float32_and_its_telemetry_is_never_loaded():
+    script = """
+import sys
+from densenas.core import load_architecture
+from densenas.export import export_onnx
+from densenas.latency import BackendSettings
+network = load_architecture("mobilenet-v2-0.35", 32)
+done = export_onnx(network, settings=BackendSettings(backend="openvino"), max_seconds=0.1)
+assert done.parity_error < 1e-4 and done.conditions.options["inference_precision_hint"] == "f32"
+print([name for name in sys.modules if "telemetry" in name and "openvino" in name])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
