@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from densenas.search.data.stores import ArrayStore
 ROOT = Path(__file__).resolve().parent.parent
 AUTHORS = ROOT.parent / "shared" / "data"
 needs_authors = pytest.mark.skipif(not AUTHORS.exists(), reason="the authors' files are absent")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
 ALL_OPS = (
     *("mbconv_k3_t1", "mbconv_k5_t3", "mbconv_k3_t2_se", "fused_k3_t2"),
     *("basic_block", "bottle_neck", "conv_k3"),

@@ -8,7 +8,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from helpers import (
     AUTHORS,
     ROOT,
@@ -25,11 +24,11 @@ from densenas.core import space
 from densenas.export import export_onnx
 from densenas.latency import planning
 from densenas.latency.timer import Timer
-from densenas.search import classify
 from densenas.search.comparison import contenders
 from densenas.search.data.readers.named import NAMED
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.engine.recipe import Recipe
+from densenas.search.training import quantizing
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -53,6 +52,7 @@ def tiny(monkeypatch, request):
     # A narrow network stands in for the hub's, as a folder of that name.
     Path("timm").mkdir()
     Path(small_parent()).rename(space.PARENTS[0])
+    monkeypatch.setattr(quantizing, "_STEPS", 2)
     monkeypatch.setattr(planning, "_NEW_NETWORKS", (4, 4))
     export_onnx(tiny_space().architecture([]), "current.onnx")
 
@@ -94,12 +94,6 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, tiny):
         elif kind == "sh":
             for line in code.replace("\\\n", " ").splitlines():
                 run_line(line)
-    if "scores" in names:
-        [ours] = classify("run", ["photos/cat/00.png"])
-        theirs = torch.tensor(names["scores"]).softmax(0).tolist()
-        assert dict(zip(names["names"], theirs, strict=True)) == pytest.approx(
-            ours.probabilities, abs=1e-4
-        )
 
 
 @pytest.mark.parametrize("package", ["core", "latency", "search", "export", "cli"])

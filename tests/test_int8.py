@@ -1,5 +1,6 @@
 """INT8 and OpenVINO, against the runtimes themselves."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -174,3 +175,13 @@ assert done.parity_error < 1e-4 and done.conditions.options["inference_precision
 print([name for name in sys.modules if "telemetry" in name and "openvino" in name])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_onnx_runtime_starts_no_telemetry(tmp_path):
+    """With telemetry, it stores an identifier of the device in the home folder."""
+    kept = {key: value for key, value in os.environ.items() if not key.startswith(("ORT_", "XDG_"))}
+    command = [sys.executable, "-m", "densenas", "latency", "measure", "mobilenet-v2-0.35"]
+    subprocess.run(
+        [*command, "--max-seconds", "0.1"], env=kept | {"HOME": str(tmp_path)}, check=True
+    )
+    assert not list(tmp_path.rglob("*onnxruntime*"))

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ import seeded
 import torch
 from helpers import (
     TINY_TOML,
+    TORCHRUN,
     cli,
     invoke,
     made_up_table,
@@ -37,8 +39,9 @@ from densenas.search.data.feed import Feed
 from densenas.search.derivation.viterbi import best_within
 from densenas.search.engine.distributed import Distributed
 from densenas.search.supernet.importance import sort_channels
-from densenas.search.supernet.parent_model import ParentSupernet
+from densenas.search.supernet.parent_model import ParentSupernet, ParentWeights
 from densenas.search.supernet.preparing import prepare, routes_by_size, whole_choice
+from densenas.search.supernet.refitting import refit_closings
 
 FAMILIES = ["mobilenetv3_large_100", "mobilenetv4_conv_medium", "efficientnet_lite0"]
 RESNET = load_space("resnet").adapt(32, 3, 5).architecture([(1, ["basic_block", "bottle_neck"])])
@@ -210,3 +213,40 @@ def test_run_takes_a_parent_for_photos_and_says_when_it_cannot(monkeypatch):
     said = "searches from scratch. The hub cannot be reached."
     assert said in invoke(*flags, "--out", "scratch").stderr
     assert said in Path("scratch/report.html").read_text()
+
+
+def test_two_ranks_search_and_distil():
+    write_folders(Path("pets"), each=20)
+    space = load_space(small_parent()).at_sizes([32]).adapt(classes=2)
+    (table := made_up_table(space)).save("lut.json")
+    flags = [
+        "--lut",
+        "lut.json",
+        "--data",
+        "pets",
+        "--target-ms",
+        0.7 * table.total_ms(space.parent()),
+    ]
+    flags += ["--search-epochs", 2, "--epochs", 2, "--json"]
+    command = [*TORCHRUN, "-m", "densenas", "run", *map(str, flags)]
+    result = json.loads(subprocess.check_output(command, text=True, timeout=300))
+    assert (
+        result["parent"]
+        and result["top1"] == result["exported_top1"] == cli("search", "eval")["top1"]
+    )
+
+
+@pytest.mark.parametrize("op", ["ir_k3_e32_hswish", "basic_block_e32"])
+def test_a_narrow_candidate_makes_up_for_channels_that_repeat_its_own(op):
+    whole, part = (Layer(name, 8, 8) for name in (op, op.replace("32", "16")))
+    torch.manual_seed(0)
+    weights, x = ParentWeights([whole, part], 1e-5).requires_grad_(False), torch.randn(16, 8, 9, 9)
+    for name, values in weights.named_parameters():
+        if len(values) == 32:
+            values[16:] = values[:16]
+        elif name.endswith("scale"):
+            values.fill_(1)
+        elif name.startswith(f"{op}-second-w"):  # Only the centre of a kernel is refitted.
+            values[:, 16:] *= torch.tensor([[0, 0, 0], [0, 1, 0], [0, 0, 0]])
+    refit_closings(weights, whole, [part], x, None)
+    assert (weights(x, part) - weights(x, whole)).std() < 0.03

@@ -16,7 +16,15 @@ from threading import Timer
 
 import pytest
 import torch
-from helpers import brightness_data, cli, made_up_table, refused, tiny_space, write_folders
+from helpers import (
+    TORCHRUN,
+    brightness_data,
+    cli,
+    made_up_table,
+    refused,
+    tiny_space,
+    write_folders,
+)
 
 from densenas.core import DensenasError
 from densenas.core.files import exclusive
@@ -29,7 +37,6 @@ from densenas.search.engine.distributed import Distributed
 from densenas.search.training.trainer import Training
 
 CHILD = Path(__file__).with_name("child.py")
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
 TORCHRUN += [
     "--rdzv-backend",
     "c10d",

@@ -46,6 +46,26 @@ def test_the_search_pays_for_the_only_kernel_that_solves_the_task(seed):
     assert ops_of(search(space, brightness_data(classes=2), settings, "easy")) == ["mbconv_k1_t2"]
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_the_default_search_spends_its_budget_on_the_op_that_the_data_needs(seed):
+    """Three ops cost the same and fit the budget, so only the data can tell them apart."""
+    space = tiny_space(
+        input_size=16,
+        ops=["mbconv_k1_t2", "mbconv_k1_t6", "mbconv_k3_t4", "mbconv_k7_t2"],
+        fixed=[{"op": "conv_k1", "width": 4}],
+        blocks=[{"width": 8, "reduction": 1, "stacking": 0}],
+        max_jump=1,
+    )
+    table = made_up_table(
+        space, lambda part: 0.1 + ("_k1_t2" not in part.key and "mbconv" in part.key)
+    )
+    settings = SearchSettings(steps=240, batch_size=32, target=1.41, augment="none", seed=seed)
+    # With one candidate, α alone decides.
+    result = search(table, distant_pairs(), settings.replace(candidates=1))
+    assert ops_of(result) == ["mbconv_k7_t2"]
+    assert result.history[-1]["alpha_decided"] > 0.1
+
+
 def test_beta_learns_from_the_data_to_take_the_dearer_path():
     """Each block adds 2 pixels to the field of view, and only the longest path reaches 7."""
     blocks = [{"width": width, "reduction": 1, "stacking": 0} for width in (8, 10, 12)]

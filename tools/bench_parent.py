@@ -59,7 +59,9 @@ def one_run(data, side, seed, budget_ms, randoms):
     run = FOLDER / f"{data}-{side}-{seed}"
     flags = ["--data", PHOTOS[data], "--lut", FOLDER / f"{data}-{side}.json", "--out", run]
     densenas("search", "run", *flags, "--target-ms", budget_ms, "--seed", seed)
-    compared = densenas("search", "compare", run, "--randoms", randoms, "--seed", seed)
+    # Timed beside the other core's work, the baseline could get a smaller size than it is due.
+    flags = ["--randoms", randoms, "--seed", seed, "--no-measure"]
+    compared = densenas("search", "compare", run, *flags)
     row = {"data": data, "side": side, "seed": seed}
     for one in compared["contenders"]:
         row[one["kind"]] = {"px": one["architecture"]["input_size"][0], "top1": one["top1"][0]}

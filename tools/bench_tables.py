@@ -8,12 +8,20 @@ from harness import RESULTS, WORK, Results, densenas, pick
 
 SMALL = ["--space", "small", "--data", "sample"]
 MOBILE = ["--space", "mobile"]
+PARENT = ["--space", "pretrained", "--input-size", 160, "--classes", 10]
 # Name: flags, and how often it is repeated.
 CASES = {
     "small onnxruntime": ([*SMALL, "--backend", "onnxruntime"], 3),
     "mobile onnxruntime": ([*MOBILE, "--backend", "onnxruntime"], 3),
     "small torch": ([*SMALL, "--backend", "torch"], 3),
     "mobile torch": ([*MOBILE, "--backend", "torch"], 3),
+    "small onnxruntime, int8": ([*SMALL, "--precision", "int8"], 1),
+    "small openvino": ([*SMALL, "--backend", "openvino"], 1),
+    "small openvino, int8": ([*SMALL, "--backend", "openvino", "--precision", "int8"], 1),
+    "parent onnxruntime": (PARENT, 1),
+    "parent onnxruntime, int8": ([*PARENT, "--precision", "int8"], 1),
+    "parent openvino": ([*PARENT, "--backend", "openvino"], 1),
+    "parent openvino, int8": ([*PARENT, "--backend", "openvino", "--precision", "int8"], 1),
     "small onnxruntime, batch 32": ([*SMALL, "--batch-size", 32], 1),
     "small onnxruntime, 2 threads": ([*SMALL, "--threads", 2], 1),
     "mobile onnxruntime, 2 threads": ([*MOBILE, "--threads", 2], 1),
@@ -47,6 +55,7 @@ def run_case(name, flags, seed, results):
             for rival in ("uncorrected", "raw_sum", "mac_baseline")
         },
         "stated_percent": built["error"]["mean_percent"],
+        "cache_term": built.get("cache_term"),
         "doubts": built["doubts"],
         "build_seconds": built["seconds"],
         "peak_mb": max(built["peak_mb"], scored["peak_mb"]),

@@ -3,7 +3,9 @@
 from densenas.core.model import Preprocessing
 
 _OPENING = """\
-import json, numpy as np, onnxruntime
+import json, os
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import numpy as np, onnxruntime
 from PIL import Image, ImageOps
 
 session = onnxruntime.InferenceSession("model.onnx")

@@ -1,5 +1,6 @@
 """ONNX Runtime, on the CPU or, with IO binding, on CUDA."""
 
+import os
 import sys
 import time
 from contextlib import redirect_stdout
@@ -16,6 +17,9 @@ from densenas.latency.backends.base import Backend, Runner
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.gpu.streams import Stream, device_errors, open_stream
 from densenas.latency.inputs import fixed_dims, timing_input
+
+# Its official builds report to Microsoft, unless this is set before they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _INSTALL_CPU = "Install it with `pip install onnxruntime`, or the [cpu] extra."

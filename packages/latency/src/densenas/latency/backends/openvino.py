@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,12 @@ def _import_quietly() -> Any:
             del modules[_CONVERTER]
 
 
+@cache
+def _one_core(ov: Any) -> Any:
+    """The CPU plugin brings a stack for signals. If it is unloaded, the next signal crashes."""
+    return ov.Core()
+
+
 class OpenVinoBackend(Backend):
     name = "openvino"
 
@@ -36,7 +43,7 @@ class OpenVinoBackend(Backend):
             raise DensenasError("The OpenVINO backend runs on the CPU. Remove --gpu.")
         super().__init__(settings)
         self.ov = _import_quietly()
-        self._core = self.ov.Core()
+        self._core = _one_core(self.ov)
         self._config: dict[str, bool | int | str] = {
             # It would take bfloat16 wherever the processor has it.
             "INFERENCE_PRECISION_HINT": "f32",
