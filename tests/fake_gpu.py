@@ -132,7 +132,7 @@ def tensorrt(device, version):
         11: ["STRONGLY_TYPED"],
     }
     creation_flag = enum.IntEnum("Creation", creation[major], start=0)
-    builder_flag = enum.Enum("BuilderFlag", ["TF32", "FP16"] if major < 11 else ["TF32"])
+    builder_flag = enum.Enum("BuilderFlag", ["TF32", "FP16", "INT8"] if major < 11 else ["TF32"])
     mode, builds = enum.Enum("Mode", ["INPUT", "OUTPUT"]), []
 
     made = []

@@ -28,7 +28,6 @@ from densenas.search.comparison import contenders
 from densenas.search.data.readers.named import NAMED
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.engine.recipe import Recipe
-from densenas.search.training import quantizing
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -52,7 +51,6 @@ def tiny(monkeypatch, request):
     # A narrow network stands in for the hub's, as a folder of that name.
     Path("timm").mkdir()
     Path(small_parent()).rename(space.PARENTS[0])
-    monkeypatch.setattr(quantizing, "_STEPS", 2)
     monkeypatch.setattr(planning, "_NEW_NETWORKS", (4, 4))
     export_onnx(tiny_space().architecture([]), "current.onnx")
 

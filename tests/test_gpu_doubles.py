@@ -340,6 +340,7 @@ def test_the_gpu_check_goes_through_its_steps_on_a_doubled_card(machine, monkeyp
         "search run, on cpu",
         "search train, on cpu",
         "export trt",
+        "export trt, INT8",
     ]
     assert all(
         step["status"] == "skipped" and step["reason"]
@@ -350,4 +351,4 @@ def test_the_gpu_check_goes_through_its_steps_on_a_doubled_card(machine, monkeyp
     assert steps["export trt"]["predicted_ms"] == pytest.approx(
         steps["export trt"]["measured_ms"], rel=0.1
     )
-    assert len(trt.builds) <= 36
+    assert len(trt.builds) <= 42

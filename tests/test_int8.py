@@ -33,7 +33,6 @@ from densenas.latency.backends import open_backend
 from densenas.latency.backends.base import int8_form_for
 from densenas.latency.frames import Framed
 from densenas.latency.table import INT8_SPEED_UP
-from densenas.search.training import quantizing
 
 EVERY_OP = tiny_space(input_size=24).architecture([(1, ALL_OPS), (2, ["basic_block"])])
 EVERY_OP = EVERY_OP.replace(fixed=[*EVERY_OP.fixed, {"op": "maxpool", "width": 8, "stride": 2}])
@@ -89,7 +88,6 @@ def test_a_timed_op_runs_in_integers_from_end_to_end(op):
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
 def test_a_run_in_int8_reports_the_accuracy_of_its_file(backend, monkeypatch):
     monkeypatch.setattr("densenas.latency.planning._NEW_NETWORKS", (4, 4))
-    monkeypatch.setattr(quantizing, "_STEPS", 10)
     Path("tiny.toml").write_text(TINY_TOML)
     flags = ["--space", "tiny.toml", "--data", "sample", "--backend", backend, "--max-seconds", 0.3]
     result = cli(
@@ -128,8 +126,7 @@ def test_a_run_in_int8_reports_the_accuracy_of_its_file(backend, monkeypatch):
     assert said.index("INT8 is no faster than FP32 here") < said.index("Searching on")
 
 
-def test_a_layer_that_int8_would_ruin_stays_in_floats(monkeypatch):
-    monkeypatch.setattr(quantizing, "_STEPS", 5)
+def test_a_layer_that_int8_would_ruin_stays_in_floats():
     tiny_space().architecture([(2, ["ir_k3_e24_hswish"])]).save("net.json")
     trained = cli("search", "train", "net.json", "--data", "sample", "--steps", 120)
     model = load_model("run")

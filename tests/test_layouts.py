@@ -224,13 +224,22 @@ def test_a_column_of_labels_is_asked_for_when_several_could_be():
 
 
 def test_labels_that_look_alike():
-    labels = ["sea cow", "Sea  Cow", "sea\xa0cow", "\ufeffsea cow\u200b", "sea cow", "a", "A", "a"]
+    labels = [
+        "sea cow",
+        "Sea  Cow",
+        "sea\xa0cow",
+        "\ufeffsea cow\u200b",
+        "sea cow",
+        "a",
+        "A",
+        "\uff53ea cow.",
+    ]
     pictures("d", 24)
     rows = [f"{n:03}.jpg,{labels[n % 8]}" for n in range(24)]
     Path("d/l.csv").write_text("\n".join(rows))
     assert read("d/l.csv")[0] == ("A", "a", "sea cow")
     assert "look alike" in said("d/l.csv")
-    assert len(read("d/l.csv", exact_labels=True)[0]) == 6
+    assert len(read("d/l.csv", exact_labels=True)[0]) == 7
 
 
 @pytest.mark.parametrize("name", ["plain_text/{}-00000-of-00001", "x/full/{}/0000"])

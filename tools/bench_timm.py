@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import numpy as np
-import onnxruntime
 import safetensors.numpy
 import torch
 from harness import RESULTS, ROOT, WORK, Results
@@ -44,13 +43,12 @@ def compare(name, seconds):
     model = load_model(f"timm/{name}" if "." in name else FOLDER / name)
     row = {"module_error": 0.0, "onnx_error": 0.0}
     for size, expected in zip(seeded.SIZES, np.load(FOLDER / name / "logits.npy"), strict=True):
-        images, session = (
-            seeded.images(size),
-            onnxruntime.InferenceSession(graph_of(model, size, 4)),
-        )
+        images = seeded.images(size)
+        with open_backend(BackendSettings(backend="onnxruntime", batch_size=4)) as backend:
+            runner = backend.load_onnx(graph_of(model, size, 4))
         found = {
             "module_error": model.network(torch.from_numpy(images)).detach().numpy(),
-            "onnx_error": session.run(None, {"images": images})[0],
+            "onnx_error": runner.infer(images),
         }
         for key, logits in found.items():
             row[key] = max(row[key], float(np.abs(logits - expected).max() / expected.std()))

@@ -9,8 +9,6 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "docs" / "results"
 WORK = ROOT / "benchmark-runs"

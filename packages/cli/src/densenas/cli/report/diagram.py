@@ -42,9 +42,10 @@ def draw_space(distribution: Distribution, blocks: tuple[int, ...]) -> Diagram:
     dots = [Dot(ys[n], label, n in path) for n, label in enumerate([*labels, "tail"])]
     longest = max(target - source for source, target in layout.edges)
     arcs = []
-    for (i, j), p, usage in zip(
-        layout.edges, distribution.p, distribution.edge_usage(), strict=True
-    ):
+    for i, j in dict.fromkeys(layout.edges):
+        # A pretrained space has an edge for each kind of tail.
+        same = (layout.sources == i) & (layout.targets == j)
+        p, usage = distribution.p[same].sum(), distribution.edge_usage()[same].sum()
         radii = f"{_REACH_PX * (j - i) / max(longest, 4):.0f} {(ys[j] - ys[i]) / 2}"
         curve = f"M {_SPINE_PX} {ys[i]} A {radii} 0 0 0 {_SPINE_PX} {ys[j]}"
         label = f"{i} → {'tail' if j == layout.tail else j}"

@@ -53,7 +53,7 @@ class Columns:
     def labels_of(self, cells: list[str]) -> list[str]:
         if len(self.labels) == 1:
             return [cells[self.labels[0]]]
-        marked = (self.headings[i] for i in self.labels if _TRUTH[cells[i].lower()])
+        marked = (self.headings[i] for i in self.labels if _TRUTH.get(cells[i].lower()))
         # Roboflow has a column for the images that nobody labelled.
         return [name for name in marked if name != "Unlabeled"]
 
@@ -108,7 +108,7 @@ def find_columns(
         raise DensenasError(
             f"{path} begins with {headings[:6]}. Give it the columns path, label and perhaps "
             "split, "
-            "under those names or in that order."
+            "under those names or in that order, with no title above them."
         )
     label = called(*LABEL_COLUMNS) if label is None else label
     splits: dict[str, str] = {}
@@ -129,7 +129,7 @@ def find_columns(
                 break
     labels = [] if label is None else [label]
     if label is None:
-        marks = [i for i in free if all(row[i].lower() in _TRUTH for row in rows)]
+        marks = [i for i in free if (own := values(i)) and {*map(str.lower, own)} <= {*_TRUTH}]
         labels = marks if marks[1:] else list(free)
         if not labels or not any(map(values, labels)):
             raise NoLabelColumnError(f"{path} has no column of labels. Add one named label.")

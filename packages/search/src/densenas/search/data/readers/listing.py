@@ -82,7 +82,8 @@ def _one_spelling(counts: Counter[str], reader: Reader) -> dict[str, str]:
     alike: dict[str, list[str]] = {}
     for label in sorted(counts, key=lambda s: (s.isprintable(), counts[s], s), reverse=True):
         # Single letters may well be classes in both cases.
-        key = seen.casefold() if len(seen := visible(label)) > 1 else seen
+        seen = visible(unicodedata.normalize("NFKC", label))
+        key = seen.casefold().rstrip(".") if len(seen) > 1 else seen
         alike.setdefault(label if reader.settings.exact_labels else key, []).append(label)
     if merged := [" = ".join(map(repr, group)) for group in alike.values() if group[1:]]:
         more = f"; and {len(merged) - _NAMED} more" if merged[_NAMED:] else ""

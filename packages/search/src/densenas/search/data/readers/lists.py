@@ -56,7 +56,11 @@ def _entries(path: Path, split: str, reader: Reader) -> Iterator[tuple[int, str,
     width = len(header or numbered[0][1])
     rows = [cells + [""] * (width - len(cells)) for _, cells in numbered]
     columns, locator, unmarked = find_columns(path, header, rows, reader), Locator(path.parent), 0
-    needed = [columns.image, *columns.labels, *([] if columns.split is None else [columns.split])]
+    needed = [
+        columns.image,
+        *([] if columns.labels[1:] else columns.labels),
+        *([] if columns.split is None else [columns.split]),
+    ]
     for (number, _), cells in zip(numbered, rows, strict=True):
         if any(cells[width:]) or not all(cells[i] for i in needed):
             raise DensenasError(
