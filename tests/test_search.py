@@ -136,7 +136,7 @@ def search_on_a_device_off_by(factors, monkeypatch):
     """Searches for 0.45 ms. Each timing is the prediction times the next factor."""
     table, factors = made_up_table(tiny_space()), iter(factors)
 
-    def timed(network, table):
+    def timed(network, table, max_seconds):
         ms = table.total_ms(network)
         return predicted_only(table, ms).replace(measured_ms=next(factors) * ms)
 

@@ -137,7 +137,7 @@ def test_any_onnx_file_can_be_timed():
     save(1, 3, "h", "w")
     assert "fixed image size" in refused("latency", "measure", "m.onnx")
     Path("m.onnx").write_text("not a model")
-    assert "valid ONNX" in refused("latency", "measure", "m.onnx")
+    assert "truncated, damaged or not ONNX" in refused("latency", "measure", "m.onnx")
 
 
 def test_two_generations_under_one_name_are_two_devices(tmp_path):

@@ -30,7 +30,7 @@ def test_the_pipeline_learns_real_images_and_eval_agrees(finished):
         == trained["top1"]
     )
     assert cli("search", "train", "--steps", 150) == trained
-    assert "steps was 150, now 151" in refused("search", "train", "--steps", 151)
+    assert "steps was 150, and is now 151" in refused("search", "train", "--steps", 151)
 
 
 def test_scores_of_a_network_that_always_names_one_class():

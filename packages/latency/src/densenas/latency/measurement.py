@@ -277,8 +277,8 @@ def measure(
     result = measure_under(
         table, settings, lambda backend: backend.load(network.whole), predicted_ms, max_seconds
     )
-    add_to_run(run, table, result)
-    return result.judged(target, table)
+    add_to_run(run, table, result := result.judged(target, table))
+    return result
 
 
 def add_to_run(run: RunFolder | None, table: Table | None, result: Measurement) -> None:
