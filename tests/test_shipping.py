@@ -103,3 +103,13 @@ def test_the_report_of_a_thousand_classes_stays_small():
     trained("--steps", 2, "--data", "d.npz")
     page = Path(cli("report")["path"]).read_text()
     assert len(page) < 1e6 and "and 996 more. Add more." in page
+
+
+def test_an_export_goes_on_without_its_images_unless_it_is_int8():
+    write_folders(Path("d"))
+    trained("--steps", 2)
+    assert cli("export", "onnx", "--data", "sample")["exported_top1"] is None
+    assert cli("export", "onnx")["exported_top1"] == cli("search", "eval")["top1"]
+    shutil.rmtree("d")
+    assert cli("export", "onnx", "--out", "b.onnx")["exported_top1"] is None
+    assert "calibrated on" in refused("export", "onnx", "--precision", "int8", "--out", "c.onnx")

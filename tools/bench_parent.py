@@ -131,7 +131,8 @@ def summarise(rows, out):
                 np.round(curve(each, kind), 3).tolist(),
                 np.round(speed_ups(each, kind), 2),
             )
-        if ratios := [ratio for each in by_data.values() for ratio in speed_ups(each, kind)]:
+        ratios = [ratio for each in by_data.values() for ratio in speed_ups(each, kind)]
+        if ratios and kind != "found":
             print(f"{geometric_mean(ratios):.2f} times as fast as {kind}, at {len(ratios)} points")
     leads = [row["found"]["top1"] - row["random"]["top1"] for row in rows if "random" in row]
     print("Lead over random parts:", np.round(leads, 1), np.mean(leads).round(2))

@@ -20,7 +20,7 @@ from densenas.core.run import home_of
 from densenas.core.tensor_files import load_tensors, tensor_bytes
 from densenas.search.data.feed import Feed
 from densenas.search.data.images import Data
-from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.distributed import Distributed, choose_device
 from densenas.search.engine.failures import explained_failures
 from densenas.search.engine.scoring import evaluation_batch_size, score_network
 from densenas.search.engine.stages import data_for
@@ -77,7 +77,11 @@ class RunImages:
         validation = validation or training.take(
             np.arange(len(training))[:: 1 + len(training) // _STAND_IN_IMAGES]
         )
-        how, ranks = model.preprocessing, Distributed.join(self.device, self.workers).alone
+        # Under torchrun, one rank exports while the others wait.
+        how, ranks = (
+            model.preprocessing,
+            Distributed(choose_device(self.device, 0), workers=self.workers),
+        )
         with explained_failures():
             feed = Feed(training, how, ranks, "photo" if how.crop_fraction else "none")
             network = quantize(model, form, feed, Feed(validation, how, ranks))
@@ -93,13 +97,10 @@ class RunImages:
     ) -> float | None:
         if self.data is None and home_of(self.source) is None:
             return None
-        named = self.data is not None
         try:
             data = self._data(model)
         except DensenasError as error:
-            if named:
-                raise
-            log.info("The file's accuracy is not measured. %s", error)
+            log.warning("The file's accuracy is not measured. %s", error)
             return None
 
         def logits(images: Tensor) -> Tensor:
