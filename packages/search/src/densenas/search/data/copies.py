@@ -41,7 +41,7 @@ def _alike(rows: Survey, first: Indices, second: Indices, crowd: Indices) -> NDA
     from_crowd[(crowd == first[:, None]) | (crowd == second[:, None])] = 255
     nearest, near = np.quantile(from_crowd, [_NEAREST_SHARE, _NEAR_SHARE], axis=1, method="higher")
     same_size = np.equal(rows["size"][first], rows["size"][second]).all(1)
-    usual = np.where(same_size, nearest, near)
+    usual: NDArray[np.float64] = nearest * same_size + near * ~same_size
     limit = np.minimum(_MAX_OF_CONTRAST * contrast, _MAX_OF_CROWD * usual)
     alike: NDArray[np.bool_] = apart < np.minimum(limit, _MAX_LEVELS)
     return alike

@@ -42,7 +42,8 @@ class ParentTuning:
         has_copy = (
             kept.exists() and (p := load_header(kept, ModelHeader).parent) and p.name == space.name
         )
-        self._source, self._init = (None, kept) if has_copy else (space.name, None)
+        self._source = None if has_copy else space.name
+        self._init = kept if has_copy else None
         parent = load_model(kept if has_copy else space.name)
         own = ParentSpace.of(space.name, parent.architecture)
         bodies = (each.parent().whole.layers[:-1] for each in (own, own.for_precision("int8")))
