@@ -21,6 +21,9 @@ from densenas.search.supernet.preparing import whole_choice
 _WIDENINGS = 3
 _NARROWINGS = 3
 _USED_SHARE = 0.9
+# Less damage always costs more, so a parent's best part lies at the very edge of a budget. The next
+# measurement of it would be over as often as not.
+_HEADROOM = 0.02
 
 
 @dataclass
@@ -60,9 +63,19 @@ class Deriver:
         The network comes with its inherited weights.
         """
         layout, table = self.pricing.layout, self.pricing.table
-        winner = self._winner(target, margin, limits)
+        aim = target
+        if target and self.measuring and isinstance(layout.space, ParentSpace):
+            aim = min(
+                target, max((1 - _HEADROOM) * target, self.pricing.lowest / (1 - margin / 100))
+            )
+        winner = self._winner(aim, margin, limits)
+        if aim is not None and winner.exceeds(aim):
+            winner = self._brought_under(winner, aim, limits)
         if target is not None and winner.exceeds(target):
-            winner = self._brought_under(winner, target, limits)
+            winner.warnings.append(
+                f"The network measures {winner.ms:.4g} ms, which is over the target. Check "
+                "the table with `latency validate`, or derive with a larger --margin."
+            )
         architecture = layout.architecture(winner.choice)
         network, scores = self.ranker.inherited(winner.choice)
         derived = Derived(
@@ -107,10 +120,6 @@ class Deriver:
             winner = self._winner(target, wider, limits)
             if not winner.exceeds(target):
                 return self._brought_closer(winner, over, target, limits)
-        winner.warnings.append(
-            f"The network measures {winner.ms:.4g} ms, which is over the target. Check "
-            "the table with `latency validate`, or derive with a larger --margin."
-        )
         return winner
 
     def _brought_closer(self, best: _Winner, over: float, target: float, limits: Limits) -> _Winner:
