@@ -42,7 +42,7 @@ def main():
     parser.add_argument("--data", nargs="*", default=list(PHOTOS))
     parser.add_argument("--side", type=int, default=96, help="in pixels, beside timm")
     parser.add_argument("--epochs", type=int, default=4, help="beside timm")
-    parser.add_argument("--lr", type=float, default=4e-4, help="timm's; the best on validation")
+    parser.add_argument("--lr", type=float, default=4e-4, help="for timm's script")
     parser.add_argument("--out", default=RESULTS / "finetune.json")
     arguments = parser.parse_args()
     results, side, epochs = Results(arguments.out), arguments.side, arguments.epochs
