@@ -42,6 +42,15 @@ def test_known_costs_are_recovered_through_drift_and_spikes(device):
     assert result.spearman > 0.99
 
 
+def test_a_neighbour_that_pauses_within_rounds_leaves_no_timing_too_fast(device):
+    # As on a shared core: 60% slower, apart from spells of 100 ms.
+    pauses = np.random.default_rng(0).random(10_000) < 0.3
+    device.slowdown = staticmethod(lambda now_s: 1 if pauses[int(10 * now_s) % 10_000] else 1.6)
+    table = build_table(SPACE)
+    ratios = [n.ms / (true_ms(n.architecture.whole) + CALL_MS) for n in table.networks]
+    assert ratios == pytest.approx([1] * len(ratios), 0.03)
+
+
 def test_a_slow_sitting_is_put_on_the_tables_scale_with_a_warning(device, caplog):
     table = build_table(SPACE)
     device.slowdown = staticmethod(lambda now_s: 1.5)
@@ -77,8 +86,11 @@ def test_validation_warns_when_its_own_timings_do_not_repeat(device, caplog):
 
 def test_a_build_that_is_mostly_disturbed_holds_or_says_so(device, caplog):
     device.slowdown = staticmethod(lambda now_s: 1 if now_s < 3 else 2 + np.sin(9 * now_s))
-    table = build_table(SPACE)
-    assert table.doubts
+    for timed in build_table(SPACE).networks:
+        assert timed.ms == pytest.approx(true_ms(timed.architecture.whole) + CALL_MS, 0.05)
+    # This changes too quickly for the gauge to follow.
+    device.slowdown, device.clock_s = staticmethod(lambda now_s: 2 + np.sin(90 * now_s)), 0.0
+    assert build_table(SPACE, force=True).doubts
     assert "unreliable" in caplog.text
 
 

@@ -31,6 +31,7 @@ _LAUNCH_BOUND_SHARE = 0.8
 _MAX_BURST_CALLS = 16
 _GAUGE = place("mbconv_k3_t3", Shape(16, 14, 14), 16)
 _GAUGE_CALLS = 4
+_ALIKE_SHARE = 0.05
 
 
 class Scale(Record):
@@ -91,6 +92,21 @@ def _slowdown_at(ms: float, references_ms: NDArray[np.float64], slowdowns: list[
         return mean
     slope = spread @ slowdowns / (spread @ spread + 0.05)
     return mean + float(slope * (np.clip(size, sizes.min(), sizes.max()) - sizes.mean()))
+
+
+def _rounds_alike(
+    samples: _Samples, usable: NDArray[np.bool_], reference_gauges_ms: NDArray[np.float64]
+) -> NDArray[np.int_]:
+    """For each usable sample, a round in which the reference met the same conditions.
+
+    That is its own round, unless a neighbour came or went within it: a quiet sample that is
+    corrected by a disturbed reference comes out far too fast.
+    """
+    own, gauges_ms = np.array(samples.rounds)[usable], np.array(samples.gauge_ms)[usable]
+    rising = reference_gauges_ms.argsort(kind="stable")
+    nearest = np.interp(gauges_ms, reference_gauges_ms[rising], np.arange(len(rising)))
+    alike = np.abs(reference_gauges_ms[own] / gauges_ms - 1) <= _ALIKE_SHARE
+    return np.where(alike, own, rising[np.rint(nearest).astype(int)])
 
 
 class Timer:
@@ -246,7 +262,7 @@ class Timer:
         )
 
     def timings(self, keys: Iterable[str]) -> dict[str, Timing]:
-        """Those of `keys` that were timed, each corrected by the references in its own rounds."""
+        """Those of `keys` that were timed, each corrected by the references timed alongside."""
         expected_ms = np.array(self.scale.references_ms)
         references = [
             (np.array(samples.ms) / ms, np.array(samples.gauge_ms))
@@ -258,11 +274,11 @@ class Timer:
                 continue
             limit_ms = self._usable_limit_ms(samples)
             usable = np.array(samples.gauge_ms) <= limit_ms
-            rounds, usable_ms = np.array(samples.rounds)[usable], np.array(samples.ms)[usable]
-            slowdowns = []
-            for ratios, gauges_ms in references:
-                calm = rounds[gauges_ms[rounds] <= limit_ms]
-                slowdowns.append(_statistic(ratios[calm if len(calm) > 1 else rounds]))
+            usable_ms = np.array(samples.ms)[usable]
+            slowdowns = [
+                _statistic(ratios[_rounds_alike(samples, usable, gauges_ms)])
+                for ratios, gauges_ms in references
+            ]
             slowdown = _slowdown_at(_statistic(usable_ms), expected_ms, slowdowns)
             found[key] = Timing(
                 ms=_statistic(usable_ms) / slowdown,
