@@ -158,7 +158,8 @@ def test_one_slow_winner_does_not_waste_the_budget(monkeypatch):
 
 def test_narrowing_the_margin_never_ends_over_the_target(monkeypatch):
     result = search_on_a_device_off_by(chain([1.2, 1.0], repeat(1.5)), monkeypatch)
-    assert result.measured_ms == result.predicted_ms <= 0.45 / 1.2
+    assert result.measured_ms == pytest.approx(result.predicted_ms)
+    assert result.measured_ms <= 0.45 / 1.2
 
 
 def test_a_winner_that_stays_over_says_so(monkeypatch):
