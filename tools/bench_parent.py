@@ -1,7 +1,8 @@
 """Searching inside a pretrained network, against fine-tuning it whole at a smaller input.
 
-The budgets are the latencies of the whole parent at some sizes. Tables are built, and all networks
-timed, with nothing else running. Between the two, each core searches and trains by itself.
+The budgets are the latencies of the whole parent at some sizes, and half the least of them, which
+carries our curve down to that parent's accuracy. Tables are built, and all networks timed, with
+nothing else running. Between the two, each core searches and trains by itself.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick
 from matplotlib.figure import Figure
 
 from densenas.cli.parents import choose_parent
-from densenas.core import load_space
+from densenas.core import Architecture, load_space
 from densenas.latency import BackendSettings, build_table, measure
 from densenas.latency.backends import open_backend
 from densenas.latency.timer import Timer
@@ -23,6 +24,8 @@ from densenas.search import Comparison, fit_space, load_data
 from densenas.search.engine.distributed import Distributed
 
 FOLDER = WORK / "parent"
+# A budget's name: the size of the whole parent, and the share of its latency.
+BUDGETS = {"160": (160, 1), "96": (96, 1), "64": (64, 1), "half-64": (64, 0.5)}
 LABELS = {
     "found": "Found by densenas",
     "distilled-parent": "Whole parent, distilled",
@@ -39,69 +42,80 @@ def times_ms(networks, seconds):
     return [timings[network.whole.key].ms for network in networks]
 
 
-def table_for(data, side):
-    """At the sizes that `densenas run` would choose. The budget just holds the whole parent."""
-    images = load_data(PHOTOS[data])
+def table_for(data, case):
+    """At the sizes that `densenas run` would choose. A full share just holds the whole parent."""
+    images, (side, share) = load_data(PHOTOS[data]), BUDGETS[case]
     space = fit_space(load_space("pretrained"), images)
-    [ms] = times_ms([space.parent(side)], 3)
+    whole = space.parent(side)
+    roughly_ms = 1.08 * share * times_ms([whole], 3)[0]
     how = None, BackendSettings(), Distributed.join("cpu")
-    space = choose_parent(space, (), images, (1.08 * ms, 1.08 * ms), *how)
-    table = build_table(space, FOLDER / f"{data}-{side}.json", force=True)
+    space = choose_parent(space, (), images, (roughly_ms, roughly_ms), *how)
+    # A slow spell can leave out the baseline's own size.
+    space = space.at_sizes(sorted({*space.input_sizes, *[whole.input_size] * (share == 1)}))
+    table = build_table(space, FOLDER / f"{data}-{case}.json", force=True)
     return {
-        "budget_ms": round(1.02 * measure(space.parent(side), table).measured_ms, 3),
+        "budget_ms": round(1.02 * share * measure(whole, table).measured_ms, 3),
         "sizes": [height for height, _ in space.input_sizes],
         "table_error_percent": table.error.mean_percent,
         "cache_term": table.cache_term is not None,
     }
 
 
-def one_run(data, side, seed, budget_ms, randoms):
-    run = FOLDER / f"{data}-{side}-{seed}"
-    flags = ["--data", PHOTOS[data], "--lut", FOLDER / f"{data}-{side}.json", "--out", run]
+def one_run(data, case, seed, budget_ms, randoms):
+    run, row = FOLDER / f"{data}-{case}-{seed}", {"data": data, "case": case, "seed": seed}
+    flags = ["--data", PHOTOS[data], "--lut", FOLDER / f"{data}-{case}.json", "--out", run]
     densenas("search", "run", *flags, "--target-ms", budget_ms, "--seed", seed)
+    if BUDGETS[case][1] < 1:  # The whole parent fits at no size.
+        trained = densenas("search", "train", run, "--seed", seed)
+        return row | {"found": {"px": trained["input_size"][0], "top1": trained["top1"]}}
     # Timed beside the other core's work, the baseline could get a smaller size than it is due.
     flags = ["--randoms", randoms, "--seed", seed, "--no-measure"]
-    compared = densenas("search", "compare", run, *flags)
-    row = {"data": data, "side": side, "seed": seed}
-    for one in compared["contenders"]:
+    for one in densenas("search", "compare", run, *flags)["contenders"]:
         row[one["kind"]] = {"px": one["architecture"]["input_size"][0], "top1": one["top1"][0]}
     return row
 
 
+def networks_in(run):
+    if not (path := run / "comparison.json").exists():
+        return {"found": Architecture.load(run / "arch.json")}
+    return {one.kind: one.architecture for one in Comparison.load(path).contenders}
+
+
 def add_times(rows, results):
-    runs = {name: FOLDER / "{data}-{side}-{seed}".format(**row) for name, row in rows.items()}
-    pairs = [
-        (name, one)
+    runs = {name: FOLDER / "{data}-{case}-{seed}".format(**row) for name, row in rows.items()}
+    networks = {
+        (name, kind): network
         for name, run in runs.items()
-        for one in Comparison.load(run / "comparison.json").contenders
-    ]
-    for (name, one), ms in zip(
-        pairs, times_ms([one.architecture for _, one in pairs], 20), strict=True
-    ):
-        rows[name][one.kind]["ms"] = round(ms, 4)
+        for kind, network in networks_in(run).items()
+    }
+    for (name, kind), ms in zip(networks, times_ms(networks.values(), 30), strict=True):
+        rows[name][kind]["ms"] = round(ms, 4)
     for name, run in runs.items():
-        timed = densenas("latency", "measure", run, "--max-seconds", 8)
+        timed = densenas("latency", "measure", run, "--max-seconds", 4)
         results.record(
             name, rows[name] | pick(timed, "budget", "measured_ms", "median_ms", "target_ms")
         )
 
 
 def curve(rows, kind):
-    """Mean latency and accuracy at each budget."""
-    sides = sorted({row["side"] for row in rows})
-    groups = [[row[kind] for row in rows if row["side"] == side] for side in sides]
-    return [[fmean(one[key] for one in group) for group in groups] for key in ("ms", "top1")]
+    """Mean latency and accuracy at each budget, the least first."""
+    groups = [
+        [row[kind] for row in rows if row["case"] == case and kind in row]
+        for case in reversed(BUDGETS)
+    ]
+    return [[fmean(one[key] for one in g) for g in groups if g] for key in ("ms", "top1")]
+
+
+def ms_at(top1, of):
+    """Straight in log latency between points. Below the first point it is that point's."""
+    return math.exp(np.interp(top1, np.maximum.accumulate(of[1]), np.log(of[0]), right=math.inf))
 
 
 def speed_ups(rows, kind):
-    """At each point of either curve whose accuracy lies within the other's."""
+    """At the accuracy of each of their points, and then of each of ours within their range."""
     ours, theirs = curve(rows, "found"), curve(rows, kind)
-
-    def ms_at(top1, of):
-        return math.exp(np.interp(top1, np.maximum.accumulate(of[1]), np.log(of[0])))
-
-    low, high = max(ours[1][0], theirs[1][0]), min(max(ours[1]), max(theirs[1]))
-    return [ms_at(a, theirs) / ms_at(a, ours) for a in ours[1] + theirs[1] if low <= a <= high]
+    within = [top1 for top1 in ours[1] if theirs[1][0] <= top1 <= max(theirs[1])]
+    return [[ms_at(a, theirs) / ms_at(a, ours) for a in each] for each in (theirs[1], within)]
 
 
 def plot(by_data, out):
@@ -110,7 +124,7 @@ def plot(by_data, out):
     for axes, (data, rows) in zip(panels, by_data.items(), strict=True):
         for kind, label in LABELS.items():
             [line] = axes.plot(*curve(rows, kind), "o-", label=label)
-            each = [[row[kind][key] for row in rows] for key in ("ms", "top1")]
+            each = [[row[kind][key] for row in rows if kind in row] for key in ("ms", "top1")]
             axes.plot(*each, ".", color=line.get_color(), alpha=0.35)
         axes.set(title=data, xlabel="Measured latency (ms)", ylabel="Test top-1 (%)", xlim=0)
         axes.spines[["top", "right"]].set_visible(False)
@@ -123,17 +137,15 @@ def summarise(rows, out):
         d: [row for row in rows if row["data"] == d] for d in sorted({r["data"] for r in rows})
     }
     plot(by_data, out)
-    for kind in LABELS:
-        for data, each in by_data.items():
-            print(
-                data,
-                kind,
-                np.round(curve(each, kind), 3).tolist(),
-                np.round(speed_ups(each, kind), 2),
-            )
-        ratios = [ratio for each in by_data.values() for ratio in speed_ups(each, kind)]
-        if ratios and kind != "found":
-            print(f"{geometric_mean(ratios):.2f} times as fast as {kind}, at {len(ratios)} points")
+    for data, each in by_data.items():
+        for kind in (*LABELS, "random"):
+            print(data, kind, np.round(curve(each, kind), 3).tolist())
+    for kind in ("parent", "distilled-parent"):
+        both = zip(*(speed_ups(each, kind) for each in by_data.values()), strict=True)
+        for whose, lists in zip(("its", "our"), both, strict=True):
+            ratios = np.concatenate(lists)
+            mean = geometric_mean(ratios) if ratios.any() and ratios.all() else math.nan
+            print(f"{mean:.2f} times as fast as {kind}, at {whose} points:", ratios.round(2))
     leads = [row["found"]["top1"] - row["random"]["top1"] for row in rows if "random" in row]
     print("Lead over random parts:", np.round(leads, 1), np.mean(leads).round(2))
 
@@ -141,30 +153,30 @@ def summarise(rows, out):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", nargs="*", default=list(PHOTOS))
-    parser.add_argument("--sides", type=int, nargs="*", default=[160, 96, 64])
+    parser.add_argument("--budgets", nargs="*", choices=BUDGETS, default=list(BUDGETS))
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
-    parser.add_argument("--randoms", type=int, choices=(0, 1), default=1)
+    parser.add_argument("--random-seeds", type=int, nargs="*", default=[0, 1, 2])
     parser.add_argument("--out", default=RESULTS / "parent.json")
     arguments = parser.parse_args()
     results = Results(arguments.out)
-    cases = [(data, side) for side in arguments.sides for data in arguments.data]
-    for data, side in cases:
-        if (name := f"{data}, {side} px") not in results:
-            results.record(name, table_for(data, side))
+    cases = [(data, case) for case in arguments.budgets for data in arguments.data]
+    for data, case in cases:
+        if (name := f"{data}, {case}") not in results:
+            results.record(name, table_for(data, case))
     os.environ["OMP_NUM_THREADS"] = "1"
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = {
             name: pool.submit(
                 one_run,
                 data,
-                side,
+                case,
                 seed,
-                results[f"{data}, {side} px"]["budget_ms"],
-                arguments.randoms,
+                results[f"{data}, {case}"]["budget_ms"],
+                int(seed in arguments.random_seeds),
             )
             for seed in arguments.seeds
-            for data, side in cases
-            if (name := f"{data}, {side} px, seed {seed}") not in results
+            for data, case in cases
+            if (name := f"{data}, {case}, seed {seed}") not in results
         }
         for name, job in jobs.items():
             results.record(name, job.result())
