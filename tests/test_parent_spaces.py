@@ -34,8 +34,10 @@ from densenas.core.layout import Layout
 from densenas.core.network import random_network
 from densenas.core.pretrained.fetching import Files
 from densenas.core.slices import slices
-from densenas.search import load_data
+from densenas.latency.measurement import predicted_only
+from densenas.search import SearchSettings, load_data, search
 from densenas.search.data.feed import Feed
+from densenas.search.derivation import budget, pricing
 from densenas.search.derivation.viterbi import best_within
 from densenas.search.engine.distributed import Distributed
 from densenas.search.supernet.importance import sort_channels
@@ -167,6 +169,25 @@ def test_from_a_table_to_a_front_a_comparison_and_a_repeat():
     assert compared[0]["top1"] == [trained["top1"]]
     assert compared[2]["architecture"]["input_size"] == [32, 32]
     assert "whole parent at 32x32, distilled" in Path(cli("report")["path"]).read_text()
+
+
+def test_a_measured_winner_leaves_headroom_for_the_next_measurement(monkeypatch):
+    write_folders(Path("pets"), each=30, size=(70, 80))
+    space = load_space(small_parent()).at_sizes([32]).adapt(classes=2)
+    table = made_up_table(space)
+
+    def timed(network, table, max_seconds):
+        return predicted_only(table, ms := table.total_ms(network)).replace(measured_ms=ms)
+
+    monkeypatch.setattr(pricing, "at_hand", lambda table: True)
+    monkeypatch.setattr(budget, "measure", timed)
+    # The whole parent would just fit.
+    target = 1.005 * table.total_ms(space.parent())
+    found = search(
+        table, "pets", SearchSettings(target=target, steps=4, batch_size=8, candidates=4)
+    )
+    assert 0.9 * target <= found.measured_ms <= 0.98 * target
+    assert found.target == target
 
 
 def test_a_student_learns_its_teachers_answers_against_the_labels():

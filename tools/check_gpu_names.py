@@ -38,7 +38,12 @@ TENSORRT = {
     "_context": "trt.IExecutionContext",
 }
 # Names that the source uses on some versions only, by the major versions that use them.
-CONDITIONAL = {"EXPLICIT_BATCH": ["8"], "FP16": ["8"], "STRONGLY_TYPED": ["10", "11"]}
+CONDITIONAL = {
+    "EXPLICIT_BATCH": ["8"],
+    "FP16": ["8"],
+    "INT8": ["8"],
+    "STRONGLY_TYPED": ["10", "11"],
+}
 PROBE = """
 import sys, tensorrt_bindings as trt
 from operator import attrgetter

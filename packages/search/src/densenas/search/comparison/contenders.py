@@ -167,7 +167,7 @@ def choose_inside_parent(
         wholes, budget, key=lambda n: measured_ms(n) or predicted(space.parent(n.input_size)) or 0
     )
     if not fitting:
-        log.info("The whole parent is over the budget at any size, so the smallest is compared.")
+        log.info("The whole parent is over the budget at each size, so the smallest is compared.")
     whole = wholes[max(fitting - 1, 0)]
     name = "whole parent at {}x{}".format(*whole.input_size)
     return [
