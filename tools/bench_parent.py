@@ -147,7 +147,8 @@ def summarise(rows, out):
             mean = geometric_mean(ratios) if ratios.any() and ratios.all() else math.nan
             print(f"{mean:.2f} times as fast as {kind}, at {whose} points:", ratios.round(2))
     leads = [row["found"]["top1"] - row["random"]["top1"] for row in rows if "random" in row]
-    print("Lead over random parts:", np.round(leads, 1), np.mean(leads).round(2))
+    if leads:
+        print("Lead over random parts:", np.round(leads, 1), np.mean(leads).round(2))
 
 
 def main():
