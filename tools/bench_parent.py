@@ -65,7 +65,7 @@ def one_run(data, case, seed, budget_ms, randoms):
     run, row = FOLDER / f"{data}-{case}-{seed}", {"data": data, "case": case, "seed": seed}
     flags = ["--data", PHOTOS[data], "--lut", FOLDER / f"{data}-{case}.json", "--out", run]
     densenas("search", "run", *flags, "--target-ms", budget_ms, "--seed", seed)
-    if BUDGETS[case][1] < 1:  # The whole parent fits at no size.
+    if BUDGETS[case][1] < 1:  # This budget only extends our curve.
         trained = densenas("search", "train", run, "--seed", seed)
         return row | {"found": {"px": trained["input_size"][0], "top1": trained["top1"]}}
     # Timed beside the other core's work, the baseline could get a smaller size than it is due.
