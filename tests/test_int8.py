@@ -49,13 +49,15 @@ def test_grids_by_hand():
 
 def test_weights_have_seven_bits_where_a_sum_would_overflow(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
-    for flags, form in (("avx2", "unsigned-7-bit"), ("avx2 avx512_vnni", "unsigned")):
+    for flags, ending in (("avx2", "-7-bit"), ("avx2 avx512_vnni", "")):
         Path("cpu").write_text(f"flags: {flags}")
-        assert int8_form_for(BackendSettings(precision="int8"), "onnxruntime", Path("cpu")) == form
+        for backend, form in (("onnxruntime", "unsigned"), ("openvino", "fused")):
+            found = int8_form_for(BackendSettings(precision="int8"), backend, Path("cpu"))
+            assert found == form + ending
 
 
 @pytest.mark.parametrize("floats", [(), (0, 1, 5, 6, 9, 19)])
-@pytest.mark.parametrize("form", ["unsigned-7-bit", "signed"])
+@pytest.mark.parametrize("form", ["unsigned-7-bit", "fused-7-bit", "signed"])
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
 def test_two_runtimes_agree_with_the_simulation_and_nearly_with_floats(backend, form, floats):
     network, images = random_network(EVERY_OP), probe_images(EVERY_OP, 16, 1)
@@ -83,6 +85,36 @@ def test_a_timed_op_runs_in_integers_from_end_to_end(op):
     kinds = [node.op_type for node in onnx.load("fused.onnx").graph.node]
     assert "QLinearConv" in kinds and not {"Conv", "Relu", "Clip", "Add"} & set(kinds)
     assert kinds.count("QuantizeLinear") == kinds.count("DequantizeLinear") == 1
+
+
+@pytest.mark.parametrize("op", ["ir_k5_e32_hswish", "ir_k3_e32_silu", "mbconv_k3_t3"])
+def test_openvino_runs_activations_and_their_gains_inside_integer_convolutions(op):
+    segment = Framed.of(place(op, Shape(16, 8, 8), 24), None).graph
+    graph = build_graph(segment, timing_weights, 1, int8=Quantization("fused"))
+    with open_backend(BackendSettings(backend="openvino")) as opened:
+        compiled = opened.load_onnx(graph.SerializeToString())._request.get_compiled_model()
+    steps = [node.get_rt_info() for node in compiled.get_runtime_model().get_ordered_ops()]
+    steps = [(s["layerType"].astype(str), s["runtimePrecision"].astype(str)) for s in steps]
+    assert [precision for kind, precision in steps if kind == "Convolution"] == ["u8"] * 5
+    plumbing = ("Convolution", "Const", "Input", "Output", "Reorder", "Reshape")
+    assert len([kind for kind, _ in steps if kind not in plumbing]) == 1  # It rounds the images.
+
+
+@pytest.mark.parametrize("op", ["ir_k3_e24_hswish", "ir_k3_e24_hse8_hswish", "ir_k3_e24_silu"])
+def test_gains_give_faint_channels_their_share_of_the_grid(op):
+    """MobileNetV3's first channels differ several hundredfold."""
+    architecture = tiny_space(input_size=24).architecture([(1, [op])])
+    network, images = random_network(architecture), probe_images(architecture, 16, 1)
+    with torch.no_grad():
+        for tensor in network[1].expand.norm.parameters():
+            tensor[0] *= 300
+        network[1].depthwise.conv.weight[0] /= 300
+        errors = {}
+        for form in ("unsigned", "fused"):
+            rounded = Int8Network(architecture, network, form)
+            rounded.calibrate([images])
+            errors[form] = relative_error(rounded(images).numpy(), network(images).numpy())
+    assert errors["fused"] < min(0.1, errors["unsigned"] / 3)
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
@@ -152,6 +184,14 @@ def test_a_parent_is_searched_with_relu_and_no_gates_for_int8(monkeypatch):
     assert "hswish" not in layers and "se" not in layers
     parent = cli("search", "compare", "--randoms", 0, *short)["contenders"][1]
     assert parent["architecture"]["tail_op"].endswith("hswish")
+
+
+def test_a_parent_keeps_its_activations_and_gates_for_openvino(monkeypatch):
+    monkeypatch.setattr("densenas.latency.planning._NEW_NETWORKS", (4, 4))
+    flags = ["--space", small_parent(), "--input-size", 32, "--max-seconds", 0.1]
+    cli("latency", "build-lut", *flags, "--backend", "openvino", "--precision", "int8")
+    whole = load_architecture(small_parent(), 32).whole
+    assert Table.load("lut.json").space.parent().whole == whole
 
 
 def test_what_cannot_run_int8_is_refused():

@@ -34,7 +34,7 @@ def fitting_side(space: ParentSpace, timer: Timer, target_ms: float) -> int | No
     """The largest at which the whole parent meets the budget."""
 
     def time_ms(side_px: int) -> float:
-        job = timer.job(space.for_precision(timer.backend.settings.precision).parent(side_px).whole)
+        job = timer.job(space.for_int8(timer.backend.int8_form).parent(side_px).whole)
         timer.time([job], _TIMING_S, at_least=1)
         return timer.timings([job.key])[job.key].ms
 

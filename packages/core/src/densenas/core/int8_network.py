@@ -17,6 +17,7 @@ from densenas.core.quantization import (
     Int8Form,
     Quantization,
     Range,
+    gained_nodes,
     grid_for,
     weight_levels,
 )
@@ -25,7 +26,7 @@ _SAMPLED_VALUES = 8192
 _CLIPPINGS = [0.87**step for step in range(16)]
 # Below these, an activation gives 0 whatever its input is.
 _FLAT_BELOW = {"hswish": -3.0, "hsigmoid": -3.0, "silu": -8.0, "sigmoid": -8.0}
-_MOST_EQUALISING = 64.0
+_MOST_EQUALISING = 1024.0
 
 
 def _rounded(x: Tensor, values: Range, form: Int8Form) -> Tensor:
@@ -56,6 +57,11 @@ class Int8Network(nn.Module):
                 if not isinstance(node.primitive, str):
                     pair = map(torch.tensor, fold(f"{index}.{node.name}", node.primitive))
                     self.add_module(f"{index}-{node.name}", nn.ParameterList(pair))
+            for name, channels in gained_nodes(layer, form).items():
+                self.register_buffer(f"{index}-{name}", torch.ones(channels, 1, 1))
+
+    def _gain(self, path: str) -> Tensor:
+        return self.get_buffer(path.replace(".", "-"))
 
     def _pair(self, path: str) -> list[nn.Parameter]:
         return list(self.get_submodule(path.replace(".", "-")).parameters())
@@ -66,7 +72,12 @@ class Int8Network(nn.Module):
 
     @property
     def quantization(self) -> Quantization:
-        return Quantization(self.form, self.ranges.__getitem__, self.floats)
+        return Quantization(
+            self.form,
+            self.ranges.__getitem__,
+            self.floats,
+            lambda path: self._gain(path).cpu().numpy(),
+        )
 
     def _weighted(self, path: str, spec: Conv | Linear, x: Tensor) -> Tensor:
         weight: Tensor
@@ -89,6 +100,8 @@ class Int8Network(nn.Module):
                     x = WEIGHTLESS[spec](*inputs)
                 else:
                     x = self._weighted(path, spec, inputs[0])
+                if node.name in gained_nodes(layer, self.form):
+                    x = x * self._gain(path)
                 if plan.rounds(index, layer, node.name):
                     x = at_rounding(path, x)
                 values[node.name] = x
@@ -110,7 +123,7 @@ class Int8Network(nn.Module):
 
         for batch in batches:
             self._run(batch, note)
-        for group in _channel_groups(self.layers):
+        for group in _channel_groups(self.layers, self.form):
             peak = torch.stack([peaks[path] for path in group.values if path in peaks]).amax(0)
             gain = (peak.max().clamp_min(1e-9) / peak).clamp(1, _MOST_EQUALISING)
             # A dense layer's weights share a grid across its inputs, so they take half.
@@ -118,6 +131,8 @@ class Int8Network(nn.Module):
             for weight, bias in map(self._pair, group.writers):
                 weight.mul_(gain.view(-1, 1, 1, 1))
                 bias.mul_(gain)
+            for path in group.gains:
+                self._gain(path).mul_(gain.view(-1, 1, 1))
             for path, depthwise in group.readers.items():
                 weight = self._pair(path)[0]
                 weight.movedim(0 if depthwise else 1, -1).div_(gain)
@@ -155,12 +170,13 @@ class _ChannelGroup:
 
     values: list[str]
     writers: list[str]
+    gains: list[str] = field(default_factory=list)
     readers: dict[str, bool] = field(default_factory=dict)
     scalable: bool = True
 
 
-def _channel_groups(layers: Sequence[Layer]) -> list[_ChannelGroup]:
-    """The scalable ones: those that pass through nothing but ReLU, sums and pooling."""
+def _channel_groups(layers: Sequence[Layer], form: Int8Form) -> list[_ChannelGroup]:
+    """The scalable ones: those that pass through nothing but ReLU, sums, gates and pooling."""
     groups, last = {IMAGES: _ChannelGroup([IMAGES], [], scalable=False)}, IMAGES
     for index, layer in enumerate(layers):
         paths = {INPUT: last}
@@ -171,11 +187,15 @@ def _channel_groups(layers: Sequence[Layer]) -> list[_ChannelGroup]:
                 group.readers[last] = isinstance(spec, Conv) and spec.depthwise
                 groups[last] = _ChannelGroup([last], [last], scalable=isinstance(spec, Conv))
                 continue
-            group.scalable &= spec in ("relu", "add", "pool", "maxpool")
+            if node.name in gained_nodes(layer, form):
+                group.scalable, groups[last] = False, _ChannelGroup([last], [], [last])
+                continue
+            group.scalable &= spec in ("relu", "add", "pool", "maxpool", "multiply")
             group.values.append(last)
-            for other in (other for other in others if other is not group):
+            for other in (other for other in others if other is not group and spec == "add"):
                 group.values += other.values
                 group.writers += other.writers
+                group.gains += other.gains
                 group.readers |= other.readers
                 group.scalable &= other.scalable
             groups |= dict.fromkeys(group.values, group)

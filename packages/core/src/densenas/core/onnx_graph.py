@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from onnx import helper, numpy_helper
 from torch import nn
 
@@ -18,6 +18,8 @@ from densenas.core.quantization import (
     IMAGES,
     Grid,
     Quantization,
+    fuses_activations,
+    gained_nodes,
     grid_for,
     weight_levels,
 )
@@ -90,7 +92,7 @@ class _Writer:
         self.constants: dict[str, onnx.TensorProto] = {}
         self.grids: dict[str, Grid] = {}
 
-    def constant(self, name: str, values: NDArray[Any] | float, dtype: type | None = None) -> str:
+    def constant(self, name: str, values: ArrayLike, dtype: type | None = None) -> str:
         array: NDArray[Any] = np.asarray(values, dtype or (np.float16 if self.half else np.float32))
         self.constants[name] = numpy_helper.from_array(array, name)
         return name
@@ -147,7 +149,7 @@ class _Writer:
             if spec == "relu6":
                 inputs += [self.constant("zero", 0), self.constant("six", 6)]
             elif spec == "silu":
-                unsigned = self.int8 and self.int8.form != "signed"
+                unsigned = self.int8 and not fuses_activations(self.int8.form)
                 gate = self.emit("Sigmoid", inputs, f"{path}.gate")
                 inputs += [self.rounded(gate, grid_for((0, 1), "unsigned") if unsigned else None)]
             return self.emit(_OP_TYPES[spec], inputs, path, **_ATTRIBUTES.get(spec, {}))
@@ -186,6 +188,9 @@ def build_graph(
         for node in layer.nodes:
             path, inputs = f"{index}.{node.name}", [names[name] for name in node.inputs]
             last = writer.node(path, node.primitive, list(inputs), weights)
+            if int8 and (channels := gained_nodes(layer, int8.form).get(node.name)):
+                gain = writer.constant(f"{path}.gain", int8.gain(path, channels))
+                last = writer.emit("Mul", [last, gain], f"{path}.gained")
             if int8 and int8.rounds(index, layer, node.name):
                 same = writer.grids.get(inputs[0]) if node.primitive == "maxpool" else None
                 last = writer.rounded(

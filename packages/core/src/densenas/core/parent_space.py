@@ -10,6 +10,7 @@ from densenas.core.arch import Architecture, Block, InputSize, Size, Stem
 from densenas.core.errors import DensenasError
 from densenas.core.layers import Connection, Segment, place
 from densenas.core.primitives import Shape
+from densenas.core.quantization import Int8Form, has_gains
 from densenas.core.slices import narrowed, rectified, slices
 
 DEFAULT_SIDES_PX = (64, 96, 128, 160, 224)
@@ -56,9 +57,9 @@ class ParentSpace(Stem):
         sized = self if input_size is None else self.at_sizes([input_size])
         return sized if classes is None else sized.replace(classes=classes)
 
-    def for_precision(self, precision: str) -> "ParentSpace":
-        """For INT8, the parent's activations all become ReLU, and its gates go."""
-        if precision != "int8":
+    def for_int8(self, form: Int8Form | None) -> "ParentSpace":
+        """Without gains only ReLU can be equalised, so all activations become that. Gates go."""
+        if form is None or has_gains(form):
             return self
         return self.replace(
             fixed=[layer.replace(op=rectified(layer.op)) for layer in self.fixed],

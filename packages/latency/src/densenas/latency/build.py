@@ -60,12 +60,12 @@ def build_table(
         DensenasError: The backend does not run here, or `out` was measured under other conditions.
     """
     path, settings = Path(out), settings or BackendSettings()
-    space = space.for_precision(settings.precision) if isinstance(space, ParentSpace) else space
     if settings.layout is None and path.exists() and not force:
         # A short measurement chose it, and another might not agree.
         settings = settings.replace(layout=Table.load(path).settings.layout)
     with open_backend(settings) as backend, exclusive(path):
         check_identical(backend, more_gpus)
+        space = space.for_int8(backend.int8_form) if isinstance(space, ParentSpace) else space
         log.info(
             "Measuring %s at %s with %s.",
             space.name,

@@ -121,11 +121,10 @@ def int8_form_for(
             "INT8 needs --backend tensorrt on a GPU, and onnxruntime or openvino on a CPU."
         )
     x86 = platform.machine().lower() in ("x86_64", "amd64")
-    return (
-        "unsigned-7-bit"
-        if x86 and not (info.exists() and "vnni" in info.read_text())
-        else "unsigned"
-    )
+    overflows = x86 and not (info.exists() and "vnni" in info.read_text())
+    if name == "openvino":
+        return "fused-7-bit" if overflows else "fused"
+    return "unsigned-7-bit" if overflows else "unsigned"
 
 
 def cpu_name(info: Path = _CPU_INFO) -> str:

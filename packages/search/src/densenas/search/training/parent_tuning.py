@@ -46,7 +46,7 @@ class ParentTuning:
         self._init = kept if has_copy else None
         parent = load_model(kept if has_copy else space.name)
         own = ParentSpace.of(space.name, parent.architecture)
-        bodies = (each.parent().whole.layers[:-1] for each in (own, own.for_precision("int8")))
+        bodies = (each.parent().whole.layers[:-1] for each in (own, own.for_int8("unsigned")))
         if space.parent().whole.layers[:-1] not in bodies:
             raise DensenasError(
                 f"{space.name} is no longer the network that the table is for. Build it again."
