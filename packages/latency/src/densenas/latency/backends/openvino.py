@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from densenas.core.errors import DensenasError, require
+from densenas.core.layers import Layer, Segment
 from densenas.core.onnx_graph import Floats
 from densenas.latency.backends.base import Backend, Runner
 from densenas.latency.conditions import BackendSettings, Conditions
@@ -55,6 +56,16 @@ class OpenVinoBackend(Backend):
     def conditions(self) -> Conditions:
         options = {key.lower(): value for key, value in self._config.items()}
         return self.describe({"openvino": self.ov.__version__}, options)
+
+    def load(self, segment: Segment) -> Runner:
+        """A map is pooled, not returned: transposing it can take ten times as long as an op.
+
+        Framed ops and empty frames both pay for the pooling, so it cancels.
+        """
+        if segment.output.height * segment.output.width > 1:
+            pool = Layer("pool", segment.output.channels, segment.output.channels)
+            segment = Segment(segment.input, (*segment.layers, pool))
+        return super().load(segment)
 
     def load_onnx(self, model: bytes | Path) -> Runner:
         try:
