@@ -194,6 +194,13 @@ def test_a_parent_keeps_its_activations_and_gates_for_openvino(monkeypatch):
     assert Table.load("lut.json").space.parent().whole == whole
 
 
+def test_openvino_returns_no_map_from_a_timed_op_or_its_frames():
+    framed = Framed.of(place("ds_k3_relu", Shape(16, 96, 96), 16, 2), None)
+    with open_backend(BackendSettings(backend="openvino")) as opened:
+        for graph in (framed.graph, *framed.empty_frames):
+            assert opened.load(graph).infer(np.ones((1, *graph.input))).shape == (1, 16, 1, 1)
+
+
 def test_what_cannot_run_int8_is_refused():
     flags = ["latency", "measure", "mobilenet-v2-0.35", "--backend"]
     assert "INT8 needs" in refused(*flags, "torch", "--precision", "int8")

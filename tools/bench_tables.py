@@ -8,7 +8,7 @@ from harness import RESULTS, WORK, Results, densenas, pick
 
 SMALL = ["--space", "small", "--data", "sample"]
 MOBILE = ["--space", "mobile"]
-PARENT = ["--space", "pretrained", "--input-size", 160, "--classes", 10]
+PARENT = ["--space", "pretrained", "--input-size", 192, "--classes", 10]
 # Name: flags, and how often it is repeated.
 CASES = {
     "small onnxruntime": ([*SMALL, "--backend", "onnxruntime"], 3),
