@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from helpers import all_choices, cli, made_up_table, tiny_space
+from helpers import all_choices, checkpoint, cli, made_up_table, tiny_space
 
 from densenas.core import load_space
 from densenas.core.distribution import Distribution, spread_networks
 from densenas.core.layout import Layout
 from densenas.latency import predict
 from densenas.latency.calibration import calibrate
+from densenas.latency.planning import Work
 from densenas.latency.table import CacheTerm, TimedNetwork
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.viterbi import best_within
@@ -35,6 +36,19 @@ def test_it_is_fitted_only_where_it_is_real(slope, seed):
     assert (fitted.cache_term is not None) == ("cache_term" in fitted.to_dict()) == bool(slope)
     assert fitted.error.mean_percent < 2
     assert predict(networks[-1], fitted).predicted_ms == pytest.approx(timed[-1].ms, rel=0.04)
+
+
+def test_the_timed_networks_reach_the_slow_end_where_weights_and_gates_cost_time():
+    def price(part):
+        nodes = sum(len(layer.nodes) for layer in part.layers)
+        return part.macs / 2e8 + part.params / 6e6 + nodes / 400
+
+    table = made_up_table(load_space(checkpoint("mobilenetv3_large_100")), price)
+    _, highest_ms = table.range_ms(Layout(table.space))
+    planned = Work(table.replace(entries={})).networks
+    for held_out in (False, True):
+        own = [network for network, (_, held) in planned.items() if held == held_out]
+        assert max(map(table.total_ms, own)) > 0.88 * highest_ms
 
 
 @pytest.mark.parametrize("quantile", [0.2, 0.5, 0.9])

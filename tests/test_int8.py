@@ -33,6 +33,7 @@ from densenas.latency.backends import open_backend
 from densenas.latency.backends.base import int8_form_for
 from densenas.latency.frames import Framed
 from densenas.latency.table import INT8_SPEED_UP
+from densenas.latency.timer import Timer
 
 EVERY_OP = tiny_space(input_size=24).architecture([(1, ALL_OPS), (2, ["basic_block"])])
 EVERY_OP = EVERY_OP.replace(fixed=[*EVERY_OP.fixed, {"op": "maxpool", "width": 8, "stride": 2}])
@@ -199,6 +200,15 @@ def test_openvino_returns_no_map_from_a_timed_op_or_its_frames():
     with open_backend(BackendSettings(backend="openvino")) as opened:
         for graph in (framed.graph, *framed.empty_frames):
             assert opened.load(graph).infer(np.ones((1, *graph.input))).shape == (1, 16, 1, 1)
+
+
+def test_graphs_that_openvino_compiles_together_keep_their_own_times():
+    slow, quick = (place("mbconv_k3_t6", Shape(32, size, size), 32) for size in (96, 4))
+    with open_backend(BackendSettings(backend="openvino")) as opened:
+        timer = Timer(opened)
+        timer.time([timer.job(slow), timer.job(quick)], 0.1)
+        timings = timer.timings([slow.key, quick.key])
+    assert timings[slow.key].ms > 3 * timings[quick.key].ms
 
 
 def test_what_cannot_run_int8_is_refused():

@@ -16,9 +16,9 @@ from densenas.latency.table import (
 _MIN_NETWORKS = 4
 _RIDGES = (1e-4, 1e-3, 1e-2, 1e-1)
 _NETWORKS_FOR_A_KNEE = 20
-_KNEE_QUANTILES = np.linspace(0.1, 0.85, 31)
+_KNEE_QUANTILES = np.linspace(0.1, 0.9, 33)
 # The cache term is kept if it takes this much off the error on held-out networks.
-_LEAST_GAIN_SHARE, _LEAST_GAIN_PERCENT = 0.2, 0.2
+_LEAST_GAIN_SHARE, _LEAST_GAIN_PERCENT = 0.1, 0.1
 
 
 def calibrate(table: Table) -> Table:

@@ -6,27 +6,46 @@ import numpy as np
 
 from densenas.core.arch import Architecture
 from densenas.core.distribution import Distribution, spread_networks
-from densenas.core.layout import Layout
+from densenas.core.layers import Segment
+from densenas.core.layout import Array, Costs, Layout
 from densenas.core.space import AnySpace
 from densenas.latency.frames import Framed
 from densenas.latency.table import Table
 
 # Networks to fit and to hold out: in a new table, and added when its space is widened.
 _NEW_NETWORKS, _ADDED_NETWORKS = (28, 16), (6, 6)
-# Where in the range of MACs the reference networks lie, on a logarithmic scale.
+# Where in the range of sizes the reference networks lie, on a logarithmic scale.
 _REFERENCE_SHARES = (0.03, 0.2, 0.4, 0.6, 0.82)
 # Set apart from the seeds that users give `validate`.
 _SEED = (0xCA11B, 1)
 
 
+def _counts(segment: Segment) -> Array:
+    nodes = sum(len(layer.nodes) for layer in segment.layers)
+    return np.array([segment.macs, segment.params, segment.activations, nodes])
+
+
+def _sizes(layout: Layout) -> Costs:
+    """Stands in for latency before anything is timed: four counts, each as a share of its most.
+
+    MACs alone overlook gates and wide classifiers, and so miss the slowest networks.
+    """
+
+    def most(index: int) -> float:
+        return layout.cost_range(layout.costs(lambda segment: _counts(segment)[index]))[1]
+
+    units = np.array([*map(most, range(4))])
+    return layout.costs(lambda segment: float((_counts(segment) / units).sum()))
+
+
 def _planned_networks(table: Table) -> dict[Architecture, bool]:
     """The networks still to time, and whether each is held out. The same after an interruption."""
     layout, rng = Layout(table.space), np.random.default_rng(_SEED)
-    macs = layout.costs(lambda segment: segment.macs)
+    sizes = _sizes(layout)
     counts = _ADDED_NETWORKS if table.error else _NEW_NETWORKS
     planned: dict[Architecture, bool] = {}
     for held_out, count in zip((False, True), counts, strict=True):
-        networks = spread_networks(layout, macs, count, rng, [*table.references, *planned])
+        networks = spread_networks(layout, sizes, count, rng, [*table.references, *planned])
         planned |= dict.fromkeys(networks, held_out)
     if 4 * sum(planned.values()) < len(planned):  # A tiny space must still state its error.
         planned = {network: index % 3 == 1 for index, network in enumerate(planned)}
@@ -36,10 +55,10 @@ def _planned_networks(table: Table) -> dict[Architecture, bool]:
 
 def reference_networks(space: AnySpace) -> tuple[Architecture, ...]:
     layout, rng = Layout(space), np.random.default_rng(_SEED)
-    macs = layout.costs(lambda segment: segment.macs)
-    low, high = layout.cost_range(macs)
+    sizes = _sizes(layout)
+    low, high = layout.cost_range(sizes)
     choices = [
-        Distribution(layout).sample_near(macs, low * (high / low) ** share, rng)[0]
+        Distribution(layout).sample_near(sizes, low * (high / low) ** share, rng)[0]
         for share in _REFERENCE_SHARES
     ]
     return tuple(map(layout.architecture, choices))

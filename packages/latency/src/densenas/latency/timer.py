@@ -186,7 +186,8 @@ class Timer:
 
     def _load(self, group: Sequence[Job]) -> dict[str, Runner]:
         began_s = self.backend.now_s()
-        runners = {job.key: self._warm(job.load()) for job in group}
+        loaded = self.backend.load_each(job.load for job in group)
+        runners = {job.key: self._warm(runner) for job, runner in zip(group, loaded, strict=True)}
         self.loading_s += self.backend.now_s() - began_s
         return runners
 

@@ -3,7 +3,7 @@
 import platform
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import ClassVar, Self
@@ -69,6 +69,9 @@ class Backend(ABC):
 
     def load(self, segment: Segment) -> Runner:
         return self.load_onnx(self.timing_graph(segment))
+
+    def load_each(self, loads: Iterable[Callable[[], Runner]]) -> Iterable[Runner]:
+        return (load() for load in loads)
 
     def timing_graph(self, segment: Segment) -> bytes:
         half = self.settings.precision == "fp16"

@@ -1,7 +1,10 @@
 """OpenVINO, on the CPU."""
 
+import os
 import sys
 import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,7 @@ from densenas.latency.inputs import fixed_dims, timing_input
 
 _INSTALL = "Install it with `pip install openvino`, or the [openvino] extra."
 _CONVERTER = "openvino.tools.ovc"
+_MOST_COMPILERS = 4
 
 
 def _import_quietly() -> Any:
@@ -66,6 +70,11 @@ class OpenVinoBackend(Backend):
             pool = Layer("pool", segment.output.channels, segment.output.channels)
             segment = Segment(segment.input, (*segment.layers, pool))
         return super().load(segment)
+
+    def load_each(self, loads: Iterable[Callable[[], Runner]]) -> list[Runner]:
+        """Compiling takes about as long as timing, and uses one core. It ends before any timing."""
+        with ThreadPoolExecutor(min(_MOST_COMPILERS, os.cpu_count() or 1)) as pool:
+            return list(pool.map(lambda load: load(), loads))
 
     def load_onnx(self, model: bytes | Path) -> Runner:
         try:
