@@ -125,6 +125,20 @@ def write_folders(root, classes=("cat", "dog"), each=12, size=(14, 12)):
     return root
 
 
+def write_parts(root, parts=30, shots=3, seed=0, classes=("good", "bad")):
+    """Each part has a texture of its own, and is shot at several exposures. Its class is a tint."""
+    rng = np.random.default_rng(seed)
+    for part in range(parts):
+        label = part % len(classes)
+        (folder := Path(root, classes[label])).mkdir(parents=True, exist_ok=True)
+        texture = np.kron(rng.uniform(40, 120, (12, 16, 1)), np.ones((6, 6, 3)))
+        texture[..., label] += 30
+        for shot in range(shots):
+            pixels = (texture * (1 + 0.3 * shot)).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(folder / f"part{seed}{part:03}_{shot}.png")
+    return Path(root)
+
+
 def invoke(*arguments):
     return CliRunner().invoke(densenas, list(map(str, arguments)), catch_exceptions=False)
 

@@ -21,7 +21,7 @@ from PIL import Image
 from densenas.core import DensenasError
 from densenas.core.model import Preprocessing
 from densenas.search import TrainSettings, data_from_datasets, load_data, train
-from densenas.search.data.augmentation import augment_batch
+from densenas.search.data.augmentation import Augmentation, augment_batch
 from densenas.search.data.feed import Feed
 from densenas.search.data.readers import named
 from densenas.search.engine.distributed import Distributed
@@ -263,7 +263,8 @@ def test_light_augmentation_keeps_every_corner_and_the_papers_does_not():
     for channel, (y, x) in enumerate([(1, 1), (1, 29), (29, 1), (29, 29)]):
         images[:, channel, y : y + 2, x : x + 2] = 1
     light, paper = (
-        augment_batch(images, k, np.random.default_rng(0), False) for k in ("light", "paper")
+        augment_batch(images, Augmentation(k, "both"), np.random.default_rng(0), False)
+        for k in ("light", "paper")
     )
     assert light.amax((2, 3)).min() > 0.5
     assert not torch.allclose(light, images, atol=0.1)

@@ -27,6 +27,7 @@ from densenas.core.onnx_graph import build_graph, folded_weights
 from densenas.core.pretrained import fetching
 from densenas.search import TrainSettings, classify, load_data, train
 from densenas.search.data import image_cache
+from densenas.search.data.augmentation import Augmentation
 from densenas.search.data.feed import Feed, preprocessing_for
 from densenas.search.data.shard import Shard
 from densenas.search.data.stores import FileStore
@@ -173,7 +174,7 @@ def test_a_fine_tuning_of_grey_images_resumes_exactly(monkeypatch):
         Path("run/model.safetensors").read_bytes() == Path("alone/model.safetensors").read_bytes()
     )
     stored = json.loads(Path("run/train-settings.json").read_text())["settings"]
-    assert (stored["optimizer"], stored["augment"], stored["batch_size"]) == ("adamw", "photo", 4)
+    assert (stored["optimizer"], stored["batch_size"]) == ("adamw", 4)
     assert classify("run", ["pets/cat/00.png"])[0].label in ("cat", "dog")
 
 
@@ -191,16 +192,19 @@ def test_a_folder_works_wherever_an_architecture_does():
 @pytest.mark.parametrize("augment", ["light", "photo", "paper"])
 def test_photos_are_decoded_once_and_batches_do_not_depend_on_the_cache(monkeypatch, augment):
     images = load_data(write_folders(Path("pets"), size=(150, 170))).train
-    preprocessing = preprocessing_for(
-        images, load_architecture("densenas-a", 70).input_shape, augment
-    )
+    preprocessing = preprocessing_for(images, load_architecture("densenas-a", 70).input_shape)
     real, opened = FileStore.open, []
     monkeypatch.setattr(FileStore, "open", lambda *given: opened.append(given) or real(*given))
 
     def batches(memory_bytes, disk_bytes, workers):
         monkeypatch.setattr(image_cache, "MEMORY_BYTES", memory_bytes)
         monkeypatch.setattr(image_cache, "DISK_BYTES", disk_bytes)
-        feed = Feed(images, preprocessing, Shard(torch.device("cpu"), workers=workers), augment)
+        feed = Feed(
+            images,
+            preprocessing,
+            Shard(torch.device("cpu"), workers=workers),
+            Augmentation(augment, "both"),
+        )
         opened.clear()
         found = list(islice(feed.shuffled(4, 0), 20))
         if cache := feed._decoder.cache:

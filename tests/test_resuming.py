@@ -227,7 +227,7 @@ def test_a_full_or_stalled_shared_memory_is_named_and_no_workers_need_none(
 def test_a_checkpoint_continues_in_the_other_memory_layout():
     def task(layout):
         images, ranks = brightness_data().train, Distributed(torch.device("cpu"), layout=layout)
-        feed = Feed(images, preprocessing_for(images, network.input_shape, "none"), ranks)
+        feed = Feed(images, preprocessing_for(images, network.input_shape), ranks)
         return Training(network, feed, TrainSettings(), 6)
 
     network = tiny_space().architecture([(2, ["basic_block"])])

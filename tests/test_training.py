@@ -18,7 +18,7 @@ NETWORK = tiny_space().architecture([(2, ["mbconv_k5_t2"])])
 
 
 def feed_of(images, **options):
-    preprocessing = preprocessing_for(images, NETWORK.input_shape, "none")
+    preprocessing = preprocessing_for(images, NETWORK.input_shape)
     return Feed(images, preprocessing, Distributed.join("cpu"), **options)
 
 

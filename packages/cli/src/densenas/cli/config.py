@@ -10,6 +10,7 @@ CONFIG = Path("densenas.toml")
 _SHARED = (
     *("data", "lut", "gpu", "class-depth", "no-splits"),
     *("label-column", "split-column", "exact-labels", "pixel-range"),
+    *("group-column", "group-pattern"),
 )
 
 

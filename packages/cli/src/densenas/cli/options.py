@@ -140,8 +140,20 @@ learning = bundle(
     click.option("--preset", default="default", help="default, or paper for the published recipe."),
     click.option(
         "--augment",
-        type=click.Choice(["none", "light", "photo", "paper"]),
-        help="[default: light, or photo for a pretrained network]",
+        type=click.Choice(["auto", "none", "light", "photo", "paper"]),
+        help="light shifts the whole frame, and photo crops it. [default: a short trial decides]",
+    ),
+    click.option(
+        "--mirror",
+        type=click.Choice(["none", "left-right", "up-down", "both"]),
+        help="[default: the trial decides; left-right with --augment]",
+    ),
+    click.option(
+        "--crop",
+        "crop_fraction",
+        type=click.FloatRange(0, 1),
+        metavar="FRACTION",
+        help="The network sees only this share of the centre. [default: 0, the whole frame]",
     ),
     flag("--balance", "Draw every class equally often."),
     click.option("--seed", type=int, help="[default: 0]"),
@@ -180,6 +192,8 @@ _READING: dict[str, dict[str, Any]] = {
     "no_splits": {"is_flag": True, "help": "Take no folder or column for a split."},
     "label_column": {"metavar": "NAME", "help": "A sheet's column of labels."},
     "split_column": {"metavar": "NAME", "help": "A sheet's column of splits."},
+    "group_column": {"metavar": "NAME", "help": "A sheet's column that says which part is shown."},
+    "group_pattern": {"metavar": "REGEX", "help": "The part that is shown, found in the path."},
     "exact_labels": {"is_flag": True, "help": "Keep labels apart that look alike."},
     "pixel_range": {
         "type": Numbers("LO:HI", ":", float, least=-math.inf),

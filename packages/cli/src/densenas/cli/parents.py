@@ -16,40 +16,51 @@ from densenas.core.space import load_space
 from densenas.latency.backends import open_backend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.timer import Timer
+from densenas.search.data.dataset import Data
 from densenas.search.data.decoder import UNREADABLE
 from densenas.search.data.feed import Feed
-from densenas.search.data.images import Data
+from densenas.search.data.proportions import Size, rising_sizes, shaped_like, side_of, usual_size
 from densenas.search.engine.distributed import Distributed
 from densenas.search.supernet.refitting import ridge
 
-_SIDES_PX = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224)
+# A size is known by its side: that of a square with as many pixels.
+_SIDES_PX = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256, 288, 320, 384, 448, 512, 640)
+# Parents were trained at this size, and gain from it even where images must be enlarged.
+_PRETRAINED_PX = 224
 # A heavier parent is only worth fetching when the lighter one fits at this size.
 _ROOMY_PX = 160
-_LARGER_SIZES = 3
+_LARGER_SIZES, _MOST_SIZES = 3, 12
 _PROBE_IMAGES, _PROBE_BATCH = 1024, 64
 _TIMING_S = 0.6
 
 
-def fitting_side(space: ParentSpace, timer: Timer, target_ms: float) -> int | None:
-    """The largest at which the whole parent meets the budget."""
+def _sides_for(frame: Size) -> list[int]:
+    return [side for side in _SIDES_PX if side <= max(_PRETRAINED_PX, side_of(frame))]
+
+
+def fitting_side(space: ParentSpace, timer: Timer, target_ms: float, frame: Size) -> int | None:
+    """The largest at which the whole parent meets the budget, in the frame's proportions."""
 
     def time_ms(side_px: int) -> float:
-        job = timer.job(space.for_int8(timer.backend.int8_form).parent(side_px).whole)
-        timer.time([job], _TIMING_S, at_least=1)
+        parent = space.for_int8(timer.backend.int8_form).parent(shaped_like(frame, side_px))
+        timer.time([job := timer.job(parent.whole)], _TIMING_S, at_least=1)
         return timer.timings([job.key])[job.key].ms
 
-    count = bisect(_SIDES_PX, target_ms, key=time_ms)
-    return _SIDES_PX[count - 1] if count else None
+    count = bisect(sides := _sides_for(frame), target_ms, key=time_ms)
+    return sides[count - 1] if count else None
 
 
-def _with_sizes(space: ParentSpace, timer: Timer, target: tuple[float, float]) -> ParentSpace:
+def _with_sizes(
+    space: ParentSpace, timer: Timer, target: tuple[float, float], frame: Size
+) -> ParentSpace:
     """From the whole parent's size up to twice that, where a thinner network fits the budget."""
-    low, high = (fitting_side(space, timer, ms) or _SIDES_PX[0] for ms in target)
+    low, high = (fitting_side(space, timer, ms, frame) or _SIDES_PX[0] for ms in target)
     high = max(low, high)
     # Networks halve their maps five times, so multiples of 32 waste nothing on padding.
-    larger = [side for side in _SIDES_PX if side % 32 == 0 and low < side <= max(2 * high, 96)]
+    larger = [s for s in _sides_for(frame) if s % 32 == 0 and low < s <= max(2 * high, 96)]
     beyond = [side for side in larger if side > high][_LARGER_SIZES:]
-    return space.at_sizes(sorted({low, high, *larger} - {*beyond}))
+    sizes = rising_sizes(frame, sorted({low, high, *larger} - {*beyond}))
+    return space.at_sizes(sizes[: _MOST_SIZES - 1] + sizes[_MOST_SIZES - 1 :][-1:])
 
 
 @torch.no_grad()
@@ -58,9 +69,10 @@ def probe_top1(space: ParentSpace, side: InputSize, data: Data, ranks: Distribut
     model = load_model(space.name, side)
     to_device(model.network, ranks.device, ranks.layout)
     some = data.train.take(np.random.default_rng(0).permutation(len(data.train))[:_PROBE_IMAGES])
+    whole_frame = model.preprocessing.replace(crop_fraction=None)
     batches = [
         (model.network[:-1](x).flatten(1), y)
-        for x, y in Feed(some, model.preprocessing, ranks).once(_PROBE_BATCH)
+        for x, y in Feed(some, whole_frame, ranks).once(_PROBE_BATCH)
     ]
     features, labels = map(torch.cat, zip(*batches, strict=True))
     features, labels = features[labels != UNREADABLE], labels[labels != UNREADABLE]
@@ -88,9 +100,10 @@ def choose_parent(
 
     A given `size` is the only one.
     """
+    frame = usual_size(data.train)
     with open_backend(settings) as backend:
         timer = Timer(backend)
-        sides = {first: fitting_side(first, timer, target[1])}
+        sides = {first: fitting_side(first, timer, target[1], frame)}
         for name in others:
             if (list(sides.values())[-1] or 0) < _ROOMY_PX:
                 break
@@ -100,19 +113,19 @@ def choose_parent(
                 log.warning("%s is left out. %s", name, error)
                 continue
             assert isinstance(space, ParentSpace)
-            sides[space] = fitting_side(space, timer, target[1])
-    rivals = {space: side for space, side in sides.items() if side}
+            sides[space] = fitting_side(space, timer, target[1], frame)
+    rivals = {space: shaped_like(frame, side) for space, side in sides.items() if side}
     scores = {s: probe_top1(s, side, data, ranks) for s, side in rivals.items() if len(rivals) > 1}
     for space, top1 in scores.items():
         log.info(
-            "%s fits at %d px, where its features give %.1f%%.", space.name, rivals[space], top1
+            "%s fits at %dx%d px, where its features give %.1f%%.", space.name, *rivals[space], top1
         )
     best = max(scores, key=scores.__getitem__, default=first)
     if size is not None:
         return best.adapt(size)
     with open_backend(settings) as backend:
-        best = _with_sizes(best, Timer(backend), target)
-    listed = ", ".join(str(side) for side, _ in best.input_sizes)
+        best = _with_sizes(best, Timer(backend), target, frame)
+    listed = ", ".join(f"{height}x{width}" for height, width in best.input_sizes)
     log.info(
         "The search is inside %s, at %s px. Give --space or --input-size to choose.",
         best.name,

@@ -1,14 +1,15 @@
 """Table, search, training, export and report, in one folder."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from densenas.cli.report.page import write_report
+from densenas.cli.report.summary import warn_of_doubts
 from densenas.core.files import Record, StrPath
 from densenas.core.parent_space import ParentSpace
 from densenas.core.progress import log
-from densenas.core.run import RunFolder
+from densenas.core.run import RunFolder, load_model
 from densenas.core.space import AnySpace
 from densenas.export import Export, export_onnx, export_trt
 from densenas.latency import BackendSettings, Table, build_table
@@ -26,6 +27,7 @@ from densenas.search import (
     train,
 )
 from densenas.search.engine.distributed import Distributed
+from densenas.search.training.distilling import check_teacher
 
 # Of the time that is left when each begins. Training takes the rest, up to the export and report.
 _TABLE_SHARE, SEARCH_SHARE = 0.1, 0.4
@@ -34,12 +36,23 @@ _CLOSING_S = 20.0
 
 
 class PipelineResult(Record):
-    """`export` is the engine if the table is TensorRT's and its card is here, or the ONNX file."""
+    """`export` is the engine if the table is TensorRT's and its card is here, or the ONNX file.
+
+    `warnings` are those at the top of the report.
+    """
 
     search: SearchResult
     train: TrainResult
     export: Export
     files: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+
+
+def check_given_teacher(teacher: StrPath | None, data: Data, channels: int | None = None) -> None:
+    """It is only needed after the search, which is too late to hear of a mistake."""
+    if teacher:
+        model = load_model(teacher)
+        check_teacher(model, teacher, data.class_names, channels or model.architecture.channels)
 
 
 def _set_aside_unused_table(
@@ -102,6 +115,10 @@ def run_pipeline(
     """
     run, data, ranks = RunFolder(out), load_data(data), Distributed.join(device, workers)
 
+    check_given_teacher(
+        teacher, data, (costs.space if isinstance(costs, Table) else costs).channels
+    )
+
     def until(share: float) -> float | None:
         """When a stage must end, if it may take that share of the time that is left."""
         now_s = time.monotonic()
@@ -134,7 +151,11 @@ def run_pipeline(
         deadline_s=until(
             PARENT_SEARCH_SHARE if isinstance(table.space, ParentSpace) else SEARCH_SHARE
         ),
+        may_skip=True,
     )
+    if found.supernet_top1 is None and train_settings and train_settings.max_minutes:
+        whole_minutes = train_settings.max_minutes / (1 - SEARCH_SHARE)
+        train_settings = train_settings.replace(max_minutes=whole_minutes)
     trained = train(
         out,
         data,
@@ -148,20 +169,29 @@ def run_pipeline(
 
     def finish() -> PipelineResult:
         images = RunImages(out, data, device, workers)
-        exports = [
-            export_onnx(
-                out, max_seconds=seconds_for_measuring(deadline_s), images=images, force=force
-            )
+        exporters: list[Callable[..., Export]] = [
+            export_onnx,
+            *[export_trt] * (table.conditions.backend == "tensorrt" and at_hand(table)),
         ]
-        if table.conditions.backend == "tensorrt" and at_hand(table):
-            exports.append(
-                export_trt(
-                    out, max_seconds=seconds_for_measuring(deadline_s), images=images, force=force
-                )
+        exports = [
+            export(
+                out,
+                max_seconds=seconds_for_measuring(deadline_s),
+                images=images,
+                measure=measure,
+                force=force,
             )
+            for export in exporters
+        ]
         written: list[Path | str] = [run.table, run.architecture, run.model]
         written += [*(export.path for export in exports), write_report(out)]
         files = tuple(map(str, written))
-        return PipelineResult(search=found, train=trained, export=exports[-1], files=files)
+        return PipelineResult(
+            search=found,
+            train=trained,
+            export=exports[-1],
+            files=files,
+            warnings=warn_of_doubts(out),
+        )
 
     return ranks.decide(finish)

@@ -9,7 +9,7 @@ from densenas.core.run import home_of
 from densenas.core.space import AnySpace, load_space
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.table import Table
-from densenas.search.data.images import Data
+from densenas.search.data.dataset import Data
 from densenas.search.data.loading import fit_space, load_data, suitable_space
 from densenas.search.engine.recipe import Recipe
 

@@ -11,6 +11,7 @@ from densenas.core.space import Space
 from densenas.latency.backends import open_backend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.timer import Timer
+from densenas.search.data.proportions import shaped_like, side_of
 
 _SIDES_PX = (448, 384, 320, 256, 224, 192, 160, 128, 112, 96, 80, 64, 56, 48, 40, 32, 24, 16)
 # How far up its range, by ratio, a budget should lie. Below that, there is little to choose from.
@@ -33,13 +34,12 @@ def _range_ms(space: Space, timer: Timer) -> tuple[float, float]:
 
 
 def _at_side(space: Space, side_px: int) -> Space:
-    height, width = (max(1, round(n * side_px / max(space.input_size))) for n in space.input_size)
-    return space.adapt((height, width))
+    return space.adapt(shaped_like(space.input_size, side_px))
 
 
 def _smaller(space: Space, fallback: Space | None) -> Iterator[Space]:
     """Down to the size that leaves the last block a map of 2 pixels, and then in `fallback`."""
-    top_px = max(space.input_size)
+    top_px = side_of(space.input_size)
     for each in filter(None, (space, fallback)):
         least_px = 2 * each.blocks[-1].reduction
         yield from (_at_side(each, px) for px in _SIDES_PX if least_px <= px < top_px)
@@ -58,7 +58,7 @@ def size_for_budget(
         timer, chosen = Timer(backend), space
         low, high = _range_ms(space, timer)
         if target_ms > high and not keep:
-            for side_px in (px for px in reversed(_SIDES_PX) if px > max(space.input_size)):
+            for side_px in (px for px in reversed(_SIDES_PX) if px > side_of(space.input_size)):
                 low, high = _range_ms(chosen := _at_side(space, side_px), timer)
                 if target_ms < 0.8 * high:
                     break

@@ -31,6 +31,10 @@ def ms(value: float | None) -> str:
     return "-" if value is None else f"{value:.4g} ms"
 
 
+def pixels(size: Sequence[int]) -> str:
+    return "x".join(map(str, size))
+
+
 def size(network: Architecture) -> str:
     return f"{network.macs / 1e6:,.1f} million MACs, {network.params:,} parameters"
 
@@ -108,6 +112,8 @@ def derived(result: Derived) -> list[str]:
     elif result.predicted_ms:
         only = f"{ms(result.predicted_ms)} at batch {result.batch_size} (predicted only)"
         lines.append(field("Predicted", only))
+    if result.inherited_top1 is None:
+        return lines
     inherited = f"{result.inherited_top1:.1f}% on validation images, with inherited weights"
     return [*lines, field("Accuracy", inherited)]
 
@@ -119,9 +125,10 @@ def accuracy(result: Evaluation) -> list[str]:
     left_out = f" ({result.unreadable_images} unreadable)" if result.unreadable_images else ""
     lines = [field("Accuracy", f"{scores} on {result.images} test images{left_out}")]
     if interval := result.top1_interval:
-        lines.append(
-            field("", "The 95% interval of top-1 is {:.1f}% to {:.1f}%.".format(*interval))
-        )
+        grouped = result.groups and result.groups < result.images
+        counted = f" It counts the {result.groups:,} groups that they form." if grouped else ""
+        said = "The 95% interval of top-1 is {:.1f}% to {:.1f}%.".format(*interval)
+        lines.append(field("", said + counted))
     return lines
 
 
@@ -145,7 +152,9 @@ def evaluation(result: Evaluation) -> list[str]:
 def exported_accuracy(result: Export) -> list[str]:
     if result.exported_top1 is None:
         return []
-    return [field("Exported", f"top-1 {result.exported_top1:.2f}% in {result.scored_with}")]
+    on = result.scored_on
+    images = f", on {on.images:,} {'test' if on.own else 'other'} images" if on else ""
+    return [field("Exported", f"top-1 {result.exported_top1:.2f}% in {result.scored_with}{images}")]
 
 
 def export(result: Export) -> list[str]:
@@ -190,6 +199,7 @@ def data_check(result: DataCheck) -> list[str]:
         field("Grey", result.grey_images),
         field("Unreadable", len(result.unreadable)),
         *(field("", problem) for problem in result.unreadable[:_LISTED_FILES]),
+        field("Similar", f"{result.similar_images} test images have a near twin in training"),
         field("Copies", f"{result.duplicate_groups} pictures are there more than once"),
     ]
     for copies in result.duplicates[:_LISTED_FILES]:

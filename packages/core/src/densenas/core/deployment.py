@@ -3,13 +3,29 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from densenas.core.files import Record
 from densenas.core.int8_network import Int8Network
 from densenas.core.model import Model
 from densenas.core.onnx_graph import Floats
 from densenas.core.quantization import Int8Form
 
 
+class ScoredOn(Record):
+    """The images that a file's accuracy is of. `own` says that they are its run's test images."""
+
+    fingerprint: str
+    images: int
+    own: bool
+
+
 class ModelImages(Protocol):
+    @property
+    def data(self) -> object:
+        """The images that were named, or None for those of the run."""
+
+    def scored_on(self, model: Model) -> ScoredOn | None:
+        """What `top1` would be measured on. None if the images are not at hand."""
+
     def quantized(self, model: Model, form: Int8Form) -> Int8Network:
         """Calibrated on training images."""
 

@@ -38,6 +38,8 @@ class RunFolder:
         self.mistakes = self.path / "mistakes.json"
         self.model = self.path / "model.safetensors"
         self.measurement = self.path / "measurement.json"
+        self.budget = self.path / "budget.json"
+        self.chosen_space = self.path / "chosen-space.json"
         self.notice = self.path / "notice.txt"
         self.report = self.path / "report.html"
 
@@ -45,6 +47,21 @@ class RunFolder:
     def holds_search(self) -> bool:
         """Whether a search has got far enough here to leave something worth keeping."""
         return self.search_settings.exists() and any(p.exists() for p in self.search_products)
+
+    @property
+    def holds_training(self) -> bool:
+        """Likewise for a training."""
+        return self.train_settings.exists() and any(p.exists() for p in self.train_products)
+
+    @property
+    def train_products(self) -> list[Path]:
+        return [self.train_result, self.model, self.mistakes, self.train_checkpoint]
+
+    @property
+    def exports(self) -> list[Path]:
+        """The files that were made from the model, with their records."""
+        patterns = "model.onnx*", "model.engine*", "int8-*.safetensors"
+        return [path for pattern in patterns for path in self.path.glob(pattern)]
 
     @property
     def search_products(self) -> list[Path]:

@@ -13,7 +13,7 @@ from densenas.export.record import Export, Origin, earlier_export, sha256
 from densenas.export.source import ExportSource
 from densenas.latency.backends.tensorrt import TensorRTBackend
 from densenas.latency.conditions import BackendSettings
-from densenas.latency.measurement import measure_runner, predicted_if_priced
+from densenas.latency.measurement import measure_runner, not_measured, predicted_if_priced
 from densenas.latency.table import Table
 
 
@@ -28,6 +28,7 @@ def export_trt(
     input_size: InputSize = None,
     target_ms: float | None = None,
     images: ModelImages | None = None,
+    measure: bool = True,
     force: bool = False,
 ) -> Export:
     """Build a TensorRT engine, check it against torch and time it.
@@ -42,6 +43,7 @@ def export_trt(
         input_size: One side, or (height, width), in place of the network's own.
         target_ms: A budget to judge the measurement against. By default, that of the run.
         images: A `RunImages`, to calibrate INT8 on and to score the file on.
+        measure: Time the engine. Without that, its latency is the table's prediction.
         force: Replace an earlier result.
 
     Returns:
@@ -72,7 +74,7 @@ def export_trt(
             platform=f"{platform.system()} {platform.machine()}",
         )
         old = earlier_export(path, origin, force)
-        if old and exported.is_complete(old):
+        if old and exported.is_complete(old) and (old.measured_ms or not measure):
             return exported.judged(old.replace(path=str(path)))
         log.info("Building the engine with %s.", backend.conditions)
         engine = path.read_bytes() if old else backend.engines.build(graph, batch_range)
@@ -80,7 +82,10 @@ def export_trt(
         architecture = exported.architecture
         error = check_parity(architecture, exported.network, runner.infer, batch_size, precision)
         predicted_ms = predicted_if_priced(architecture, table)
-        measurement = measure_runner(backend, runner, table, predicted_ms, max_seconds)
+        if measure:
+            measurement = measure_runner(backend, runner, table, predicted_ms, max_seconds)
+        else:
+            measurement = not_measured(backend.conditions, predicted_ms)
         score = exported.score(runner.infer, batch_size, backend.name)
         del runner  # Its memory must go while the card's context is still current.
     return exported.store(path, engine, origin, error, measurement, score)

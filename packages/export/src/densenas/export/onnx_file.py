@@ -17,7 +17,7 @@ from densenas.export.source import ExportSource
 from densenas.latency.backends import open_backend
 from densenas.latency.backends.base import Backend, Runner, int8_form_for
 from densenas.latency.conditions import BackendName, BackendSettings, Conditions
-from densenas.latency.measurement import measure_under, predicted_if_priced
+from densenas.latency.measurement import measure_under, not_measured, predicted_if_priced
 from densenas.latency.table import Table
 
 
@@ -32,6 +32,7 @@ def export_onnx(
     input_size: InputSize = None,
     target_ms: float | None = None,
     images: ModelImages | None = None,
+    measure: bool = True,
     force: bool = False,
 ) -> Export:
     """Write one ONNX file, check it against torch and time it.
@@ -46,6 +47,7 @@ def export_onnx(
         input_size: One side, or (height, width), in place of the network's own.
         target_ms: A budget to judge the measurement against. By default, that of the run.
         images: A `RunImages`, to calibrate INT8 on and to score the file on.
+        measure: Time the file. Without that, its latency is the table's prediction.
         force: Replace an earlier result.
 
     Returns:
@@ -65,7 +67,7 @@ def export_onnx(
     graph = exported.graph(None if dynamic_batch else wanted.batch_size, wanted.precision, form)
     origin = Origin(graph_sha256=sha256(graph))
     old = earlier_export(path, origin, force)
-    if old and exported.is_complete(old) and old.measured_ms and settings is None:
+    if old and exported.is_complete(old) and (old.measured_ms or not measure) and settings is None:
         return exported.judged(old.replace(path=str(path)))
     onnx.checker.check_model(graph)
     # The CPU has no TF32, so such a file must meet the tolerance of FP32 there.
@@ -82,7 +84,13 @@ def export_onnx(
         return backend.load(exported.architecture.whole) if torch_only else backend.load_onnx(graph)
 
     predicted_ms = predicted_if_priced(exported.architecture, table)
-    measurement = measure_under(table, settings, load, predicted_ms, max_seconds)
+    if measure:
+        measurement = measure_under(table, settings, load, predicted_ms, max_seconds)
+    elif isinstance(wanted, Conditions):
+        measurement = not_measured(wanted, predicted_ms)
+    else:
+        with open_backend(wanted) as backend:
+            measurement = not_measured(backend.conditions, predicted_ms)
     return exported.store(path, graph, origin, error, measurement, score)
 
 

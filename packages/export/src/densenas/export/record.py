@@ -4,8 +4,9 @@ import hashlib
 from pathlib import Path
 from typing import ClassVar
 
+from densenas.core.deployment import ScoredOn
 from densenas.core.errors import DensenasError
-from densenas.core.files import Record, what_changed
+from densenas.core.files import Record, added, what_changed
 from densenas.core.model import Preprocessing
 from densenas.latency.conditions import Conditions
 from densenas.latency.measurement import Measurement
@@ -24,7 +25,8 @@ class Origin(Record):
 class Export(Measurement):
     """`parity_error` is the RMS difference from torch, over the logits' variation.
 
-    `exported_top1` is the file's own test accuracy, in the runtime `scored_with`.
+    `exported_top1` is the file's own test accuracy, in the runtime `scored_with`, on the images
+    `scored_on`.
     """
 
     FORMAT: ClassVar[str] = "densenas-export"
@@ -40,6 +42,7 @@ class Export(Measurement):
     exported_top1: float | None = None
     scored_with: str | None = None
     model_identity: str | None = None
+    scored_on: ScoredOn | None = added(None)
 
 
 def sha256(content: bytes) -> str:

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from densenas.core.arch import Architecture, InputSize
-from densenas.core.deployment import ModelImages
+from densenas.core.deployment import ModelImages, ScoredOn
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, write_atomic
 from densenas.core.int8_network import Int8Network
@@ -81,11 +82,20 @@ class ExportSource:
             if self._images and self.model
             else None
         )
-        return {"exported_top1": top1, "scored_with": None if top1 is None else runtime}
+        if top1 is None:
+            return {}
+        return {"exported_top1": top1, "scored_with": runtime, "scored_on": self._scored_on}
+
+    @cached_property
+    def _scored_on(self) -> ScoredOn | None:
+        return self._images.scored_on(self.model) if self._images and self.model else None
 
     def is_complete(self, old: Export) -> bool:
         """Whether exporting the same file again would add nothing to its record."""
-        scored = old.exported_top1 is not None or not (self._images and self._identity)
+        # The run's own figure stays when its images have gone. No figure stands for other images.
+        stays = not self._scored_on and not (self._images and self._images.data)
+        scored = old.scored_on == self._scored_on and (self._scored_on or old.exported_top1 is None)
+        scored = bool(scored) or (stays and (old.scored_on is None or old.scored_on.own))
         return scored and old.table_hash == self.table_hash
 
     def graph(self, batch_size: int | None, precision: str, form: Int8Form | None = None) -> bytes:

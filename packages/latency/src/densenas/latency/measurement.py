@@ -22,6 +22,7 @@ from densenas.latency.backends.tensorrt import TensorRTBackend
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.gpu.cards import list_cards
 from densenas.latency.prediction import predict
+from densenas.latency.shipped import shipped_int8
 from densenas.latency.table import Table, size_for, table_of
 from densenas.latency.timer import Job, Timer
 from densenas.latency.verdict import Budget, Target, judge, target_of
@@ -29,6 +30,11 @@ from densenas.latency.verdict import Budget, Target, judge, target_of
 _DEFAULT_SECONDS = 30.0
 _MAX_CORRECTION = 0.1
 _FILE_SUFFIXES = (".onnx", ".engine")
+_STAND_IN = (
+    "The run holds no INT8 file for these conditions, so this is the time with every layer in "
+    "INT8. An exported file may keep some in FP32, and be slower: give that file to `latency "
+    "measure`."
+)
 
 
 class Measurement(Document):
@@ -176,6 +182,15 @@ def predicted_only(table: Table, predicted_ms: float | None, *reasons: str) -> M
     )
 
 
+def not_measured(conditions: Conditions, predicted_ms: float | None) -> Measurement:
+    return Measurement(
+        predicted_ms=predicted_ms,
+        batch_size=conditions.batch_size,
+        differences=("measuring was turned off",),
+        conditions=conditions,
+    )
+
+
 def measure_under(
     table: Table | None,
     settings: BackendSettings | None,
@@ -247,6 +262,8 @@ def measure(
 ) -> Measurement:
     """Time a whole network. A run stores the result.
 
+    For a run in INT8, its exported file is timed, since that may keep some layers in FP32.
+
     Args:
         source: An ONNX file, an engine, or whatever `load_architecture` takes.
         table: The table that predicts, and whose conditions are used. By default, a run's own.
@@ -274,15 +291,30 @@ def measure(
     network, run = found.architecture, found.run
     table = table or table_of(found.home)
     predicted_ms = predicted_if_priced(network, table)
-    result = measure_under(
-        table, settings, lambda backend: backend.load(network.whole), predicted_ms, max_seconds
+    wanted = settings or (table.conditions if table else BackendSettings())
+    home = (
+        found.home
+        if wanted.precision == "int8" and found.model_path and not found.resized
+        else None
     )
-    add_to_run(run, table, result := result.judged(target, table))
+    shipped = home and shipped_int8(home, wanted.backend, wanted.batch_size)
+
+    def load_network(backend: Backend) -> Runner:
+        return _load_file(shipped, backend) if shipped else backend.load(network.whole)
+
+    result = measure_under(table, settings, load_network, predicted_ms, max_seconds)
+    result = result.judged(target, table)
+    if home and not shipped and any(home.path.glob("int8-*.safetensors")):
+        log.warning("%s", _STAND_IN)
+        return result.replace(budget="not confirmed", budget_note=_STAND_IN) if target else result
+    add_to_run(run, table, result)
     return result
 
 
 def add_to_run(run: RunFolder | None, table: Table | None, result: Measurement) -> None:
-    """Only a measurement on the scale of the run's own table can be set against its budget."""
+    """If the run has a table, only a measurement on its scale can be set against the budget."""
+    if run is None or result.measured_ms is None:
+        return
     own = table_of(run)
-    if run and own and table and own.content_hash == table.content_hash and result.comparable:
+    if own is None or (table and own.content_hash == table.content_hash and result.comparable):
         result.save(run.measurement)

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from densenas.core.arch import Architecture
 from densenas.core.errors import DensenasError
-from densenas.core.files import StrPath, read_json
-from densenas.core.run import home_of
+from densenas.core.files import Document, StrPath, read_json
+from densenas.core.run import RunFolder, home_of
 from densenas.latency.conditions import Conditions
 from densenas.latency.table import table_of
 
@@ -25,6 +25,15 @@ class Target(NamedTuple):
     conditions: Conditions | None = None
 
 
+class KeptBudget(Document):
+    """The budget of the run that a fine-tuned or derived network came from."""
+
+    FORMAT: ClassVar[str] = "densenas-budget"
+
+    target_ms: float
+    conditions: Conditions | None
+
+
 def target_of(source: StrPath | Architecture, given_ms: float | None) -> Target | None:
     """The budget that was given, or else the one that a run's network was derived for."""
     if given_ms is not None:
@@ -33,13 +42,20 @@ def target_of(source: StrPath | Architecture, given_ms: float | None) -> Target 
         return Target(given_ms)
     if isinstance(source, Architecture) or not (run := home_of(source)):
         return None
-    path = Path(source)
+    return target_in(run, Path(source))
+
+
+def target_in(run: RunFolder, path: Path) -> Target | None:
+    """The budget of the run itself, of its model, or of a network in its `derived` folder."""
     if path.parent.resolve() == run.derived.resolve():
         record = path.with_name(f"{path.stem}.result.json")
-    elif path.is_dir() or path.stem in (run.model.stem, run.architecture.stem):
-        record = run.search_result
-    else:
+    elif not (path.is_dir() or path.stem in (run.model.stem, run.architecture.stem)):
         return None
+    elif run.budget.exists() and not run.search_result.exists():
+        kept = KeptBudget.load(run.budget)
+        return Target(kept.target_ms, kept.conditions)
+    else:
+        record = run.search_result
     stored = read_json(record) if record.exists() else {}
     # Without a batch size, the search was on MACs.
     if not (stored.get("target") and stored.get("batch_size")):

@@ -3,7 +3,7 @@
 import densenas.core.openmp  # noqa: F401
 from densenas.search.comparison.comparing import Comparison, compare
 from densenas.search.data.check import DataCheck, check_data
-from densenas.search.data.images import Data
+from densenas.search.data.dataset import Data
 from densenas.search.data.loading import fit_space, load_data
 from densenas.search.data.readers.datasets import data_from_datasets
 from densenas.search.data.reading import ReadingSettings

@@ -1,6 +1,7 @@
 """A search from start to finish, in its run folder."""
 
 import math
+import shutil
 from bisect import bisect
 from functools import cache
 
@@ -16,8 +17,8 @@ from densenas.core.run import RunFolder
 from densenas.core.space import AnySpace
 from densenas.core.tensor_files import tensor_bytes
 from densenas.latency.table import Table, table_of
+from densenas.search.data.dataset import Data
 from densenas.search.data.feed import preprocessing_for
-from densenas.search.data.images import Data
 from densenas.search.data.loading import load_data, suitable_space
 from densenas.search.derivation.budget import Deriver
 from densenas.search.derivation.diagnosis import diagnose
@@ -26,18 +27,21 @@ from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.ranking import CandidateRanker
 from densenas.search.derivation.records import SearchResult
 from densenas.search.derivation.viterbi import likeliest, viterbi
-from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.distributed import Distributed, RankFeed
 from densenas.search.engine.failures import explained_failures
 from densenas.search.engine.loop import CHECKPOINT_SECONDS, History, run_schedule
-from densenas.search.engine.schedule import count_steps
-from densenas.search.engine.stages import data_records, hold, settle_plan
+from densenas.search.engine.schedule import count_steps, end_of, wanted_steps
+from densenas.search.engine.stages import data_records, has_more_time, hold, set_aside, settle_plan
+from densenas.search.engine.trial import settle_augmentation
+from densenas.search.skipping import Shortcut
 from densenas.search.supernet.parent_trainer import ParentSearch
 from densenas.search.supernet.preparing import Prepared, prepare, routes_by_size, whole_choice
 from densenas.search.supernet.records import SearchPlan, SupernetHeader
 from densenas.search.supernet.search_data import SearchData
 from densenas.search.supernet.settings import SearchSettings
 from densenas.search.supernet.trainer import Search
-from densenas.search.training.parent_tuning import ParentTuning
+from densenas.search.training.parent_tuning import ParentTuning, teachers_size
+from densenas.search.training.records import TrainPlan
 
 _TEACHERS_BUDGETS = 2.5
 
@@ -56,6 +60,7 @@ def search(
     force: bool = False,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     deadline_s: float | None = None,
+    may_skip: bool = False,
 ) -> SearchResult:
     """Search for an architecture, and write `arch.json`.
 
@@ -75,6 +80,7 @@ def search(
         force: Replace an earlier result.
         checkpoint_seconds: The longest time between two checkpoints.
         deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
+        may_skip: If the time is too short for a search to pay, take the largest network that fits.
 
     Returns:
         The network, its latency and the history of the search.
@@ -97,47 +103,87 @@ def search(
             space.input_shape,
         )
     data = load_data("sample" if data is None else data)
+    begun, taught = ranks.decide(lambda: (None, None) if force else _plans_begun(run))
     data = data if force else data.split_as(data_records(run))
+    if taught and not taught.data.by_groups and data.by_groups and not data.reading.names_groups:
+        data = data.split_by_copies()  # An earlier release stopped before it stored its plan.
     if table:
         table.check_fits(space.adapt(classes=len(data.class_names)))
         if table.int8_notice:
             log.warning("%s", table.int8_notice)
+    if earlier := begun or taught:
+        settings = settings.continuing(earlier.settings)
+    photos, tuning = suitable_space(data) != "small", None
     if isinstance(space, ParentSpace):
-        settings = settings.based_on("pretrained", suitable_space(data) != "small")
-    started = SearchPlan.load(run.search_settings).data if run.holds_search and not force else None
-    split = SearchData(data, space, settings, started)
-    preprocessing = preprocessing_for(
-        split.training, space.input_shape, settings.augment, split.pixel_range
-    )
-    tuning = None
-    if isinstance(space, ParentSpace):
-        tuning = ParentTuning(space, _teachers_size(space, pricing, target), split, run, force)
-        preprocessing = preprocessing.normalised_as(tuning.preprocessing)
-    feeds = split.feeds(preprocessing, ranks)
-
-    @cache
-    def prepared() -> Prepared:
-        assert tuning is not None
-        tuned = tuning.fine_tune(ranks, device, deadline_s)
-        alone = feeds[0] if ranks.size == 1 else split.feeds(preprocessing, ranks.alone)[0]
-        log.info("Sorting the parent's channels, and trying each change to its layers.")
-        return ranks.decide(lambda: prepare(split.layout, tuned, alone, settings.seed))
-
-    def make_task(steps: int) -> Search:
-        costs = pricing.near(target and math.sqrt(target[0] * target[1]))
-        arguments = split.layout, costs, feeds, settings, target, steps, likeliest
-        return ParentSearch(prepared(), *arguments) if tuning else Search(*arguments)
+        settings = settings.based_on("pretrained", photos)
+        tuning = ParentTuning(space, settings, run, force)
+    parent = tuning.parent if tuning else None
 
     with hold(run, ranks), explained_failures(), keeping_freed_memory():
+        starved = any(plan.cut_short for plan in (begun, taught) if plan)
+        if begun and starved and has_more_time(begun.settings, settings):
+            ranks.decide(lambda: _start_again(run))
+            taught = None
+        end_s, split = (
+            end_of(settings, deadline_s),
+            SearchData(data, space, settings, begun.data if begun else None),
+        )
+        preprocessing = preprocessing_for(
+            split.training, space.input_shape, settings.crop_fraction, split.pixel_range
+        )
+        if parent:
+            preprocessing = preprocessing.normalised_as(parent.preprocessing)
+        settings, trial = settle_augmentation(
+            settings, split.training, preprocessing, parent, ranks, end_s
+        )
+        split.settings = settings
+        preprocessing = preprocessing.replace(crop_fraction=settings.crop_fraction or None)
+        feeds = split.feeds(preprocessing, ranks)
+        shortcut = Shortcut(split, pricing, target[1], margin, parent) if target else None
+
+        def alone() -> tuple[RankFeed, RankFeed]:
+            return feeds if ranks.size == 1 else split.feeds(preprocessing, ranks.alone)
+
+        @cache
+        def prepared() -> Prepared:
+            assert tuning is not None and isinstance(space, ParentSpace)
+            size = teachers_size(_affordable_size(space, pricing, target), photos)
+            tuned = tuning.fine_tune(split, size, ranks, device, end_s)
+            log.info("Sorting the parent's channels, and trying each change to its layers.")
+            return ranks.decide(lambda: prepare(split.layout, tuned, alone()[0], settings.seed))
+
+        def make_task(steps: int) -> Search:
+            costs = pricing.near(target and math.sqrt(target[0] * target[1]))
+            arguments = split.layout, costs, feeds, settings, target, steps, likeliest
+            return ParentSearch(prepared(), *arguments) if tuning else Search(*arguments)
+
+        def total_steps() -> int:
+            if (
+                may_skip
+                and shortcut
+                and end_s
+                and not taught
+                and shortcut.is_better(feeds[0], end_s)
+            ):
+                return 0
+            return count_steps(settings, feeds[0], make_task, end_s)
+
         table_hash = table.content_hash if table else None
         if ranks.leads and not force:
             _protect_table(run, table_hash)
         plan = settle_plan(
-            SearchPlan(data=data.record(), space=space, table_hash=table_hash, settings=settings),
+            SearchPlan(
+                data=data.record(),
+                space=space,
+                table_hash=table_hash,
+                settings=settings,
+                wanted_steps=wanted_steps(settings, feeds[0]),
+                trial=trial or (begun and begun.trial),
+            ),
             run.search_settings,
             run.search_products,
             force,
-            lambda: count_steps(settings, feeds[0], make_task, deadline_s),
+            total_steps,
             ranks,
         )
         if finished := ranks.decide(
@@ -154,37 +200,53 @@ def search(
                 table.save(run.table)
             elif ranks.leads:
                 run.table.unlink(missing_ok=True)
-            task = make_task(plan.total_steps)
-            log.info("Searching on %s for %d steps.", ranks.device, plan.total_steps)
-            history = run_schedule(
-                task, "search", ranks, run.search_checkpoint, checkpoint_seconds, tensorboard
-            )
-
-            def conclude() -> SearchResult:
-                alone = feeds if ranks.size == 1 else split.feeds(preprocessing, ranks.alone)
-                images = plan.total_steps * settings.batch_size
-                ranker = CandidateRanker(task.supernet, *alone, split.class_names, images)
-                distribution = task.arch_params.distribution()
-                deriver = Deriver(
-                    distribution, pricing, ranker, settings.candidates, measuring, deadline_s
+            if shortcut and not plan.total_steps:
+                result = ranks.decide(
+                    lambda: shortcut.take(run, alone()[0], preprocessing, measuring, deadline_s)
                 )
-                return _conclude(
-                    run,
-                    task,
-                    deriver,
-                    margin,
-                    preprocessing,
-                    history,
-                    prepared().channel_order if tuning else None,
+            else:
+                task = make_task(plan.total_steps)
+                log.info("Searching on %s for %d steps.", ranks.device, plan.total_steps)
+                history = run_schedule(
+                    task, "search", ranks, run.search_checkpoint, checkpoint_seconds, tensorboard
                 )
 
-            result = ranks.decide(conclude)
+                def conclude() -> SearchResult:
+                    images = plan.total_steps * settings.batch_size
+                    ranker = CandidateRanker(task.supernet, *alone(), split.class_names, images)
+                    distribution = task.arch_params.distribution()
+                    deriver = Deriver(
+                        distribution, pricing, ranker, settings.candidates, measuring, deadline_s
+                    )
+                    order = prepared().channel_order if tuning else None
+                    return _conclude(run, task, deriver, margin, preprocessing, history, order)
+
+                result = ranks.decide(conclude)
     for warning in result.warnings:
         log.warning("%s", warning)
     return result
 
 
-def _teachers_size(
+def _plans_begun(run: RunFolder) -> tuple[SearchPlan | None, TrainPlan | None]:
+    """Those of the search and of its parent's fine-tuning, if they have anything to continue."""
+    teacher = RunFolder(run.teacher)
+    return (
+        SearchPlan.load(run.search_settings) if run.holds_search else None,
+        TrainPlan.load(teacher.train_settings) if teacher.holds_training else None,
+    )
+
+
+def _start_again(run: RunFolder) -> None:
+    """All that came of the search goes with it, apart from the copy of its pretrained network."""
+    stages = [run.search_settings, *run.search_products, run.train_settings, *run.train_products]
+    folders = [run.teacher, run.derived, run.compare]
+    earlier = set_aside(run, [*stages, *folders, *run.exports, run.report, run.table], [])
+    if (parent := RunFolder(earlier.teacher).initial).exists():
+        run.teacher.mkdir()
+        shutil.copy(parent, run.teacher)
+
+
+def _affordable_size(
     space: ParentSpace, pricing: Pricing, target: tuple[float, float] | None
 ) -> tuple[int, int]:
     """The largest at which the whole parent is not far over the budget."""
@@ -242,6 +304,7 @@ def _conclude(
     derived, scores, network = (
         deriver.derive(target[1], margin_percent) if target else deriver.derive(None)
     )
+    assert scores is not None and isinstance(deriver.ranker, CandidateRanker)
     if settings.paths == "all":
         scores = deriver.ranker.dense(distribution)
     plain_cost = None if target else deriver.pricing.of(viterbi(distribution))
@@ -257,9 +320,6 @@ def _conclude(
     result = SearchResult(**dict(derived), supernet_top1=scores.top1, history=tuple(history))
     if derived.parent:
         inherited_model(run, derived.architecture, network).save(run.initial)
-    derived.architecture.save(run.architecture)
-    if derived.measurement:
-        derived.measurement.save(run.measurement)
-    result.save(run.search_result)
+    result.save_in(run)
     run.search_checkpoint.unlink()
     return result

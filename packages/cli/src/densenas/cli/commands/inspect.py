@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
-from densenas.cli import options, text
+from densenas.cli import next_steps, options, text
 from densenas.cli.command import Command, Group, Output
 
 
@@ -108,9 +109,9 @@ def init_space(out: str, preset: str, data: str | None, force: bool, **flags: An
     from densenas.core import write_space
 
     write_space(resolving.space(preset, data, flags), out, force=force)
-    return Output(
-        {"path": out}, [text.field("Written", out)], ["latency", "build-lut", "--space", out]
-    )
+    table = ["--out", Path(out).with_suffix(".lut.json")] * Path("lut.json").exists()
+    following = ["latency", "build-lut", "--space", out, *table]
+    return Output({"path": out}, [text.field("Written", out)], following)
 
 
 @click.group(cls=Group)
@@ -175,7 +176,7 @@ def check(data: str | None) -> Output:
     result = check_data(images := load_data(data))
     for warning in result.warnings[len(images.warnings) :]:
         log.warning("%s", warning)
-    following = ["densenas", "run", *text.named_data(data)]
+    following = ["densenas", "run", *text.named_data(data), *next_steps.new_run_flags()]
     return Output(
         result.model_dump(mode="json"), text.data_check(result), following, result.problem
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from densenas.cli import options, text
+from densenas.cli import next_steps, options, text
 from densenas.cli.command import Group, Output
 
 _LISTED_CHANGES = 20
@@ -38,9 +38,9 @@ def _summary(table: Any, path: str) -> Output:
     return Output(values, lines)
 
 
-def _search_command(out: str, data: str | None) -> list[str]:
+def _search_command(out: str, data: str | None) -> list[object]:
     named = ["--lut", out] if out != "lut.json" else []
-    return ["search", "run", *named, *text.named_data(data)]
+    return ["search", "run", *named, *text.named_data(data), *next_steps.new_run_flags()]
 
 
 @latency.command("build-lut")
@@ -93,6 +93,7 @@ def predict(arch: str, lut: str | None, input_size: tuple[int, int] | None) -> O
         text.field("For", table.conditions),
     ]
     named = ["--lut", lut] if lut else []
+    named += ["--input-size", text.pixels(input_size)] if input_size else []
     return Output(result.model_dump(mode="json"), lines, ["latency", "measure", arch, *named])
 
 

@@ -35,12 +35,15 @@ def _summary(result: Any) -> Output:
     lines = [
         *text.parent(found.parent),
         *text.network(found.architecture),
-        text.field("Supernet", f"{found.supernet_top1:.1f}% on validation images"),
+        *(
+            []
+            if found.supernet_top1 is None
+            else [text.field("Supernet", f"{found.supernet_top1:.1f}% on validation images")]
+        ),
         *text.accuracy(result.train),
         *text.exported_accuracy(exported),
         *text.budget(found),
         *text.measurement(exported),
-        *(text.field("Warning", warning) for warning in found.warnings),
         *(text.field("" if index else "Written", file) for index, file in enumerate(result.files)),
     ]
     return Output(values, lines)
@@ -59,7 +62,8 @@ def demo(out: str, force: bool) -> Output:
     recipes = SearchSettings(epochs=_DEMO_SEARCH_EPOCHS), TrainSettings(epochs=_DEMO_TRAIN_EPOCHS)
     space = fit_space(load_space("small"), data)
     summary = _summary(run_pipeline(space, data, out, *recipes, force=force))
-    return Output(summary.values, summary.lines, ["densenas", "run", "--data", "YOUR_IMAGES"])
+    own = "For your own images, give their folder to `densenas run --data`."
+    return Output(summary.values, [*summary.lines, own], ["search", "eval", out])
 
 
 @click.command(cls=Command)
@@ -85,7 +89,12 @@ def run(data: str | None, lut: str | None, space: str | None, out: str, **flags:
     """Table, search, train, export and report. Run again, it continues where it stopped."""
     began_s = time.monotonic()
     from densenas.cli import resolving
-    from densenas.cli.pipeline import PARENT_SEARCH_SHARE, SEARCH_SHARE, run_pipeline
+    from densenas.cli.pipeline import (
+        PARENT_SEARCH_SHARE,
+        SEARCH_SHARE,
+        check_given_teacher,
+        run_pipeline,
+    )
     from densenas.cli.run_space import space_for_run
     from densenas.core import DensenasError
     from densenas.core.parent_space import ParentSpace
@@ -95,7 +104,10 @@ def run(data: str | None, lut: str | None, space: str | None, out: str, **flags:
     if data is None:
         raise click.UsageError("Give --data: a path, or a name such as sample.")
     preset, minutes = flags.pop("preset"), flags.pop("max_minutes")
-    common = {key: flags.pop(key) for key in ("augment", "balance", "seed", "accumulate")}
+    common = {
+        key: flags.pop(key)
+        for key in ("augment", "mirror", "crop_fraction", "balance", "seed", "accumulate")
+    }
     searching = SearchSettings.preset(
         preset,
         target=flags.pop("target_ms"),
@@ -111,6 +123,7 @@ def run(data: str | None, lut: str | None, space: str | None, out: str, **flags:
         **common,
     )
     images, table = load_data(data), Table.load(lut) if lut else None
+    check_given_teacher(flags["teacher"], images)
     backend, more = resolving.backend(flags, table, shared=True)
     if table:
         shape = {key: flags.pop(key) for key in ("input_size", "channels", "classes")}
@@ -128,7 +141,8 @@ def run(data: str | None, lut: str | None, space: str | None, out: str, **flags:
     flags |= {"measure": not flags.pop("no_measure"), "margin_percent": flags.pop("margin")}
     result = run_pipeline(costs, images, out, searching, training, backend, more_gpus=more, **flags)
     summary = _summary(result)
-    return Output(summary.values, summary.lines, ["search", "compare", out])
+    searched = result.search.supernet_top1 is not None
+    return Output(summary.values, summary.lines, ["search", "compare" if searched else "eval", out])
 
 
 @click.command(cls=Command)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from densenas.cli import options, text
+from densenas.cli import next_steps, options, text
 from densenas.cli.command import Group, Output
 
 
@@ -65,7 +65,9 @@ def run(
     settings = resolving.recipe(SearchSettings, flags.pop("preset"), flags)
     result = search(costs, images, settings, out, **how)
     lines = [*text.derived(result), text.field("Written", Path(out) / "arch.json")]
-    return Output(result.to_dict(), lines, ["search", "train", *_named(out)])
+    return Output(
+        result.to_dict(), lines, ["search", "train", *_named(out), *next_steps.train_flags(out)]
+    )
 
 
 @search.command()
@@ -97,8 +99,16 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
     if low == high:
         result = derive(run, target and target[0], table, out, **flags)
         lines = [*text.derived(result), text.field("Written", result.path)]
-        trained = Path(result.path).with_suffix("")
-        return Output(result.to_dict(), lines, ["search", "train", result.path, "--out", trained])
+        trained = next_steps.unused(Path(result.path).with_suffix(""), result.architecture)
+        following = [
+            "search",
+            "train",
+            result.path,
+            *text.named_data(flags["data"]),
+            "--out",
+            trained,
+        ]
+        return Output(result.to_dict(), lines, following)
     if out:
         raise DensenasError("A front is several files, in RUN/derived. Leave out --out.")
     front = derive_front(run, target, points, table, **flags)
@@ -131,23 +141,25 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
 def train(source: str | None, data: str | None, out: str | None, **flags: Any) -> Output:
     """Train a network, or fine-tune a pretrained one. Run again, it continues where it stopped."""
     from densenas.cli import resolving
+    from densenas.cli.report.summary import warn_of_doubts
     from densenas.search import TrainSettings, train
-    from densenas.search.training.starting import is_plain_model
 
     how = {
         key: flags.pop(key)
         for key in ("init", "teacher", "input_size", "device", "workers", "force", "tensorboard")
     }
-    preset = flags.pop("preset")
-    preset = "fine-tune" if preset == "default" and is_plain_model(how["init"]) else preset
-    result = train(source, data, resolving.recipe(TrainSettings, preset, flags), out, **how)
+    result = train(
+        source, data, resolving.recipe(TrainSettings, flags.pop("preset"), flags), out, **how
+    )
     lines = [
         *text.parent(result.parent),
         *text.evaluation(result),
         text.field("Written", result.model),
     ]
     folder = Path(result.model).parent
-    return Output(result.to_dict(), lines, ["densenas", "export", "onnx", *_named(folder)])
+    warn_of_doubts(folder)
+    following = ["densenas", "export", "onnx", *_named(folder), *next_steps.export_flags(folder)]
+    return Output(result.to_dict(), lines, following)
 
 
 @search.command("eval")
@@ -157,7 +169,7 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
 @click.option("--csv", metavar="FILE", help="Also write each image's prediction to this file.")
 @options.force
 def eval_(model: str, data: str | None, **flags: Any) -> Output:
-    """Score a model on the test images."""
+    """Score a model on its test images, or on other images that it was not trained on."""
     from densenas.search import evaluate
 
     result = evaluate(model, data, **flags)
@@ -166,12 +178,12 @@ def eval_(model: str, data: str | None, **flags: Any) -> Output:
 
 @search.command()
 @click.argument("model")
-@click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
+@click.argument("images", metavar="IMAGE|FOLDER...", nargs=-1, required=True)
 @click.option(
     "--top", default=3, show_default=True, type=click.IntRange(1), help="Classes to list."
 )
 def predict(model: str, images: tuple[str, ...], top: int) -> Output:
-    """Classify image files."""
+    """Classify image files, and all the images in folders."""
     from densenas.search import classify
 
     results = classify(model, images, top)

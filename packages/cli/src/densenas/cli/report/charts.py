@@ -77,7 +77,7 @@ def alternatives(contents: RunContents) -> Iterator[Chart]:
         unit = "Latency (ms)" if front.points[0].predicted_ms else "Million MACs"
         axes = _axes(unit, "Validation top-1 (%)")
         costs = [cost(p.measured_ms, p.predicted_ms, p.macs) for p in front.points]
-        axes.plot(costs, [point.inherited_top1 for point in front.points], "o-", color=_BLUE)
+        axes.plot(costs, [point.inherited_top1 or 0 for point in front.points], "o-", color=_BLUE)
         yield _finished("The front, with inherited weights", axes)
     if comparison := contents.comparison:
         axes = _axes("Latency (ms)" if comparison.batch_size else "Million MACs", "Test top-1 (%)")

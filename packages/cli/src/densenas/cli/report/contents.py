@@ -14,6 +14,7 @@ from densenas.core.run import RunFolder, load_architecture
 from densenas.core.tensor_files import load_header, stored_identity
 from densenas.export import Export
 from densenas.latency import Measurement, Table
+from densenas.latency.verdict import Target, target_of
 from densenas.search import Comparison, Front, SearchResult, TrainResult
 from densenas.search.engine.checkpoints import read_checkpoint
 from densenas.search.engine.loop import History
@@ -50,25 +51,35 @@ class RunContents:
         self.model = (
             load_header(run.model, ModelHeader) if self.train and run.model.exists() else None
         )
-        self.exports = self._scored_exports() if self.model else []
+        exports = self._exports() if self.model else []
+        # An accuracy on other images cannot stand beside the run's own.
+        self.exports = [
+            e
+            for e in exports
+            if e.exported_top1 is not None and (not e.scored_on or e.scored_on.own)
+        ]
+        self.measurement = self.measurement or next((e for e in exports if e.measured_ms), None)
         self.mistakes = _stored(Mistakes, run.mistakes) if self.train else None
         self.train_history: History = list(self.train.history) if self.train else []
         if self.train_plan and not self.train and run.train_checkpoint.exists():
             self.train_history = read_checkpoint(run.train_checkpoint)["history"]
         self.search_history: History = list(self.search.history) if self.search else []
-        self.distribution = self._distribution(self.search_plan) if self.search_plan else None
+        self.distribution = (
+            self._distribution(self.search_plan)
+            if self.search_plan and self.search_plan.total_steps
+            else None
+        )
+        self.target = target_of(run.path, None)
+        if not self.target and self.measurement and self.measurement.target_ms:
+            self.target = Target(self.measurement.target_ms)
 
-    def _scored_exports(self) -> list[Export]:
+    def _exports(self) -> list[Export]:
         """Those in the run that are of its model as it is now."""
         paths = (
             p for kind in ("onnx", "engine") for p in sorted(self.run.path.glob(f"*.{kind}.json"))
         )
         found, identity = ((p, Export.load(p)) for p in paths), stored_identity(self.run.model)
-        return [
-            e.replace(path=p.stem)
-            for p, e in found
-            if e.model_identity == identity and e.exported_top1 is not None
-        ]
+        return [e.replace(path=p.stem) for p, e in found if e.model_identity == identity]
 
     def _distribution(self, plan: SearchPlan) -> Distribution:
         layout = Layout(plan.space)

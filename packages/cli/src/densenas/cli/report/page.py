@@ -48,6 +48,11 @@ def write_report(run: StrPath = "run") -> Path:
         name=contents.run.path.resolve().name,
         verdict=summary.verdict(contents),
         interval=contents.train and summary.interval(contents.train),
+        confidence=contents.train and summary.confidence(contents.train),
+        twins=contents.train
+        and contents.train_plan
+        and summary.twins(contents.train, contents.train_plan),
+        trial=summary.trial(contents),
         baseline=summary.baseline(contents),
         doubts=list(summary.doubts(contents)),
         snippet=contents.model and onnx_snippet(contents.model.preprocessing),

@@ -18,13 +18,30 @@ from densenas.search.engine.stages import Plan
 
 # Settings that have a flag of their own name. The rest go into --settings.
 _FLAGGED = (
-    *("epochs", "steps", "batch_size", "accumulate", "lr", "augment", "balance", "seed"),
+    *(
+        "epochs",
+        "steps",
+        "batch_size",
+        "accumulate",
+        "lr",
+        "augment",
+        "mirror",
+        "crop_fraction",
+        "balance",
+        "seed",
+    ),
     *("max_classes", "cost_base", "cost_model", "arch_lr"),
 )
+_RENAMED = {"cost_weight": "--lambda", "crop_fraction": "--crop"}
 
 
-def _flags(plan: Plan, settings: Recipe, implied: str = "default") -> Iterator[object]:
-    """Those that the settings need beyond the nearest preset. `implied` needs no --preset."""
+def _flags(
+    plan: Plan, settings: Recipe, implied: str = "default", balanced: bool = False
+) -> Iterator[object]:
+    """Those that the settings need beyond the nearest preset. `implied` needs no --preset.
+
+    A training is `balanced` without a flag if its search was.
+    """
     wanted = settings.model_dump(mode="json", exclude={"target"})
     # A time limit would give another schedule on another machine.
     if settings.max_minutes:
@@ -32,7 +49,9 @@ def _flags(plan: Plan, settings: Recipe, implied: str = "default") -> Iterator[o
 
     def changes(preset: str) -> dict[str, object]:
         base = settings.preset(preset, target=getattr(settings, "target", None))
-        return {key: value for key, value in wanted.items() if value != getattr(base, key)}
+        usual = base.model_dump(mode="json") | {"crop_fraction": base.completed().crop_fraction}
+        usual |= {"balance": balanced}
+        return {key: value for key, value in wanted.items() if value != usual.get(key)}
 
     presets = [name for name in settings.PRESETS if name != "default" or name == implied]
     preset = min(presets, key=lambda name: len(changes(name)))
@@ -41,7 +60,7 @@ def _flags(plan: Plan, settings: Recipe, implied: str = "default") -> Iterator[o
         yield from ("--preset", preset)
     rest = {}
     for key, value in changes(preset).items():
-        flag = "--lambda" if key == "cost_weight" else f"--{key.replace('_', '-')}"
+        flag = _RENAMED.get(key, f"--{key.replace('_', '-')}")
         if key not in (*_FLAGGED, "cost_weight") or value is None or value is False:
             rest[key] = value
         else:
@@ -69,7 +88,8 @@ def _space_flags(space: AnySpace, run: RunFolder) -> list[object]:
 
 def commands(contents: RunContents) -> list[str]:
     run, lines = contents.run, []
-    if plan := contents.search_plan:
+    # A search that had no time leaves only its network to train again.
+    if plan := contents.search_plan if contents.distribution else None:
         words = [
             "search",
             "run",
@@ -90,11 +110,13 @@ def commands(contents: RunContents) -> list[str]:
         source = Path("again") if plan else run.architecture
         tuned = bool(training.init_sha256) and not training.parent
         implied = "pretrained" if training.parent else "fine-tune" if tuned else "default"
-        own_teacher = training.parent and run.teacher.exists()
+        own_teacher = training.parent and RunFolder(run.teacher).model.exists()
         implied = (
             "distil" if training.parent and (own_teacher or training.teacher_identity) else implied
         )
-        flags = [*_flags(training, training.settings, implied)]
+        flags = [
+            *_flags(training, training.settings, implied, bool(plan and plan.settings.balance))
+        ]
         source = run.path if training.parent and not plan else source
         flags += ["--init", "MODEL"] if tuned else []
         if training.teacher_identity and not (

@@ -17,11 +17,15 @@ from densenas.core.tensor_files import stored_identity
 from densenas.latency.measurement import table_backend, timer_for
 from densenas.latency.table import table_of
 from densenas.search.comparison.contenders import Contender, choose_contenders, choose_inside_parent
-from densenas.search.data.images import Data
+from densenas.search.comparison.int8 import in_int8
+from densenas.search.data.dataset import Data
+from densenas.search.data.loading import suitable_space
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.recipe import IMAGE_SETTINGS
 from densenas.search.engine.stages import data_for, data_records
-from densenas.search.supernet.records import SearchPlan
+from densenas.search.supernet.records import SearchPlan, refuse_unsearched
+from densenas.search.training.inheriting import recipe_of
 from densenas.search.training.records import TrainPlan
 from densenas.search.training.settings import TrainSettings
 from densenas.search.training.training import train
@@ -44,6 +48,17 @@ def _folder_for(work: Path, network: Architecture, recipe: TrainSettings) -> Pat
     return work / short_hash(network.model_dump_json() + recipe.model_dump_json())
 
 
+def _folder_from(
+    work: Path, one: Contender, start: Path, given: TrainSettings, recipe: TrainSettings
+) -> Path:
+    """Named after the settings that were `given`, unless that one holds another `recipe`."""
+    network = f"{stored_identity(start)} {one.architecture.input_size}"
+    keys = (f"{network} {json.dumps(each.given, sort_keys=True)}" for each in (given, recipe))
+    paths = [work / f"{one.kind}-{short_hash(key)}" for key in keys]
+    plan = RunFolder(paths[0]).train_settings
+    return paths[plan.exists() and TrainPlan.load(plan).settings != recipe]
+
+
 def compare(
     run: StrPath = "run",
     data: StrPath | Data | None = None,
@@ -63,7 +78,8 @@ def compare(
     Args:
         run: The folder of a finished search.
         data: The images, or what `load_data` takes. By default, those of the run.
-        settings: The recipe for every network.
+        settings: The recipe for every network. By default, images are augmented and balanced as in
+            the run.
         randoms: How many random networks of the same latency to train.
         seeds: How often to train each network.
         measure: Time networks if the table's device is at hand.
@@ -72,7 +88,7 @@ def compare(
         force: Replace an earlier result.
 
     Returns:
-        Each network's latency and accuracy.
+        Each network's latency and accuracy. With an INT8 table, both are those in INT8.
 
     Raises:
         DensenasError: The search is unfinished, or the settings have a time limit.
@@ -80,6 +96,7 @@ def compare(
     folder, settings = RunFolder(run), settings or TrainSettings()
     if not folder.search_result.exists():
         raise DensenasError(f"{folder.path} holds no finished search. Run `search run` first.")
+    refuse_unsearched(folder)
     if settings.max_minutes:
         raise DensenasError("A time limit gives each network another schedule. Give --epochs.")
     if randoms < 0 or seeds < 1:
@@ -110,25 +127,34 @@ def compare(
         return Comparison.load(path)
 
     contenders, trained = ranks.decide(line_up).contenders, []
+    shared = settings.keeping(recipe_of(folder) or settings, IMAGE_SETTINGS)
+    photos = suitable_space(data) != "small"
     for number, one in enumerate(contenders, 1):
         log.info("Network %d of %d: %s", number, len(contenders), one.name)
         results = []
         for seed in range(settings.seed, settings.seed + seeds):
-            recipe = settings.replace(seed=seed)
-            how = partial(
-                train, data=data, settings=recipe, device=device, workers=workers, force=force
-            )
+            recipe = shared.replace(seed=seed).completed()
+            how = partial(train, data=data, device=device, workers=workers, force=force)
             if one.start is None:
                 out = ranks.decide(partial(_folder_for, work, one.architecture, recipe))
-                results.append(how(one.architecture, out=out))
+                results.append(how(one.architecture, settings=recipe, out=out))
                 continue
             start, size = folder.path / one.start, one.architecture.input_size
-            given = json.dumps(recipe.given, sort_keys=True)
-            out = work / f"{one.kind}-{short_hash(f'{stored_identity(start)} {size} {given}')}"
             teacher = None if one.kind == "parent" else RunFolder(folder.teacher).model
-            results.append(how(init=start, input_size=size, teacher=teacher, out=out))
+            # With every setting given, no network keeps those of the run that it is from.
+            recipe = TrainSettings(
+                **dict(recipe.based_on("distil" if teacher else "pretrained", photos))
+            )
+            out = _folder_from(work, one, start, settings.replace(seed=seed), recipe)
+            results.append(
+                how(settings=recipe, init=start, input_size=size, teacher=teacher, out=out)
+            )
         top1, balanced = [r.top1 for r in results], [r.balanced_top1 for r in results]
-        trained.append(one.replace(top1=top1, balanced_top1=balanced))
+        one = one.replace(top1=top1, balanced_top1=balanced)
+        if pricing.table and pricing.table.conditions.int8_form:
+            models = [result.model for result in results]
+            one = ranks.decide(partial(in_int8, one, models, data, pricing.table, ranks.alone))
+        trained.append(one)
     comparison = Comparison(
         settings=settings,
         batch_size=pricing.table.conditions.batch_size if pricing.table else None,

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -13,15 +15,32 @@ from densenas.core.layout import Array
 from densenas.search.data.decoding import Box
 
 Augment = Literal["none", "light", "photo", "paper"]
+Mirror = Literal["none", "left-right", "up-down", "both"]
 # The kinds that crop, and the least share of the frame that a crop keeps.
 LEAST_AREA: dict[Augment, float] = {"photo": 0.35, "paper": 0.08}
-# The centre that is evaluated after training on crops.
+# The centre that the published recipe evaluates.
 CROP_FRACTION = 224 / 256
 _MAX_ZOOM_OUT = 0.12
 
 
+@dataclass(frozen=True)
+class Augmentation:
+    """How training images are varied. `kind` crops or shifts them."""
+
+    kind: Augment = "none"
+    mirror: Mirror = "none"
+
+    @property
+    def least_area(self) -> float | None:
+        """Of a crop. None if there are none."""
+        return LEAST_AREA.get(self.kind)
+
+
 def random_crop(aspect: float, least_area: float, rng: np.random.Generator) -> Box:
-    """Part of a frame of that width over height, in proportions from 3:4 to 4:3."""
+    """Part of a frame that is `aspect` times as wide, for its height, as what evaluation sees.
+
+    The part's proportions are from 3:4 to 4:3 of those that evaluation sees.
+    """
     for _ in range(10):
         area = rng.uniform(least_area, 1)
         ratio = math.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3))) / aspect
@@ -39,17 +58,25 @@ def _zoomed_out(count: int, rng: np.random.Generator) -> Array:
     return np.hstack([-before, 1 + margin - before])
 
 
-def augment_batch(images: Tensor, kind: Augment, rng: np.random.Generator, cropped: bool) -> Tensor:
-    """Resample float NCHW images. `cropped` says that the crop was made in decoding."""
-    if kind == "none":
+def _mirrored(images: Tensor, which: NDArray[np.bool_], axis: int) -> Tensor:
+    if not which.any():
         return images
-    count, _, height, width = images.shape
-    flips = rng.random(count) < 0.5
-    if kind in LEAST_AREA and cropped:
-        rows = torch.from_numpy(np.flatnonzero(flips)).to(images.device, non_blocking=True)
-        return images.index_copy(0, rows, images[rows].flip(3))
-    if kind in LEAST_AREA:
-        boxes = np.array([random_crop(width / height, LEAST_AREA[kind], rng) for _ in range(count)])
+    rows = torch.from_numpy(np.flatnonzero(which)).to(images.device, non_blocking=True)
+    return images.index_copy(0, rows, images[rows].flip(axis))
+
+
+def augment_batch(
+    images: Tensor, how: Augmentation, rng: np.random.Generator, cropped: bool
+) -> Tensor:
+    """Resample float NCHW images. `cropped` says that the crop was made in decoding."""
+    count = len(images)
+    flips = (rng.random(count) < 0.5) & (how.mirror in ("left-right", "both"))
+    if how.mirror in ("up-down", "both"):
+        images = _mirrored(images, rng.random(count) < 0.5, 2)
+    if how.kind == "none" or (how.least_area and cropped):
+        return _mirrored(images, flips, 3)
+    if how.least_area:
+        boxes = np.array([random_crop(1, how.least_area, rng) for _ in range(count)])
     else:
         boxes = _zoomed_out(count, rng)
     left, top, right, bottom = boxes.T

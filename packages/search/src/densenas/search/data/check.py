@@ -6,11 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from densenas.core.files import Record, StrPath
+from densenas.search.data.dataset import Data
 from densenas.search.data.decoding import UnreadableImageError
 from densenas.search.data.depth import FULL_16_BITS, describe_range
-from densenas.search.data.images import Data, Images
+from densenas.search.data.images import Images, count_similar
 from densenas.search.data.loading import load_data
-from densenas.search.data.readers.listing import some
+from densenas.search.data.readers.reader import some
+from densenas.search.data.similarity import twins_warning
 
 _LISTED_SIZES, _LISTED_GROUPS, _LISTED_COPIES = 10, 1000, 10
 
@@ -28,7 +30,8 @@ class DataCheck(Record):
     """`counts` is each class's training and test images. `sizes` are the commonest, as HxW.
 
     `duplicates` holds up to 1,000 groups, the harmful ones first. `problem` says why the data
-    cannot be trained on.
+    cannot be trained on. `similar_images` counts the test images with a near twin in training.
+    `test_groups` counts the test images' groups: those that were named, or else those of twins.
     """
 
     classes: int
@@ -48,10 +51,12 @@ class DataCheck(Record):
     duplicate_groups: int = 0
     duplicates: tuple[Copies, ...] = ()
     problem: str | None = None
+    similar_images: int = 0
+    test_groups: int | None = None
 
 
 def _readable(images: Images) -> Images:
-    return images.take(np.flatnonzero(images.survey["size"][:, 0]))
+    return images.where(images.survey["size"][:, 0] > 0)
 
 
 def _unreadable(images: Images) -> Iterator[str]:
@@ -63,7 +68,7 @@ def _unreadable(images: Images) -> Iterator[str]:
 
 
 def _duplicates(data: Data) -> list[Copies]:
-    train, test, groups = data.train, data.test, data.groups
+    train, test, groups = data.train, data.test, data.copies
     readable = np.concatenate([images.survey["size"][:, 0] > 0 for images in (train, test)])
     repeated = np.flatnonzero(readable & (np.bincount(groups)[groups] > 1))
     members: dict[int, list[tuple[Images, int]]] = {}
@@ -86,7 +91,10 @@ def _duplicates(data: Data) -> list[Copies]:
     return sorted(found, key=lambda copies: (not copies.across_splits, len(copies.labels) == 1))
 
 
-def _warnings(data: Data, duplicates: list[Copies], lost: list[str]) -> Iterator[str]:
+def _warnings(data: Data, duplicates: list[Copies], lost: list[str], similar: int) -> Iterator[str]:
+    counts = similar, len(data.test), data.test.group_count
+    if data.test.named_groups is None and (twins := twins_warning(*counts, data.test_held_out)):
+        yield twins
     if lost:
         yield f"No training image of {some(lost)} can be read. Replace them, or remove the class."
     if count := sum(copies.across_splits for copies in duplicates):
@@ -127,7 +135,7 @@ def check_data(source: StrPath | Data) -> DataCheck:
     usable, duplicates = np.bincount(train.labels, minlength=len(names)), _duplicates(data)
     lost = [name for name, count in zip(names, usable, strict=True) if not count]
     deep = not np.isnan(train.survey["range"]).all()
-    problem = None
+    problem, similar = None, count_similar(data.test, data.train)
     if np.count_nonzero(usable) < 2 or not len(test):
         problem = (
             "Too few images can be read: training needs two classes, and a test image. Replace the "
@@ -146,9 +154,11 @@ def check_data(source: StrPath | Data) -> DataCheck:
         unreadable=(*_unreadable(data.train), *_unreadable(data.test)),
         class_names=names,
         layout=(*data.layout, *[describe_range(data.pixel_range or FULL_16_BITS)] * deep),
-        warnings=(*data.warnings, *_warnings(data, duplicates, lost)),
+        warnings=(*data.warnings, *_warnings(data, duplicates, lost, similar)),
         pixel_range=data.pixel_range,
         duplicate_groups=len(duplicates),
         duplicates=tuple(duplicates[:_LISTED_GROUPS]),
         problem=problem,
+        similar_images=similar,
+        test_groups=data.test.group_count,
     )

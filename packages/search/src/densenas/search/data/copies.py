@@ -23,6 +23,22 @@ def exact_groups(digests: Digests) -> Indices:
     return np.unique(digests, return_inverse=True)[1].astype(np.int64)
 
 
+def joined(count: int, links: Indices) -> Indices:
+    """A number for each of `count` items, shared by those that `links` [2, link] connect."""
+    graph = coo_array((np.ones(links.shape[1]), tuple(links)), (count, count))
+    groups: Indices = connected_components(graph, directed=False)[1].astype(np.int64)
+    return groups
+
+
+def merged(*groupings: Indices) -> Indices:
+    """The smallest groups that part no group of any of these."""
+    count, links = len(groupings[0]), []
+    for groups in groupings:
+        _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
+        links.append(np.stack([np.arange(count), firsts[numbers]]))
+    return joined(count, np.hstack(links))
+
+
 def _outlines(thumbnails: NDArray[np.uint8]) -> NDArray[np.float64]:
     """The 16 lowest frequencies of the brightness. They differ no more than the thumbnails do."""
     parts = np.array_split(thumbnails, 1 + len(thumbnails) // _CHUNK)
@@ -64,6 +80,4 @@ def copy_groups(rows: Survey) -> Indices:
     )
     crowd = usable[:_CROWD_IMAGES]  # In the order of their digests, which is a random one.
     links = exact[np.hstack([part[:, _alike(rows, part[0], part[1], crowd)] for part in pairs])]
-    graph = coo_array((np.ones(links.shape[1]), tuple(links)), (len(firsts), len(firsts)))
-    groups: Indices = connected_components(graph, directed=False)[1][exact].astype(np.int64)
-    return groups
+    return joined(len(firsts), links)[exact]

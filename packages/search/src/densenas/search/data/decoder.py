@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from densenas.core.model import Preprocessing
-from densenas.search.data.augmentation import LEAST_AREA, Augment, random_crop
+from densenas.search.data.augmentation import LEAST_AREA, random_crop
 from densenas.search.data.decoding import UnreadableImageError, evaluation_box, resized
 from densenas.search.data.image_cache import ImageCache
 from densenas.search.data.images import Images
@@ -36,9 +36,12 @@ _WORKER_DEATH_S = 5.0
 class Decoder(Dataset[Decoded]):
     """A batch is the same with the `cache` and without it."""
 
-    def __init__(self, images: Images, preprocessing: Preprocessing, augment: Augment) -> None:
+    def __init__(
+        self, images: Images, preprocessing: Preprocessing, least_area: float | None
+    ) -> None:
+        """With a `least_area`, it makes random crops."""
         self.images, self.preprocessing = images, preprocessing
-        self._least_area = LEAST_AREA.get(augment)
+        self._least_area = least_area
         self.cache: ImageCache | None = None
 
     def _prepared(self, index: int) -> Pixels:
@@ -49,7 +52,8 @@ class Decoder(Dataset[Decoded]):
         if self._least_area is None:
             return resized(image, settings, evaluation_box(image, settings))
         # The smallest crop still has all the pixels that the network takes.
-        scale = side_px / math.sqrt(self._least_area) / min(image.size)
+        height, width = settings.input_size
+        scale = max(height / image.height, width / image.width) / math.sqrt(self._least_area)
         if scale < 1 and self._least_area > LEAST_AREA["paper"]:
             size = round(scale * image.width), round(scale * image.height)
             image = image.resize(size, Image.Resampling.BICUBIC)
@@ -73,9 +77,9 @@ class Decoder(Dataset[Decoded]):
         if self._least_area is None:
             return pixels
         image = Image.fromarray(pixels)
-        box = (
-            random_crop(image.width / image.height, self._least_area, rng) if rng else (0, 0, 1, 1)
-        )
+        left, top, right, bottom = evaluation_box(image, self.preprocessing)
+        aspect = (bottom - top) / (right - left)
+        box = random_crop(aspect, self._least_area, rng) if rng else (0, 0, 1, 1)
         return resized(image, self.preprocessing, box)
 
     def __getitem__(self, order: Order) -> Decoded:

@@ -6,11 +6,12 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
+from torch import Tensor
 
 from densenas.core.errors import DensenasError
 from densenas.core.model import Preprocessing
@@ -84,6 +85,27 @@ def plain(
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(mode)
+
+
+def in_memory(image: Any, name: str, pixel_range: PixelRange | None = None) -> Image.Image:
+    """A PIL image, an HWC array or a CHW tensor, upright and in 8-bit grey or RGB."""
+    if isinstance(image, Image.Image):
+        return plain(ImageOps.exif_transpose(image), pixel_range)
+    if isinstance(image, Tensor):
+        image = (image.movedim(0, -1) if image.dim() == 3 else image).numpy(force=True)
+    image = np.asarray(image)
+    if image.size and image.dtype.kind == "f" and image.min() >= 0 and image.max() <= 1:
+        image = (255 * image).round().astype(np.uint8)
+    image = image[..., 0] if image.ndim == 3 and image.shape[-1] == 1 else image
+    is_image = image.size and image.ndim > 1 and image.shape[2:] in ((), (3,), (4,))
+    if not is_image or image.dtype not in (np.uint8, np.uint16):
+        raise DensenasError(
+            f"{name.capitalize()} is {image.dtype} {image.shape}. Give PIL images, HWC arrays or "
+            "CHW tensors, as uint8, as uint16 or from 0 to 1, and leave normalising out."
+        )
+    return plain(
+        to_8_bits(image, pixel_range) if image.dtype == np.uint16 else Image.fromarray(image)
+    )
 
 
 def resized(

@@ -13,12 +13,7 @@ from densenas.core.errors import DensenasError
 from densenas.core.model import Preprocessing
 from densenas.core.primitives import Shape
 from densenas.core.progress import log
-from densenas.search.data.augmentation import (
-    CROP_FRACTION,
-    LEAST_AREA,
-    Augment,
-    augment_batch,
-)
+from densenas.search.data.augmentation import Augmentation, augment_batch
 from densenas.search.data.decoder import Decoder, Order
 from densenas.search.data.decoding import resized
 from densenas.search.data.depth import PixelRange
@@ -32,7 +27,10 @@ _MAX_CACHED_BYTES = 256 * 2**20
 
 
 def preprocessing_for(
-    images: Images, shape: Shape, augment: Augment, pixel_range: PixelRange | None = None
+    images: Images,
+    shape: Shape,
+    crop_fraction: float | None = None,
+    pixel_range: PixelRange | None = None,
 ) -> Preprocessing:
     """With the channel statistics of a few hundred of the training images."""
     if shape.channels not in (1, 3):
@@ -44,7 +42,7 @@ def preprocessing_for(
     return bare.replace(
         mean=values.mean(0).round(4).tolist(),
         std=np.maximum(values.std(0), 0.01).round(4).tolist(),
-        crop_fraction=CROP_FRACTION if augment in LEAST_AREA else None,
+        crop_fraction=crop_fraction or None,
     )
 
 
@@ -59,15 +57,14 @@ class Feed(Generic[ShardT]):
         images: Images,
         preprocessing: Preprocessing,
         ranks: ShardT,
-        augment: Augment = "none",
+        augment: Augmentation | None = None,
         balance: bool = False,
     ) -> None:
-        self.images, self.ranks, self.augment, self.balance = images, ranks, augment, balance
+        self.images, self.ranks, self.balance = images, ranks, balance
+        self.augment = augment or Augmentation()
         self.unreadable: set[str] = set()
         self.waited_s = 0.0
-        if augment in LEAST_AREA:
-            preprocessing = preprocessing.replace(crop_fraction=None)
-        self._decoder = Decoder(images, preprocessing, augment)
+        self._decoder = Decoder(images, preprocessing, self.augment.least_area)
         # For a whole row of pixels, since a CPU is slow to broadcast over three values.
         width = preprocessing.input_size[1]
         mean, std = (
@@ -81,9 +78,10 @@ class Feed(Generic[ShardT]):
         shape = (height, width, len(preprocessing.mean))
         if height * width > _SMALL_PIXELS or len(images) * np.prod(shape) > _MAX_CACHED_BYTES:
             return None
-        if self.augment == "photo":  # Its crops need more pixels than the input has.
+        if self.augment.kind == "photo":  # Its crops need more pixels than the input has.
             return None
-        store, uncropped = images.store, preprocessing.crop_fraction is None
+        store = images.store
+        uncropped = preprocessing.crop_fraction is None or self.augment.least_area
         if isinstance(store, ArrayStore) and store.pixels.shape[1:] == shape and uncropped:
             pixels, labels = (
                 torch.from_numpy(store.pixels[images.indices]),
@@ -131,7 +129,7 @@ class Feed(Generic[ShardT]):
                 order = np.resize(rng.permutation(len(labels)), steps * batch_size)
             for step in range(max(start, epoch * steps), (epoch + 1) * steps):
                 batch = order[step % steps * batch_size :][:batch_size]
-                crop_seed = (seed, 2, step, self.ranks.rank) if self.augment in LEAST_AREA else None
+                crop_seed = (seed, 2, step, self.ranks.rank) if self.augment.least_area else None
                 yield batch[self.ranks.rank :: self.ranks.size], crop_seed
 
     def shuffled(self, batch_size: int, seed: int, start: int = 0) -> Iterator[Batch]:

@@ -1,9 +1,8 @@
 """Labelled images, wherever they are kept."""
 
 import hashlib
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,32 +10,29 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import Record, added, what_changed
-from densenas.search.data.copies import copy_groups, exact_groups
+from densenas.search.data.copies import copy_groups, exact_groups, merged
 from densenas.search.data.decoding import UnreadableImageError
-from densenas.search.data.depth import FULL_16_BITS, PixelRange, range_for
-from densenas.search.data.reading import ReadingSettings
+from densenas.search.data.depth import PixelRange
+from densenas.search.data.splitting import Mask, by_hash, by_position
 from densenas.search.data.stores import DIGEST, Digests, Indices, Store, digest
 from densenas.search.data.survey import Survey, survey
+from densenas.search.data.twins import has_twin_among, twin_groups
 
 _PROBED_IMAGES = 64
-HELD_OUT_FRACTION = 0.15
-
-
-def _highest_of(groups: Indices, values: NDArray[np.generic]) -> NDArray[np.float64]:
-    """For each item, the highest value in its group."""
-    highest = np.zeros(groups.max() + 1)
-    np.maximum.at(highest, groups, values)
-    return highest[groups]
+_CACHED = {"digests", "survey", "copies", "groups"}
 
 
 @dataclass(frozen=True)
 class Images:
-    """Some of a store's images, and their labels."""
+    """Some of a store's images, and their labels.
+
+    `named_groups` holds a digest of each image's group, if the user named the groups.
+    """
 
     store: Store
     indices: Indices
     labels: Indices
+    named_groups: Digests | None = None
 
     @classmethod
     def of(cls, store: Store, labels: Sequence[int] | NDArray[np.integer]) -> "Images":
@@ -46,59 +42,59 @@ class Images:
         return len(self.indices)
 
     def take(self, positions: Indices) -> "Images":
-        part = Images(self.store, self.indices[positions], self.labels[positions])
-        for name in vars(self).keys() & {"digests", "survey", "groups"}:
-            vars(part)[name] = vars(self)[name][positions]
+        named = None if self.named_groups is None else self.named_groups[positions]
+        part = Images(self.store, self.indices[positions], self.labels[positions], named)
+        vars(part).update({key: vars(self)[key][positions] for key in vars(self).keys() & _CACHED})
         return part
 
-    def _parted(self, held: NDArray[np.bool_]) -> tuple["Images", "Images"]:
+    def where(self, mask: Mask) -> "Images":
+        return self.take(np.flatnonzero(mask))
+
+    def renumbered(self, numbers: Indices) -> "Images":
+        """With `numbers[label]` for each label."""
+        other = replace(self, labels=numbers[self.labels])
+        vars(other).update({key: vars(self)[key] for key in vars(self).keys() & _CACHED})
+        return other
+
+    def parted(self, held: Mask) -> tuple["Images", "Images"]:
+        """The rest, and those that are held out."""
         if not held.any():
             raise DensenasError(
                 "There are too few different images to hold some out. Add images that are not "
-                "copies."
+                "copies, and that show other parts."
             )
-        return self.take(np.flatnonzero(~held)), self.take(np.flatnonzero(held))
+        return self.where(~held), self.where(held)
 
     def split(
         self, fraction: float, seed: int, by_copies: bool = False
     ) -> tuple["Images", "Images"]:
-        """The rest, and `fraction` of each class. A class's last image stays in the rest.
+        """The rest, and `fraction` of each class, as earlier releases drew them."""
+        groups = self.copies if by_copies else np.arange(len(self))
+        return self.parted(by_position(self.labels, groups, fraction, seed))
 
-        With `by_copies`, an image's copies go where it does.
-        """
-        groups = self.groups if by_copies else np.arange(len(self))
-        shuffled = np.random.default_rng(seed).permutation(len(self))
-        shuffled = shuffled[np.isin(shuffled, np.unique(groups, return_index=True)[1])]
-        by_class = shuffled[np.argsort(self.labels[shuffled], kind="stable")]
-        held = np.zeros(len(self), bool)
-        for members in np.split(by_class, np.bincount(self.labels[shuffled]).cumsum()[:-1]):
-            held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
-        return self._parted(np.isin(groups, groups[held]))
+    def held_out(self, fraction: float, salt: bytes = b"", by_groups: bool = True) -> Mask:
+        """About `fraction`. The name of an image's group decides, or its own name or content.
 
-    def hold_out(self, fraction: float, salt: bytes = b"") -> tuple["Images", "Images"]:
-        """The rest, and about `fraction`. An image's own name or content decides its side.
-
-        So it stays there when others come and go, unless that would empty its class or the part
-        that is held out. Copies stay together, and are held out only if each of them would be.
+        With one `salt`, a smaller fraction is part of a larger one. Without `by_groups`, only
+        copies stay together.
         """
         names = [self.store.name(index) for index in self.indices]
-        keys = (
-            self.digests.tolist()
-            if None in names
-            else [str(name).encode(errors="surrogateescape") for name in names]
-        )
+        groups, copies = self.groups if by_groups else self.copies, self.copies
+        if self.named_groups is not None:
+            keys, copies = self.named_groups.tolist(), groups
+        elif None in names:
+            keys = self.digests.tolist()
+        else:
+            keys = [str(name).encode(errors="surrogateescape") for name in names]
         hashes = np.array([digest(salt + key) for key in keys], DIGEST)
-        draws = hashes.view(np.uint8).reshape(len(self), -1) @ 256.0 ** -np.arange(1, 7)
-        draws = _highest_of(self.groups, draws)
-        if np.mean(draws <= fraction) < fraction / 2:
-            # Most images have copies. The highest of n draws, to the power n, is uniform again.
-            distinct = np.bincount(
-                self.groups[np.unique(hashes, return_index=True)[1]],
-                minlength=self.groups.max() + 1,
-            )
-            draws **= distinct[self.groups]
-        spare = _highest_of(self.groups, draws == _highest_of(self.labels, draws)) == 0
-        return self._parted(spare & (draws <= max(fraction, draws[spare].min(initial=1))))
+        return by_hash(hashes, self.labels, copies, groups, fraction)
+
+    def among(self, digests: bytes | None) -> Mask:
+        """Whether each image is one of these, which stand end to end as in `Model.trained_on`."""
+        return np.isin(self.digests, np.frombuffer(digests or b"", DIGEST))
+
+    def in_group_of(self, mask: Mask) -> Mask:
+        return np.isin(self.groups, self.groups[mask])
 
     @cached_property
     def digests(self) -> Digests:
@@ -110,9 +106,22 @@ class Images:
         return survey(self.store, self.indices, self.digests)
 
     @cached_property
-    def groups(self) -> Indices:
+    def copies(self) -> Indices:
         """A number for each image, which its copies share."""
-        return _groups(self)
+        return copies_in(self)
+
+    @cached_property
+    def groups(self) -> Indices:
+        """A number for each image, shared with its copies and its named group or near twins."""
+        if self.named_groups is not None:
+            return merged(self.copies, exact_groups(self.named_groups))
+        if self.store.encoded:
+            return merged(self.copies, twin_groups(self.survey, self.labels))
+        return self.copies
+
+    @property
+    def group_count(self) -> int:
+        return len(np.unique(self.groups))
 
     def probe(
         self,
@@ -139,118 +148,25 @@ class Images:
         return total.hexdigest()[:16]
 
 
-def _groups(*sets: Images) -> Indices:
-    """Images in an array have one size, so only exact copies are looked for among those."""
+def copies_in(*sets: Images) -> Indices:
+    """A number for each image of these sets, which its copies share.
+
+    Images in an array have one size, so only exact copies are looked for among those.
+    """
     if sets[0].store.encoded:
         return copy_groups(np.concatenate([images.survey for images in sets]))
     return exact_groups(np.concatenate([images.digests for images in sets]))
 
 
-class DataRecord(Record):
-    """What a run stores about its data.
-
-    The first two fingerprints cover labels, and names or pixels. `content_fingerprint` covers the
-    class names and what every image holds.
-    """
-
-    source: str | None
-    classes: int
-    train_images: int
-    test_images: int
-    test_held_out: bool
-    train_fingerprint: str
-    test_fingerprint: str
-    content_fingerprint: str | None = added(None)
-    reading: ReadingSettings = added(ReadingSettings())
-    pixel_range: tuple[float, float] | None = added(None)
-
-    def changes(self, now: "DataRecord") -> str:
-        """Data that has moved is still the same data. An old record says less about it."""
-        ignored = {
-            "source",
-            "reading",
-            *([] if self.content_fingerprint else ["content_fingerprint"]),
-        }
-        return what_changed(self.model_dump(exclude=ignored), now.model_dump(exclude=ignored))
-
-
-@dataclass(frozen=True)
-class Data:
-    """`source` and `reading` are what `load_data` takes to find it again.
-
-    `layout` says how it was read, and `warnings` what was left out or may be misunderstood.
-    """
-
-    train: Images
-    test: Images
-    class_names: tuple[str, ...]
-    source: str | None = None
-    test_held_out: bool = False
-    # All images, if some of them were held out.
-    unsplit: Images | None = field(default=None, repr=False)
-    reading: ReadingSettings = field(default_factory=ReadingSettings)
-    layout: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, train: Images, test: Images | None, class_names: Sequence[str]) -> "Data":
-        """Without test images, the same ones are held out whatever a run's seed."""
-        if len(np.unique(train.labels)) < 2:
-            raise DensenasError("The training images must be of at least two classes. Add some.")
-        if test is None or not len(test):
-            return cls(*train.hold_out(HELD_OUT_FRACTION), tuple(class_names), None, True, train)
-        return cls(train, test, tuple(class_names))
-
-    @cached_property
-    def groups(self) -> Indices:
-        """For the training and then the test images, a number that copies share."""
-        return _groups(self.train, self.test)
-
-    @property
-    def pixel_range(self) -> PixelRange | None:
-        """As it was given, or as the training images suggest. None stands for all 16 bits."""
-        found = self.reading.pixel_range
-        if found is None and self.train.store.encoded:
-            found = range_for(self.train.survey["range"])
-        return None if found == FULL_16_BITS else found
-
-    def split_by_position(self) -> "Data":
-        """As the first release held images out. Its runs and models must keep their split."""
-        if self.unsplit is None:
-            return self
-        train, test = self.unsplit.split(HELD_OUT_FRACTION, 0)
-        return replace(self, train=train, test=test)
-
-    def split_as(self, records: Sequence[DataRecord]) -> "Data":
-        """Split and scaled as in the record that has these training images, if one does."""
-        data, known = self, {record.train_fingerprint: record for record in reversed(records)}
-        if any(r.test_held_out for r in records) and self.train.fingerprint not in known:
-            old = self.split_by_position()
-            data = old if old.train.fingerprint in known else self
-        same = known.get(data.train.fingerprint)
-        if same and not data.reading.pixel_range and same.pixel_range != data.pixel_range:
-            stored = same.pixel_range or FULL_16_BITS
-            return replace(data, reading=data.reading.replace(pixel_range=stored))
-        return data
-
-    def first_classes(self, count: int) -> "Data":
-        train, test = (s.take(np.flatnonzero(s.labels < count)) for s in (self.train, self.test))
-        return replace(
-            self, train=train, test=test, class_names=self.class_names[:count], unsplit=None
+def count_similar(test: Images, train: Images) -> int:
+    """The test images that have a copy, a near twin or one of their group in training."""
+    sets, trained = (train, test), np.arange(len(train) + len(test)) < len(train)
+    found = np.isin(copies := copies_in(*sets), copies[trained])
+    if train.store.encoded:
+        rows, labels = (
+            np.concatenate(p) for p in zip(*((s.survey, s.labels) for s in sets), strict=True)
         )
-
-    def record(self) -> DataRecord:
-        content = hashlib.sha256(json.dumps(self.class_names).encode())
-        content.update(self.train.digests.tobytes() + self.test.digests.tobytes())
-        return DataRecord(
-            source=self.source,
-            classes=len(self.class_names),
-            train_images=len(self.train),
-            test_images=len(self.test),
-            test_held_out=self.test_held_out,
-            train_fingerprint=self.train.fingerprint,
-            test_fingerprint=self.test.fingerprint,
-            content_fingerprint=content.hexdigest()[:16],
-            reading=self.reading,
-            pixel_range=self.pixel_range,
-        )
+        found |= has_twin_among(rows, labels, trained)
+    if train.named_groups is not None and test.named_groups is not None:
+        found[~trained] |= np.isin(test.named_groups, train.named_groups)
+    return int(found[~trained].sum())

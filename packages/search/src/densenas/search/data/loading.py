@@ -5,18 +5,19 @@ from pathlib import Path
 
 from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath
-from densenas.core.parent_space import ParentSpace
+from densenas.core.parent_space import DEFAULT_SIDES_PX, ParentSpace
 from densenas.core.progress import log
-from densenas.core.space import AnySpace
-from densenas.search.data.images import Data
+from densenas.core.space import AnySpace, preset_names
+from densenas.search.data.dataset import Data
+from densenas.search.data.proportions import rising_sizes, shaped_like, usual_size
 from densenas.search.data.readers.cifar import holds_cifar, read_cifar
 from densenas.search.data.readers.folders import NoLabelsError, read_folders
 from densenas.search.data.readers.idx import holds_idx, read_idx
-from densenas.search.data.readers.listing import Reader, some
 from densenas.search.data.readers.lists import LIST_SUFFIXES, find_sheets, read_lists, sheets_in
 from densenas.search.data.readers.named import NAMED
 from densenas.search.data.readers.npz import read_npz
 from densenas.search.data.readers.parquet import parquet_files, read_parquet
+from densenas.search.data.readers.reader import Reader, some
 from densenas.search.data.readers.tree import Folder
 from densenas.search.data.reading import ReadingSettings
 
@@ -40,13 +41,13 @@ def load_data(source: StrPath | Data, reading: ReadingSettings | None = None) ->
     if isinstance(source, Data):
         return source
     if isinstance(source, str) and source in NAMED:
-        return replace(NAMED[source](), source=source)
+        return _checked_for_groups(replace(NAMED[source](), source=source), reading)
     path = Path(source).expanduser()
     if not path.exists():
         raise DensenasError(f"No data at '{source}'. Give a path, or one of: {', '.join(NAMED)}.")
     reader = Reader(reading or ReadingSettings())
     try:
-        data = _read(path, reader)
+        data = _checked_for_groups(_read(path, reader), reading)
     finally:
         # What was left out may be the very cause of a refusal.
         for warning in (warnings := tuple(dict.fromkeys(reader.warnings))):
@@ -58,6 +59,15 @@ def load_data(source: StrPath | Data, reading: ReadingSettings | None = None) ->
         layout=tuple(reader.layout),
         warnings=warnings,
     )
+
+
+def _checked_for_groups(data: Data, reading: ReadingSettings | None) -> Data:
+    if reading and reading.names_groups and data.train.named_groups is None:
+        raise DensenasError(
+            "These images have no paths or columns to take groups from. Remove --group-column and "
+            "--group-pattern, or give folders, a sheet or Parquet files."
+        )
+    return data
 
 
 def _read(path: Path, reader: Reader) -> Data:
@@ -81,7 +91,7 @@ def _read_folder(root: Folder, reader: Reader) -> Data:
     """Class folders win over sheets and Parquet files, unless a sheet's column is asked for."""
     settings, wrappers = reader.settings, root.wrappers()
     try:
-        if settings.label_column or settings.split_column:
+        if settings.label_column or settings.split_column or settings.group_column:
             raise NoLabelsError(f"{root.path} holds no sheet to take that column from. Name one.")
         data = read_folders(root, reader)
     except NoLabelsError:
@@ -111,13 +121,19 @@ def fit_space(space: AnySpace, data: Data) -> AnySpace:
 
     Returns:
         The space with the data's classes and channels, and its size if that is uniform and small.
+        Otherwise the square input of a preset or a pretrained space takes the images' proportions.
     """
     if isinstance(space, ParentSpace):
+        if space.input_sizes == tuple((side, side) for side in DEFAULT_SIDES_PX):
+            space = space.at_sizes(rising_sizes(usual_size(data.train), DEFAULT_SIDES_PX))
         return space.adapt(classes=len(data.class_names))
     sizes, modes = zip(*(((i.height, i.width), i.mode) for i in data.train.probe()), strict=True)
     keep = len(set(sizes)) == 1 and max(sizes[0]) <= max(_SMALL_PX, *space.input_size)
     channels = 1 if set(modes) == {"L"} else 3
-    return space.adapt(sizes[0] if keep else None, channels, len(data.class_names))
+    size, (height, width) = sizes[0] if keep else None, space.input_size
+    if not keep and height == width and space.name in preset_names():
+        size = shaped_like(usual_size(data.train), height)
+    return space.adapt(size, channels, len(data.class_names))
 
 
 def suitable_space(data: Data) -> str:

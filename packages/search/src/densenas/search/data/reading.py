@@ -1,10 +1,11 @@
 """The choices that settle an ambiguous layout."""
 
+import re
 from typing import Self
 
 from pydantic import Field, model_validator
 
-from densenas.core.files import Record
+from densenas.core.files import Record, added
 
 
 class ReadingSettings(Record):
@@ -22,9 +23,23 @@ class ReadingSettings(Record):
     """Keep labels apart that differ only in case, spacing or invisible characters."""
     pixel_range: tuple[float, float] | None = None
     """The values that become black and white in images of more than 8 bits."""
+    group_column: str | None = added(None)
+    """A sheet's column that says which part, video or patient an image shows."""
+    group_pattern: str | None = added(None)
+    """A regular expression that finds the same in an image's path: in its brackets, if any."""
+
+    @property
+    def names_groups(self) -> bool:
+        return bool(self.group_column or self.group_pattern)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
             raise ValueError("a pixel range must go from low to high")
+        if self.group_column and self.group_pattern:
+            raise ValueError("give --group-column or --group-pattern, not both")
+        try:
+            re.compile(self.group_pattern or "")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise ValueError(f"--group-pattern is no regular expression ({error})") from None
         return self

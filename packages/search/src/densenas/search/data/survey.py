@@ -1,4 +1,4 @@
-"""One look at every image: its size, its range of values and a thumbnail to know copies by."""
+"""One look at every image: its size, its range of values, and thumbnails to compare it by."""
 
 import io
 import time
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 
 from densenas.core.errors import DensenasError
 from densenas.core.files import cache_folder, write_atomic
@@ -19,6 +20,11 @@ from densenas.search.data.depth import STORED_RANGE, range_for
 from densenas.search.data.stores import DIGEST, Digests, Indices, Store
 
 _SIDE_PX, _DECODED_PX = 8, 96
+_TEXTURE_PX, _BORDER_PX, _BLUR_PX = 24, 2, 2.5
+# Icons and digits this small resemble one another without being one object.
+_LEAST_TEXTURED_PX = 33
+# Less relative contrast than this is the rounding of a flat picture.
+_LEAST_CONTRAST = 0.01
 # `size` is the width and the height, and is zero for an unreadable image.
 ROW = np.dtype(
     [
@@ -27,11 +33,26 @@ ROW = np.dtype(
         ("grey", bool),
         ("range", np.float32, 2),
         ("thumbnail", np.uint8, 3 * _SIDE_PX**2),
+        ("texture", np.int8, (_TEXTURE_PX - 2 * _BORDER_PX) ** 2),
     ]
 )
 Survey = NDArray[Any]
 _CHUNK_IMAGES = 64
 _WORTH_KEEPING_S = 2.0
+
+
+def _texture(image: Image.Image) -> NDArray[np.int8] | int:
+    """The detail of a thumbnail. It is taken of the logarithm, so an exposure cancels."""
+    if max(image.size) < _LEAST_TEXTURED_PX:
+        return 0
+    small = image.convert("L").resize((_TEXTURE_PX, _TEXTURE_PX), Image.Resampling.BILINEAR)
+    levels, inner = np.log(np.asarray(small, np.float32) + 4), slice(_BORDER_PX, -_BORDER_PX)
+    detail = (levels - gaussian_filter(levels, _BLUR_PX))[inner, inner].ravel()
+    detail -= detail.mean()
+    if (contrast := np.abs(detail).max()) < _LEAST_CONTRAST:
+        return 0
+    texture: NDArray[np.int8] = (127 * detail / contrast).round().astype(np.int8)
+    return texture
 
 
 def _look(store: Store, index: int) -> tuple[Any, ...]:
@@ -41,10 +62,11 @@ def _look(store: Store, index: int) -> tuple[Any, ...]:
         if STORED_RANGE in image.info:
             image = store.open(index, _DECODED_PX, range_for(np.array([stored], np.float32)))
     except UnreadableImageError:
-        return b"", (0, 0), False, (np.nan, np.nan), 0
+        return b"", (0, 0), False, (np.nan, np.nan), 0, 0
     small = image.resize((_SIDE_PX, _SIDE_PX), Image.Resampling.BILINEAR).convert("RGB")
     size = image.info.get(STORED_SIZE, image.size)
-    return b"", size, image.mode == "L", stored, np.frombuffer(small.tobytes(), np.uint8)
+    thumbnail = np.frombuffer(small.tobytes(), np.uint8)
+    return b"", size, image.mode == "L", stored, thumbnail, _texture(image)
 
 
 def _look_at_all(store: Store, indices: Indices) -> Survey:
@@ -54,7 +76,7 @@ def _look_at_all(store: Store, indices: Indices) -> Survey:
 def survey(store: Store, indices: Indices, digests: Digests) -> Survey:
     """A row for each image. Slow work is kept in the cache, by content, for the next command."""
     rows, began_s = np.zeros(len(indices), ROW), time.monotonic()
-    path = cache_folder() / "surveys" / f"{min(digests.tolist(), default=b'').hex()}-1.npy"
+    path = cache_folder() / "surveys" / f"{min(digests.tolist(), default=b'').hex()}-2.npy"
     with suppress(OSError, ValueError, EOFError):
         known = np.load(path)
         rows = known[np.searchsorted(known["digest"], digests).clip(max=len(known) - 1)]

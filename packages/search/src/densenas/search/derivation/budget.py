@@ -11,7 +11,7 @@ from densenas.core.parent_space import ParentSpace
 from densenas.core.progress import log
 from densenas.latency.measurement import Measurement, measure, seconds_for_measuring
 from densenas.search.derivation.pricing import Pricing
-from densenas.search.derivation.ranking import CandidateRanker
+from densenas.search.derivation.ranking import Ranker
 from densenas.search.derivation.records import Derived
 from densenas.search.derivation.viterbi import WINDOW, Limits, best_within, dearest_below, viterbi
 from densenas.search.engine.scoring import Evaluation
@@ -50,14 +50,14 @@ class _Winner:
 class Deriver:
     distribution: Distribution
     pricing: Pricing
-    ranker: CandidateRanker
+    ranker: Ranker
     candidates: int
     measuring: bool
     deadline_s: float | None = None
 
     def derive(
         self, target: float | None, margin: float = 0.0, limits: Limits = ()
-    ) -> tuple[Derived, Evaluation, nn.Sequential]:
+    ) -> tuple[Derived, Evaluation | None, nn.Sequential]:
         """`margin` is in percent of the target. Without a target or limits, plain Viterbi.
 
         The network comes with its inherited weights.
@@ -86,7 +86,7 @@ class Deriver:
             target=target,
             margin_percent=winner.margin_percent,
             candidates=winner.candidates,
-            inherited_top1=scores.top1,
+            inherited_top1=scores.top1 if scores else None,
             batch_size=table.conditions.batch_size if table else None,
             predicted_ms=winner.cost if table else None,
             measured_ms=winner.measurement.measured_ms if winner.measurement else None,

@@ -12,12 +12,13 @@ from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, write_atomic, write_new
 from densenas.core.layout import Layout
 from densenas.core.network import to_device
+from densenas.core.origin import note_origin
 from densenas.core.parent_space import ParentSpace
 from densenas.core.progress import log
 from densenas.core.run import RunFolder
 from densenas.core.tensor_files import load_tensors, stored_identity
 from densenas.latency.table import Table
-from densenas.search.data.images import Data
+from densenas.search.data.dataset import Data
 from densenas.search.data.loading import load_data
 from densenas.search.derivation.budget import Deriver
 from densenas.search.derivation.inheriting import inherited_model
@@ -28,7 +29,7 @@ from densenas.search.engine.distributed import Distributed
 from densenas.search.engine.failures import explained_failures
 from densenas.search.supernet.model import Supernet
 from densenas.search.supernet.parent_model import ParentSupernet
-from densenas.search.supernet.records import SearchPlan, SupernetHeader
+from densenas.search.supernet.records import SearchPlan, SupernetHeader, refuse_unsearched
 from densenas.search.supernet.search_data import SearchData
 
 
@@ -37,6 +38,7 @@ class FinishedSearch:
 
     def __init__(self, path: StrPath, table: Table | None, measure: bool) -> None:
         self.run = run = RunFolder(path)
+        refuse_unsearched(run)
         if not run.supernet.exists():
             raise DensenasError(f"{run.path} holds no finished search. Run `search run` first.")
         self.plan = SearchPlan.load(run.search_settings)
@@ -176,6 +178,8 @@ def derive(
     old = DerivedFile.load(record) if record.exists() and not force else None
     images = None if data is None else finished.searched_data(data)
     kept = default.with_suffix(".safetensors")
+    if table and finished.foreign:
+        table.save(default.with_name(f"{default.stem}.lut.json"))  # For the training to keep.
     if old and finished.still_holds(old, target) and (kept.exists() or not finished.pretrained):
         return _store(
             old.replace(path=str(path)),
@@ -278,6 +282,7 @@ def _store(result: DerivedFile, record: Path, force: bool, weights: bytes | None
         write_atomic(kept, weights)
     result.save(record)
     result.architecture.save(path)
+    note_origin(path, record.with_name(record.name.replace(".result.json", ".json")))
     for warning in result.warnings:
         log.warning("%s", warning)
     return result

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -27,6 +28,13 @@ _LOGIT_SCALES = (1.0, 1.25, 1.5, 1.8, 2.2, 2.7)
 # Ranking may look at this many images for each one that the search trained on.
 _RANKING_SHARE = 0.4
 _MAX_RANKING_IMAGES = 200_000
+
+
+class Ranker(Protocol):
+    def best(self, candidates: list[Choice]) -> Choice: ...
+
+    def inherited(self, choice: Choice) -> tuple[nn.Sequential, Evaluation | None]:
+        """The network with the weights that it starts from, and their validation scores."""
 
 
 @dataclass

@@ -6,6 +6,7 @@ from pydantic import model_validator
 
 from densenas.core.arch import Architecture, Size
 from densenas.core.files import Document, Record
+from densenas.core.run import RunFolder
 from densenas.latency.measurement import Measurement
 
 
@@ -23,7 +24,7 @@ class Derived(Record):
     target: float | None
     margin_percent: float
     candidates: int
-    inherited_top1: float
+    inherited_top1: float | None
     batch_size: int | None
     predicted_ms: float | None
     measured_ms: float | None
@@ -42,13 +43,20 @@ class Derived(Record):
 
 class SearchResult(Derived, Document):
     """`supernet_top1` is the validation accuracy of the supernet as it was trained to run: along
-    the derived path if paths were sampled, and with all its connections otherwise.
+    the derived path if paths were sampled, and with all its connections otherwise. Like
+    `inherited_top1`, it is None if there was too little time to search.
     """
 
     FORMAT: ClassVar[str] = "densenas-search-result"
 
-    supernet_top1: float
+    supernet_top1: float | None
     history: tuple[dict[str, float], ...]
+
+    def save_in(self, run: RunFolder) -> None:
+        self.architecture.save(run.architecture)
+        if self.measurement:
+            self.measurement.save(run.measurement)
+        self.save(run.search_result)
 
 
 class DerivedFile(Derived, Document):

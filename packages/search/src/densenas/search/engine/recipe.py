@@ -1,26 +1,32 @@
 """How weights are trained: the settings that a search and a training share."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import Record
-from densenas.search.data.augmentation import Augment
+from densenas.core.files import Record, added
+from densenas.search.data.augmentation import CROP_FRACTION, Augment, Augmentation, Mirror
+
+# What the images are like decides these, so they go wherever a run's network goes.
+IMAGE_SETTINGS = frozenset({"augment", "mirror", "crop_fraction", "balance"})
 
 
 class Recipe(Record):
     """How weights are trained. Batch sizes are totals over all ranks and accumulated parts."""
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]]
-    # The default schedule: this many steps, in whole epochs within these bounds.
+    # The default schedule from scratch: this many steps, in whole epochs within these bounds.
     DEFAULT_LENGTH: ClassVar[tuple[int, int, int]]
 
     epochs: int | None = Field(default=None, ge=1)
     """Passes over the training images. By default, their number follows the size of the data."""
     steps: int | None = Field(default=None, ge=1)
     """The length of the schedule in steps. It wins over `epochs`."""
+    usual_length: tuple[PositiveInt, PositiveInt, PositiveInt] | None = added(None)
+    """Without either: this many steps, in whole epochs from the second number to the third."""
     max_minutes: float | None = Field(default=None, gt=0)
     """Fit the schedule into this time. `epochs` or `steps` are then upper limits."""
     batch_size: int = Field(default=64, ge=2)
@@ -53,8 +59,12 @@ class Recipe(Record):
     """The probability that the loss spreads evenly over all classes."""
     clip_norm: float | None = Field(default=5.0, gt=0)
     """The largest norm that a gradient may have. None leaves gradients as they are."""
-    augment: Augment = "light"
-    """How training images are varied."""
+    augment: Augment | Literal["auto"] = "auto"
+    """How training images are cropped or shifted. With `auto`, a short trial decides."""
+    mirror: Mirror | None = added(None)
+    """How they are mirrored. By default the trial decides, or else it is from left to right."""
+    crop_fraction: float | None = added(None, ge=0, le=1)
+    """The network sees only this share of the frame's centre. By default, or at 0, it sees all."""
     balance: bool = False
     """Draw every class equally often."""
     mixed_precision: bool = True
@@ -84,21 +94,53 @@ class Recipe(Record):
     def based_on(self, preset: str, photos: bool) -> Self:
         """With a pretrained preset's values for whatever was not given, unless SGD was.
 
-        Tiny images are not `photos`: a crop cuts their subject off, and their edges differ.
+        Tiny images are not `photos`: their edges differ, so no layer is frozen.
         """
         if self.given.get("optimizer") == "sgd":
             return self
         values = dict(self.PRESETS[preset])
         if not photos:
-            del values["augment"]
             values.pop("frozen_reduction", None)
         return self.parse(values | self.given, "Settings")
 
-    def default_length(self) -> tuple[int, int, int]:
-        return self.DEFAULT_LENGTH
+    def keeping(self, earlier: "Recipe", names: Iterable[str]) -> Self:
+        """With the `earlier` values of those settings, unless they were given."""
+        given = {k: v for k, v in self.given.items() if v is not None or k not in IMAGE_SETTINGS}
+        kept = {name: getattr(earlier, name) for name in names}
+        if given.get("augment") in ("none", "auto"):
+            kept.pop("mirror", None)
+        return self.parse(kept | given, "Settings")
+
+    def continuing(self, begun: "Recipe", names: Iterable[str] = IMAGE_SETTINGS) -> Self:
+        """A stage that has begun keeps what was decided for it, and needs no second trial."""
+        given = {key: value for key, value in self.given.items() if value != "auto"}
+        return self.parse(given, "Settings").keeping(begun, names)
+
+    def completed(self) -> Self:
+        """With the mirroring and the crop that `augment` implies, where none is chosen."""
+        implied = CROP_FRACTION if self.augment == "paper" else 0
+        return self.replace(
+            mirror=self.augmentation.mirror,
+            crop_fraction=implied if self.crop_fraction is None else self.crop_fraction,
+        )
+
+    def upgraded(self, pretrained_preset: str | None) -> Self:
+        """Stored settings, with what was implied before `mirror` and the others were added."""
+        if self.mirror is not None:
+            return self
+        known = self.PRESETS[pretrained_preset] if pretrained_preset else {}
+        return self.replace(
+            crop_fraction=CROP_FRACTION if self.augmentation.least_area else 0,
+            usual_length=known.get("usual_length") if self.optimizer == "adamw" else None,
+        ).completed()
+
+    @property
+    def augmentation(self) -> Augmentation:
+        kind = "light" if self.augment == "auto" else self.augment
+        return Augmentation(kind, self.mirror or ("none" if kind == "none" else "left-right"))
 
     def total_steps(self, steps_per_epoch: int) -> int:
-        steps, fewest, most = self.default_length()
+        steps, fewest, most = self.usual_length or self.DEFAULT_LENGTH
         epochs = self.epochs or min(max(math.ceil(steps / steps_per_epoch), fewest), most)
         return self.steps or epochs * steps_per_epoch
 
@@ -131,5 +173,4 @@ PRETRAINED_OPTIMIZER = {
     "weight_rms": 0.03,
     "warmup_fraction": 0.1,
     "weight_decay": 0.01,
-    "augment": "photo",
 }

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from itertools import islice
 
-from densenas.search.engine.distributed import RankFeed
+from densenas.search.engine.distributed import Distributed, RankFeed
 from densenas.search.engine.loop import Task
 from densenas.search.engine.recipe import Recipe
 
@@ -12,15 +12,13 @@ from densenas.search.engine.recipe import Recipe
 _SCHEDULE_SHARE = 0.8
 
 
-def count_steps(
-    recipe: Recipe, feed: RankFeed, make_task: Callable[[int], Task], deadline_s: float | None
-) -> int:
-    """The schedule's length: as the recipe says, or what fits its time and the deadline."""
-    planned = recipe.total_steps(feed.steps_per_epoch(recipe.batch_size))
+def end_of(recipe: Recipe, deadline_s: float | None) -> float | None:
+    """When a stage that begins now must end, as a reading of `time.monotonic`."""
     ends = [time.monotonic() + 60 * recipe.max_minutes] if recipe.max_minutes else []
-    ends += [] if deadline_s is None else [deadline_s]
-    if not ends:
-        return planned
+    return min(ends + ([] if deadline_s is None else [deadline_s]), default=None)
+
+
+def steps_that_fit(make_task: Callable[[int], Task], ranks: Distributed, end_s: float) -> int:
     # Miniature schedules, each longer than the last, until one gives a steady rate.
     for trial_steps in (3, 15, 60):
         steps = make_task(1 + trial_steps).steps(0)
@@ -28,12 +26,23 @@ def count_steps(
         began_s = time.monotonic()
         float(sum(islice(steps, trial_steps)))
         now_s = time.monotonic()
-        trial_s, left_s = feed.ranks.decide(lambda: (now_s - began_s, min(ends) - now_s))  # noqa: B023
+        trial_s, left_s = ranks.decide(lambda: (now_s - began_s, end_s - now_s))  # noqa: B023
         if trial_s > 0.02 * left_s:
             break
-    fitting = max(1, int(_SCHEDULE_SHARE * left_s * trial_steps / trial_s))
-    return (
-        fitting
-        if recipe.max_minutes and not (recipe.epochs or recipe.steps)
-        else min(fitting, planned)
-    )
+    return max(1, int(_SCHEDULE_SHARE * left_s * trial_steps / trial_s))
+
+
+def wanted_steps(recipe: Recipe, feed: RankFeed) -> int:
+    """The schedule's length without a time limit."""
+    return recipe.total_steps(feed.steps_per_epoch(recipe.batch_size))
+
+
+def count_steps(
+    recipe: Recipe, feed: RankFeed, make_task: Callable[[int], Task], end_s: float | None
+) -> int:
+    """The schedule's length: as the recipe says, or what fits before `end_s`."""
+    if end_s is None:
+        return wanted_steps(recipe, feed)
+    fitting = steps_that_fit(make_task, feed.ranks, end_s)
+    fills_time = recipe.max_minutes and not (recipe.epochs or recipe.steps)
+    return fitting if fills_time else min(fitting, wanted_steps(recipe, feed))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import Record
+from densenas.core.files import Record, added
 from densenas.search.data.decoder import UNREADABLE
 from densenas.search.data.stores import Indices
 from densenas.search.engine.distributed import RankFeed
@@ -21,12 +21,21 @@ _MIN_BATCH = 16
 _THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
-def interval_percent(hits: int, images: int) -> tuple[float, float]:
+def interval_percent(hits: float, images: float) -> tuple[float, float]:
     """Wilson's 95% interval."""
     squared = 1.959964**2
     reach = math.sqrt(squared * (hits * (images - hits) / images + squared / 4))
     low, high = (100 * (hits + squared / 2 + by) / (images + squared) for by in (-reach, reach))
     return max(low, 0.0), min(high, 100.0)
+
+
+def independent_images(groups: Indices) -> float:
+    """How many images of different parts would tell as much (Kish, 1965).
+
+    A group's images are taken to be right or wrong together. That errs on the safe side, where a
+    correlation that was estimated from a few mistakes would not.
+    """
+    return len(groups) ** 2 / float(np.square(np.bincount(groups)).sum())
 
 
 class Threshold(Record):
@@ -40,8 +49,10 @@ class Threshold(Record):
 class Evaluation(Record):
     """Percentages. `confusion` is [true][predicted], and is left out above 200 classes.
 
-    `seen_images` counts the scored images that the model was trained on, if that is known.
-    `top1_interval` is the 95% interval of `top1`.
+    `seen_images` counts the scored images that the model was trained on, if that is known, and
+    `similar_images` those with a near twin among the training images that are at hand.
+    `top1_interval` is the 95% interval of `top1`. It counts the images' `groups`.
+    `unknown_classes` counts the images of each class that the model lacks. They are all wrong.
     """
 
     top1: float
@@ -55,6 +66,9 @@ class Evaluation(Record):
     seen_images: int | None = None
     top1_interval: tuple[float, float] | None = None
     thresholds: tuple[Threshold, ...] = ()
+    groups: int | None = added(None)
+    similar_images: int | None = added(None)
+    unknown_classes: dict[str, int] = added({})
 
 
 @dataclass(frozen=True)
@@ -95,7 +109,11 @@ def predict_all(
     )
 
 
-def score(predictions: Predictions, class_names: tuple[str, ...]) -> Evaluation:
+def score(
+    predictions: Predictions, class_names: tuple[str, ...], groups: Indices | None = None
+) -> Evaluation:
+    """`groups` has a number for each image of the feed. By default each stands alone."""
+    groups = predictions.positions if groups is None else groups[predictions.positions]
     truth, guesses, classes = predictions.labels, predictions.guesses, len(class_names)
     right = guesses[:, 0] == truth
     counts, hits = (np.bincount(each, minlength=classes) for each in (truth, truth[right]))
@@ -105,6 +123,7 @@ def score(predictions: Predictions, class_names: tuple[str, ...]) -> Evaluation:
         cells = np.bincount(truth * classes + guesses[:, 0], minlength=classes**2)
         confusion = cells.reshape(classes, classes).tolist()
     answered = {least: right[predictions.confidence >= least] for least in _THRESHOLDS}
+    independent = independent_images(groups)
     return Evaluation(
         top1=100 * hits.sum() / len(truth),
         top5=100 * (guesses == truth[:, None]).any(1).mean(),
@@ -114,7 +133,8 @@ def score(predictions: Predictions, class_names: tuple[str, ...]) -> Evaluation:
         unreadable_images=predictions.unreadable_images,
         recall=dict(zip(class_names, recall, strict=True)),
         confusion=confusion,
-        top1_interval=interval_percent(int(hits.sum()), len(truth)),
+        top1_interval=interval_percent(right.mean() * independent, independent),
+        groups=len(np.unique(groups)),
         thresholds=tuple(
             Threshold(
                 confidence=least,

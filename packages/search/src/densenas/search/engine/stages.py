@@ -1,35 +1,51 @@
 """A stage's place in a run folder: what it was started with, and whether it may go on."""
 
-from collections.abc import Callable, Iterator
+import math
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import Field
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import Document, StrPath, exclusive, read_json, what_changed
+from densenas.core.files import Document, StrPath, added, exclusive, read_json, what_changed
+from densenas.core.progress import log
 from densenas.core.run import RunFolder
-from densenas.search.data.images import Data, DataRecord
+from densenas.search.data.dataset import Data, DataRecord
 from densenas.search.data.loading import load_data
 from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.recipe import Recipe
 
 
 class Plan(Document):
-    """`total_steps` is settled once, when the stage first starts."""
+    """`total_steps` is settled once, when the stage first starts.
+
+    `wanted_steps` is what it would be without a time limit. `trial` says how the augmentation was
+    decided, if a trial did that.
+    """
 
     data: DataRecord
     total_steps: int = 0
     software: dict[str, str] = Field(default_factory=dict)
+    wanted_steps: int | None = added(None)
+    trial: str | None = added(None)
+
+    @property
+    def cut_short(self) -> bool:
+        return self.total_steps < (self.wanted_steps or math.inf)
 
 
 P = TypeVar("P", bound=Plan)
 
 
-def data_records(*runs: RunFolder | None) -> list[DataRecord]:
+def data_records(*runs: RunFolder | None, ignoring: Path | None = None) -> list[DataRecord]:
     """What each run says about the data that it was trained on, and then searched on."""
     paths = [path for run in runs if run for path in (run.train_settings, run.search_settings)]
+    paths = [path for path in paths if not (ignoring and path.resolve() == ignoring.resolve())]
     plans = [(path, read_json(path)) for path in paths if path.exists()]
     return [DataRecord.parse(p.get("data"), str(path)) for path, p in plans if isinstance(p, dict)]
 
@@ -56,9 +72,32 @@ def hold(run: RunFolder, ranks: Distributed) -> Iterator[None]:
         yield
 
 
+def has_more_time(begun: Recipe, now: Recipe) -> bool:
+    return (now.max_minutes or math.inf) > (begun.max_minutes or math.inf)
+
+
+def set_aside(run: RunFolder, moved: Iterable[Path], copied: Iterable[Path]) -> RunFolder:
+    """Makes room for a stage to start again with more time. Its first result is not lost."""
+    folder = next(path for n in count(1) if not (path := run.path / f"earlier-{n}").exists())
+    folder.mkdir()
+    for path in filter(Path.exists, copied):
+        shutil.copy(path, folder)
+    for path in filter(Path.exists, moved):
+        if path.parent == run.path:
+            path.rename(folder / path.name)
+    log.warning(
+        "A time limit cut the first attempt short, and there is more time now, so it starts "
+        "again. The first attempt is kept in %s.",
+        folder,
+    )
+    return RunFolder(folder)
+
+
 def _settings(plan: Plan) -> dict[str, Any]:
-    values = plan.model_dump(exclude={"total_steps", "software", "data"})
-    return {**values.pop("settings"), **values}
+    """Those that a continued stage must have. Its schedule's length is stored, so time is none."""
+    values = plan.model_dump(exclude={*Plan.model_fields})
+    settings = values.pop("settings")
+    return {k: v for k, v in settings.items() if k not in ("max_minutes", "usual_length")} | values
 
 
 def settle_plan(

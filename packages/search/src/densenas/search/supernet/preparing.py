@@ -13,7 +13,7 @@ from torch.nn import functional
 from densenas.core.layers import Layer
 from densenas.core.layout import Array, Choice, Layout
 from densenas.core.model import Model
-from densenas.core.network import to_device
+from densenas.core.network import LayerModule, to_device
 from densenas.search.engine.distributed import RankFeed
 from densenas.search.supernet.importance import sort_channels
 from densenas.search.supernet.model import run_candidates
@@ -69,6 +69,30 @@ def prepare(layout: Layout, tuned: Model, feed: RankFeed, seed: int) -> Prepared
         _fit_classifiers(supernet, routes, images, network if rectified else None)
         alpha = _first_alpha(supernet, whole, torch.cat(images[-_PROBE_BATCHES:]))
     return Prepared({name: t.cpu() for name, t in supernet.state_dict().items()}, alpha, order)
+
+
+@torch.no_grad()
+def part_of(layout: Layout, parent: Model, choice: Choice, feed: RankFeed) -> nn.Sequential:
+    """That network with the weights of a parent that was not fine-tuned, and no classes learnt."""
+    architecture, network = layout.architecture(choice), copy.deepcopy(parent.network).train()
+    layers = architecture.whole.layers
+    if layers[:-1] != parent.architecture.whole.layers[:-1]:
+        supernet = ParentSupernet(layout)
+        own = supernet.space.parent().whole.layers
+        network[-1] = LayerModule(own[-1], architecture.norm_eps)
+        for module in (supernet, network):
+            to_device(module, feed.ranks.device, feed.ranks.layout)
+        routes = routes_by_size(layout)[0]
+        whole, batches = whole_choice(layout, routes[0]), feed.shuffled(_BATCH, 0)
+        images = [supernet.sized(x, whole) for x, _ in islice(batches, _REFITTING_BATCHES)]
+        _take_weights(supernet, network, whole, routes)
+        rectified = parent.architecture.whole.layers[:-1] != own[:-1]
+        _fit_layers(supernet, network, whole, torch.cat(images), rectified)
+        network = supernet.inherit(choice)
+    network[-1] = LayerModule(layers[-1], architecture.norm_eps)
+    for parameter in network[-1].parameters():
+        parameter.zero_()
+    return network.eval()
 
 
 def _take_weights(

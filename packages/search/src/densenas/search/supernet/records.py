@@ -1,22 +1,39 @@
 """What a search stores about its settings and its supernet."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
+from densenas.core.errors import DensenasError
 from densenas.core.files import Document, added
 from densenas.core.model import Preprocessing
+from densenas.core.parent_space import ParentSpace
+from densenas.core.run import RunFolder
 from densenas.core.space import AnySpace
 from densenas.search.engine.stages import Plan
 from densenas.search.supernet.settings import SearchSettings
 
 
 class SearchPlan(Plan):
-    """`table_hash` is None when MACs stand in for a table."""
+    """`table_hash` is None when MACs stand in for a table. With no steps, nothing was searched."""
 
     FORMAT: ClassVar[str] = "densenas-search-settings"
 
     space: AnySpace
     table_hash: str | None
     settings: SearchSettings
+
+    @classmethod
+    def from_dict(cls, values: object, source: str) -> Self:
+        plan = super().from_dict(values, source)
+        preset = "pretrained" if isinstance(plan.space, ParentSpace) else None
+        return plan.replace(settings=plan.settings.upgraded(preset))
+
+
+def refuse_unsearched(run: RunFolder) -> None:
+    if run.search_result.exists() and not SearchPlan.load(run.search_settings).total_steps:
+        raise DensenasError(
+            f"{run.path} had too little time to search, so it has no supernet. Repeat its "
+            "`densenas run` with more --max-minutes."
+        )
 
 
 class SupernetHeader(Document):

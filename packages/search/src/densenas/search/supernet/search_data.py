@@ -3,8 +3,9 @@
 from densenas.core.layout import Layout
 from densenas.core.model import Preprocessing
 from densenas.core.space import AnySpace
+from densenas.search.data.dataset import Data, DataRecord
 from densenas.search.data.feed import Feed
-from densenas.search.data.images import Data, DataRecord
+from densenas.search.data.validation import split_for_search
 from densenas.search.engine.distributed import Distributed, RankFeed
 from densenas.search.supernet.settings import SearchSettings
 
@@ -28,13 +29,16 @@ class SearchData:
         data = data.first_classes(settings.max_classes) if settings.max_classes else data
         self.settings, self.class_names = settings, data.class_names
         self.layout = Layout(space.adapt(classes=len(data.class_names)))
-        self.training, self.validation = data.train.split(
-            settings.validation_fraction, settings.seed, by_copies
+        self.by_groups, fraction = data.by_groups, settings.validation_fraction
+        self.training, self.validation = (
+            split_for_search(data.train, fraction)
+            if data.by_groups
+            else data.train.split(fraction, settings.seed, by_copies)
         )
 
     def feeds(self, preprocessing: Preprocessing, ranks: Distributed) -> tuple[RankFeed, RankFeed]:
         settings = self.settings
         return (
-            Feed(self.training, preprocessing, ranks, settings.augment, settings.balance),
-            Feed(self.validation, preprocessing, ranks, "none", settings.balance),
+            Feed(self.training, preprocessing, ranks, settings.augmentation, settings.balance),
+            Feed(self.validation, preprocessing, ranks, balance=settings.balance),
         )

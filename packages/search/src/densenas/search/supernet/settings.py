@@ -19,6 +19,7 @@ class SearchSettings(Recipe):
         "pretrained": {
             **PRETRAINED_OPTIMIZER,
             "lr": 1e-4,
+            "usual_length": (280, 2, 15),
             "validation_fraction": 0.15,
             "candidates": 30,
             "arch_every": 3,
@@ -68,9 +69,6 @@ class SearchSettings(Recipe):
     """Search on this many of the first classes only."""
     candidates: int = Field(default=100, ge=1, le=1000)
     """How many networks within the budget are ranked by their validation loss."""
-
-    def default_length(self) -> tuple[int, int, int]:
-        return (280, 2, 15) if self.optimizer == "adamw" else self.DEFAULT_LENGTH
 
     @field_validator("target", mode="before")
     @classmethod

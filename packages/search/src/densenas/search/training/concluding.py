@@ -6,8 +6,9 @@ import numpy as np
 
 from densenas.core.model import Model
 from densenas.core.run import RunFolder
+from densenas.search.data.dataset import Data
 from densenas.search.data.feed import Feed
-from densenas.search.data.images import Data, Images
+from densenas.search.data.images import Images, count_similar
 from densenas.search.engine.distributed import Distributed
 from densenas.search.engine.loop import History
 from densenas.search.engine.scoring import (
@@ -30,13 +31,18 @@ def conclude(
     history: History,
 ) -> TrainResult:
     batch_size = evaluation_batch_size(model.architecture.input_size)
+    if validation:  # A training that an earlier release began may hold out what its teacher saw.
+        validation = validation.where(~validation.among(model.trained_on))
     if validation:
         feed = Feed(validation, model.preprocessing, ranks)
         model = replace(model, temperature=fit_temperature(model.network, feed, batch_size))
     test = Feed(data.test, model.preprocessing, ranks)
     predictions = predict_all(model.network, test, batch_size, model.temperature)
-    scores = score(predictions, data.class_names)
-    scores = scores.replace(seen_images=count_seen(data.test, model.trained_on))
+    scores = score(predictions, data.class_names, data.test.groups)
+    scores = scores.replace(
+        seen_images=count_seen(data.test, model.trained_on),
+        similar_images=count_similar(data.test, data.train),
+    )
     warn_of_seen(scores)
     counts = [
         np.bincount(s.labels, minlength=len(data.class_names)) for s in (data.train, data.test)
@@ -49,6 +55,7 @@ def conclude(
         input_size=model.architecture.input_size,
         temperature=model.temperature if validation else None,
         validation_images=len(validation or ()),
+        validation_groups=validation.group_count if validation else 0,
         copied_images=count_copied(data),
         counts=dict(zip(data.class_names, np.transpose(counts).tolist(), strict=True)),
         data_warnings=data.warnings,

@@ -5,18 +5,19 @@ import io
 import re
 import unicodedata
 from csv import QUOTE_NONNUMERIC, writer
-from dataclasses import replace
 
 import numpy as np
 
-from densenas.core.errors import DensenasError
 from densenas.core.files import StrPath, write_new
 from densenas.core.model import Model
 from densenas.core.network import to_device
 from densenas.core.progress import log
-from densenas.core.run import RunFolder, find_source, load_model
+from densenas.core.run import find_source, load_model
+from densenas.search.data.dataset import Data
 from densenas.search.data.feed import Feed
-from densenas.search.data.images import Data, Images
+from densenas.search.data.images import Images, count_similar
+from densenas.search.data.readers.reader import some
+from densenas.search.data.similarity import twins_warning
 from densenas.search.engine.distributed import Distributed
 from densenas.search.engine.failures import explained_failures
 from densenas.search.engine.scoring import (
@@ -26,31 +27,9 @@ from densenas.search.engine.scoring import (
     predict_all,
     score,
 )
-from densenas.search.engine.stages import data_for, data_records
+from densenas.search.engine.stages import data_for
 from densenas.search.training.leaks import count_seen, warn_of_seen
-
-
-def data_of_model(model: Model, home: RunFolder | None, data: Data) -> Data:
-    """Split as the model's run split it, and with the model's class numbers."""
-    records = data_records(home)
-    data = data.split_as(records)
-    if model.trained_on is None and data.test_held_out:
-        data = data.split_by_position()
-        if all(record.train_fingerprint != data.train.fingerprint for record in records):
-            log.warning(
-                "This model does not record its training images, so some of those held out here "
-                "may be among them. Score it on a separate test folder, or train it again."
-            )
-    numbers = {name: number for number, name in enumerate(model.class_names)}
-    if unknown := [name for name in data.class_names if name not in numbers]:
-        raise DensenasError(
-            f"The model was not trained on the classes {unknown[:5]}; it knows "
-            f"{list(model.class_names[:5])}{' and more' * (len(numbers) > 5)}. Check --data and "
-            "--class-depth."
-        )
-    renumbered = np.array([numbers[name] for name in data.class_names])
-    train, test = (replace(s, labels=renumbered[s.labels]) for s in (data.train, data.test))
-    return data if data.class_names == model.class_names else Data(train, test, model.class_names)
+from densenas.search.training.scored_images import ScoredImages
 
 
 def evaluate(
@@ -64,6 +43,9 @@ def evaluate(
 ) -> Evaluation:
     """Score a model on test images. Classes are matched by name.
 
+    Those are the test split, if the data has one or is the run's own. Otherwise they are all the
+    images that the model was not trained on. An image of a class that the model lacks is wrong.
+
     Args:
         model: A model, its file or its run.
         data: The images, or what `load_data` takes. By default, those of the run.
@@ -73,26 +55,45 @@ def evaluate(
         force: Replace that file.
 
     Returns:
-        The accuracies, and how many of the images the model was trained on.
+        The accuracies, how many `images` they are of, and the classes that the model lacks.
 
     Raises:
-        DensenasError: The model does not know the data's classes, or `csv` holds something else.
+        DensenasError: The model knows none of the data's classes, or `csv` holds something else.
     """
     home = None if isinstance(model, Model) else find_source(model).home
     model = model if isinstance(model, Model) else load_model(model)
-    data = data_of_model(model, home, data_for(home, data))
+    scored = ScoredImages.of(model, home, data_for(home, data))
+    test, names = scored.test, scored.data.class_names
+    log.info("%s", scored.description)
     ranks = Distributed.join(device, workers)
     network = copy.deepcopy(model.network).eval()
     to_device(network, ranks.device, ranks.layout)
     batch_size = evaluation_batch_size(model.preprocessing.input_size)
     with explained_failures():
-        feed = Feed(data.test, model.preprocessing, ranks)
+        feed = Feed(test, model.preprocessing, ranks)
         predictions = predict_all(network, feed, batch_size, model.temperature)
     if csv and ranks.leads:
-        write_new(csv, _sheet(predictions, data.test, model.class_names), force)
-    scores = score(predictions, model.class_names)
-    scores = scores.replace(seen_images=count_seen(data.test, model.trained_on))
+        write_new(csv, _sheet(predictions, test, names), force)
+    counts, trained = np.bincount(predictions.labels, minlength=len(names)), scored.trained
+    unknown = {names[n]: counts[n] for n in range(len(model.class_names), len(names)) if counts[n]}
+    scores = score(predictions, names, test.groups).replace(
+        seen_images=count_seen(test, model.trained_on),
+        similar_images=count_similar(test, trained) if trained else None,
+        unknown_classes=unknown,
+    )
     warn_of_seen(scores)
+    sizes = scores.similar_images or 0, len(test), test.group_count
+    ours = scored.own and scored.data.test_held_out and scored.data.by_groups
+    if test.named_groups is None and (twins := twins_warning(*sizes, ours)):
+        log.warning("%s", twins)
+    if unknown:
+        log.warning(
+            "The model lacks the classes %s, so their %d images count as wrong. On the others, it "
+            "gets %.1f%%. `search train --init` adds classes.",
+            some(unknown),
+            lacking := sum(unknown.values()),
+            scores.top1 * scores.images / max(scores.images - lacking, 1),
+        )
     return scores
 
 

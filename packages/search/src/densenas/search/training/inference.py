@@ -1,14 +1,30 @@
-"""A trained model's answers for image files."""
+"""A trained model's answers for image files, folders of them, and images in memory."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
 
+from densenas.core.errors import DensenasError
 from densenas.core.files import Record, StrPath
 from densenas.core.model import Model
 from densenas.core.run import load_model
-from densenas.search.data.decoding import UnreadableImageError, decode, evaluation_box, resized
+from densenas.search.data.decoding import (
+    UnreadableImageError,
+    decode,
+    evaluation_box,
+    in_memory,
+    resized,
+)
+from densenas.search.data.readers.tree import Folder
+
+Source = StrPath | Image.Image | NDArray[np.generic] | Tensor
 
 
 class Classified(Record):
@@ -20,27 +36,50 @@ class Classified(Record):
     error: str | None = None
 
 
+def _each(images: Source | Iterable[Source]) -> Iterator[tuple[str, Source]]:
+    """Each image, with the name that its answer gets."""
+    one_array = isinstance(images, np.ndarray | Tensor) and images.ndim < 4
+    alone = one_array or isinstance(images, str | os.PathLike | Image.Image)
+    for number, source in enumerate(cast(Iterable[Source], [images] if alone else images)):
+        if not isinstance(source, str | os.PathLike):
+            yield f"image {number}", source
+        elif not (root := Path(source)).is_dir():
+            yield str(source), source
+        elif names := sorted(Folder(root).images(root)):
+            yield from ((str(root / name), root / name) for name in names)
+        else:
+            raise DensenasError(f"{root} holds no images. Check the path.")
+
+
 @torch.no_grad()
-def classify(model: Model | StrPath, images: Iterable[StrPath], top: int = 5) -> list[Classified]:
-    """Classify image files.
+def classify(
+    model: Model | StrPath, images: Source | Iterable[Source], top: int = 5
+) -> list[Classified]:
+    """Classify images.
 
     Args:
         model: A model, its file or its run.
-        images: The files.
+        images: Files, folders, PIL images, HWC arrays or CHW tensors, or one of those. Arrays and
+            tensors are RGB or grey, as uint8, as uint16 or from 0 to 1.
         top: How many classes to list for each.
 
     Returns:
-        An answer for each file, in order. An unreadable file has an `error`.
+        An answer for each image, in order. A folder gives one for each image in or below it, in
+        the order of their paths. An unreadable file has an `error`.
 
     Raises:
-        DensenasError: The model is missing or damaged.
+        DensenasError: The model is missing or damaged, a folder holds no images, or an array is no
+            image.
     """
     model = model if isinstance(model, Model) else load_model(model)
     settings, names = model.preprocessing, model.class_names
     results = []
-    for path in map(str, images):
+    for path, source in _each(images):
         try:
-            image = decode(Path(path), path, None, settings.pixel_range)
+            if isinstance(source, str | os.PathLike):
+                image = decode(Path(source), path, None, settings.pixel_range)
+            else:
+                image = in_memory(source, path, settings.pixel_range)
         except UnreadableImageError as error:
             results.append(Classified(image=path, label=None, probabilities={}, error=str(error)))
             continue

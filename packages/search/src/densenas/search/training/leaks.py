@@ -4,7 +4,8 @@ import numpy as np
 
 from densenas.core.model import Model
 from densenas.core.progress import log
-from densenas.search.data.images import Data, Images
+from densenas.search.data.dataset import Data
+from densenas.search.data.images import Images
 from densenas.search.data.stores import DIGEST
 from densenas.search.engine.scoring import Evaluation
 
@@ -22,7 +23,7 @@ def training_digests(images: Images, *donors: Model | None) -> bytes | None:
 def count_seen(test: Images, trained_on: bytes | None) -> int | None:
     if trained_on is None:
         return None
-    return int(np.isin(test.digests, np.frombuffer(trained_on, DIGEST)).sum())
+    return int(test.among(trained_on).sum())
 
 
 def warn_of_seen(scores: Evaluation) -> None:
@@ -36,5 +37,5 @@ def warn_of_seen(scores: Evaluation) -> None:
 
 def count_copied(data: Data) -> int:
     """The test images that have an exact or a resized copy among the training images."""
-    train, test = np.split(data.groups, [len(data.train)])
+    train, test = np.split(data.copies, [len(data.train)])
     return int(np.isin(test, train).sum())

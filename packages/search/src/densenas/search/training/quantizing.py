@@ -79,7 +79,10 @@ def _by_sensitivity(rounded: Int8Network, floats: nn.Module, images: Tensor) -> 
     return order
 
 
-def quantize(model: Model, form: Int8Form, training: RankFeed, validation: RankFeed) -> Int8Network:
+def quantize(
+    model: Model, form: Int8Form, training: RankFeed, validation: RankFeed
+) -> tuple[Int8Network, float]:
+    """And the points that it loses on the validation images."""
     floats, ranks = copy.deepcopy(model.network).eval(), training.ranks
     rounded = Int8Network(model.architecture, floats, form)
     for module in (floats, rounded):
@@ -99,17 +102,14 @@ def quantize(model: Model, form: Int8Form, training: RankFeed, validation: RankF
         return lost
 
     if (lost := keep_floats(rounded, _RECOVERABLE_POINTS)) > _MAX_LOSS_POINTS:
-        log.info("INT8 loses %.1f points on validation images, so it is fine-tuned.", lost)
+        log.info("INT8 may lose over a point, so it is fine-tuned.")
         _fine_tune(tuned := copy.deepcopy(rounded), floats, training)
         rounded = tuned if points_lost(floats, tuned, validation) < lost else rounded
         lost = keep_floats(rounded, _MAX_LOSS_POINTS)
     if rounded.floats:
         log.warning(
-            "%d of the %d layers stay in FP32, since INT8 loses too much accuracy in them. The "
+            "%d of the %d layers stay in FP32, since INT8 changes their answers most. The "
             "table did not predict that: go by the measured latency.",
             *(len(rounded.floats), len(rounded.layers)),
         )
-    log.info(
-        "INT8 loses %.1f points on %d validation images.", max(lost, 0), len(validation.images)
-    )
-    return rounded.cpu()
+    return rounded.cpu(), max(lost, 0)

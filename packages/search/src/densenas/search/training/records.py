@@ -1,6 +1,6 @@
 """What a training stores about its settings and its result."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from densenas.core.arch import Architecture, Size
 from densenas.core.files import Document, added
@@ -11,6 +11,8 @@ from densenas.search.training.settings import TrainSettings
 
 
 class TrainPlan(Plan):
+    """Earlier releases stored no `class_names`, and numbered the classes as the data did."""
+
     FORMAT: ClassVar[str] = "densenas-train-settings"
 
     architecture: Architecture
@@ -18,13 +20,20 @@ class TrainPlan(Plan):
     init_sha256: str | None = None
     parent: Parent | None = added(None)
     teacher_identity: str | None = added(None)
+    class_names: tuple[str, ...] | None = added(None)
+
+    @classmethod
+    def from_dict(cls, values: object, source: str) -> Self:
+        plan = super().from_dict(values, source)
+        return plan.replace(settings=plan.settings.upgraded("pretrained" if plan.parent else None))
 
 
 class TrainResult(Evaluation, Document):
     """Accuracy on the test images, which are looked at once, after the last step.
 
-    `temperature` was fitted on `validation_images`. `copied_images` counts the test images with an
-    exact or a resized copy among the training images.
+    `temperature` was fitted on `validation_images`, of `validation_groups` groups.
+    `copied_images` counts the test images with an exact or a resized copy among the training
+    images.
     """
 
     FORMAT: ClassVar[str] = "densenas-train-result"
@@ -35,6 +44,7 @@ class TrainResult(Evaluation, Document):
     input_size: Size | None = None
     temperature: float | None = None
     validation_images: int = 0
+    validation_groups: int | None = added(None)
     copied_images: int | None = None
     # Each class's training and test images.
     counts: dict[str, tuple[int, int]] | None = None

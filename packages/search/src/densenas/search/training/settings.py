@@ -6,21 +6,23 @@ from pydantic import Field
 
 from densenas.search.engine.recipe import PAPER_OPTIMIZER, PRETRAINED_OPTIMIZER, Recipe
 
-_PRETRAINED_LENGTH = (600, 4, 30)
+_PRETRAINED = {**PRETRAINED_OPTIMIZER, "usual_length": (600, 4, 30)}
 
 
 class TrainSettings(Recipe):
     """For a pretrained network, what is not given comes from the preset `pretrained`.
 
-    With a teacher, it comes from `distil`. Setting `optimizer` to `sgd` turns that off.
+    With a teacher, it comes from `distil`. Setting `optimizer` to `sgd` turns that off. For any
+    other model that is fine-tuned, it comes from `fine-tune`. A network from a run first keeps
+    that run's settings.
     """
 
     DEFAULT_LENGTH: ClassVar = (9000, 10, 100)
     PRESETS: ClassVar = {
         "default": {},
         "fine-tune": {"optimizer": "sgd", "lr": 0.03, "weight_decay": 1e-4},
-        "pretrained": {**PRETRAINED_OPTIMIZER, "frozen_reduction": 8},
-        "distil": PRETRAINED_OPTIMIZER,
+        "pretrained": {**_PRETRAINED, "frozen_reduction": 8},
+        "distil": _PRETRAINED,
         "paper": {**PAPER_OPTIMIZER, "epochs": 240, "batch_size": 1024, "lr": 0.5},
     }
 
@@ -36,6 +38,3 @@ class TrainSettings(Recipe):
     """With a teacher, the share of the loss that is on its answers and not on the labels."""
     temperature: float = Field(default=2.0, gt=0)
     """How far the teacher's and the student's logits are softened."""
-
-    def default_length(self) -> tuple[int, int, int]:
-        return _PRETRAINED_LENGTH if self.optimizer == "adamw" else self.DEFAULT_LENGTH

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from densenas.core.errors import DensenasError
-from densenas.search.data.readers.listing import Reader, some, visible
+from densenas.search.data.readers.reader import Reader, some, visible
 from densenas.search.data.readers.splits import split_and_rest, split_of
 from densenas.search.data.readers.tree import IMAGE_SUFFIXES
 
@@ -49,6 +49,7 @@ class Columns:
     labels: list[int]
     split: int | None
     splits: dict[str, str]
+    group: int | None
 
     def labels_of(self, cells: list[str]) -> list[str]:
         if len(self.labels) == 1:
@@ -97,6 +98,7 @@ def find_columns(
         return {row[index] for row in rows} - {""}
 
     label, split = given(settings.label_column), given(settings.split_column)
+    group = given(settings.group_column)
     if (image := called(*_PATH_COLUMNS)) is None:
         files = [i for i in free if rows[0][i].lower().endswith(IMAGE_SUFFIXES)]
         ids = [
@@ -138,7 +140,7 @@ def find_columns(
                 f"{path} has no column named label. Give --label-column, with one of "
                 f"{[headings[i] for i in labels[:20]]}."
             )
-    columns = Columns(headings, image, labels, None if settings.no_splits else split, splits)
+    columns = Columns(headings, image, labels, None if settings.no_splits else split, splits, group)
     _describe(path, columns, [headings[i] for i in free if i not in labels], reader)
     return columns
 
@@ -161,5 +163,5 @@ def _describe(path: Path, columns: Columns, ignored: list[str], reader: Reader) 
     if ignored:
         reader.warnings.append(
             f"In {path}, these columns are ignored: {some(ignored)}. Give --label-column or "
-            "--split-column to use one."
+            "--split-column to use one, or --group-column if it says which part an image shows."
         )

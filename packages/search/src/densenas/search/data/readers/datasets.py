@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
 from densenas.core.errors import DensenasError
 from densenas.core.progress import log
-from densenas.search.data.decoding import UnreadableImageError, plain
+from densenas.search.data.dataset import Data
+from densenas.search.data.decoding import UnreadableImageError, in_memory, plain
 from densenas.search.data.depth import PixelRange
-from densenas.search.data.images import Data, Images
+from densenas.search.data.images import Images
 from densenas.search.data.stores import DIGEST, Digests, Indices, Store, digest
 
 
@@ -47,19 +47,9 @@ class _DatasetStore(Store):
             image = self.dataset[int(index)][0]
         except OSError as error:
             raise UnreadableImageError(f"Cannot read image {index}: {error}.") from None
-        if isinstance(image, Image.Image):
+        if isinstance(image, Image.Image):  # A data set's own transform decides which way is up.
             return plain(image, pixel_range)
-        if isinstance(image, Tensor):
-            image = (image.movedim(0, -1) if image.dim() == 3 else image).numpy(force=True)
-        if image.dtype.kind == "f" and image.min() >= 0 and image.max() <= 1:
-            image = (255 * image).round().astype(np.uint8)
-        image = image[..., 0] if image.ndim == 3 and image.shape[-1] == 1 else image
-        if image.dtype != np.uint8 or image.shape[2:] not in ((), (3,), (4,)):
-            raise DensenasError(
-                f"Image {index} is {image.dtype} {image.shape}. Give PIL images, HWC arrays or CHW "
-                "tensors, as uint8 or from 0 to 1, and leave normalising out of the transform."
-            )
-        return plain(Image.fromarray(image))
+        return in_memory(image, f"image {index}", pixel_range)
 
     def identity(self, index: int) -> bytes:
         return int(index).to_bytes(8)

@@ -5,13 +5,9 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from densenas.core.errors import DensenasError
-from densenas.search.data.images import Data
-from densenas.search.data.readers.listing import (
-    Reader,
-    composed,
-    from_listing,
-    some,
-)
+from densenas.search.data.dataset import Data
+from densenas.search.data.readers.listing import from_listing
+from densenas.search.data.readers.reader import Reader, composed, some
 from densenas.search.data.readers.splits import split_and_rest, split_of
 from densenas.search.data.readers.tree import Folder
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from densenas.core.errors import DensenasError
-from densenas.search.data.images import Data, Images
+from densenas.search.data.dataset import Data
+from densenas.search.data.images import Images
 from densenas.search.data.stores import ArrayStore, Pixels
 
 

@@ -1,18 +1,20 @@
 """What readers share: from names, labels and splits to numbered classes."""
 
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from densenas.core.errors import DensenasError
+from densenas.search.data.dataset import Data
 from densenas.search.data.decoding import HEIC_SUFFIXES, INSTALL_HEIC, reads_heic
-from densenas.search.data.images import Data, Images
+from densenas.search.data.images import Images
+from densenas.search.data.readers.grouping import group_in_path, split_data
+from densenas.search.data.readers.reader import Reader, some, visible
 from densenas.search.data.readers.splits import merge_splits
-from densenas.search.data.reading import ReadingSettings
 from densenas.search.data.stores import FileStore, Indices
 
 # Each split's images, as (name in the store, class name).
@@ -20,47 +22,19 @@ Listing = dict[str, list[tuple[str, str]]]
 _NAMED = 4
 
 
-@dataclass
-class Reader:
-    """The settings of one reading, and what it has to say. See `Data`."""
-
-    settings: ReadingSettings
-    layout: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-
-def some(names: Iterable[object]) -> str:
-    """The first few, for a message."""
-    listed = [f"'{name}'" for name in names]
-    more = f" and {len(listed) - _NAMED:,} more" if len(listed) > _NAMED else ""
-    return ", ".join(listed[:_NAMED]) + more
-
-
-def composed(name: str) -> str:
-    """macOS stores an accent apart from its letter."""
-    return unicodedata.normalize("NFC", name)
-
-
-def visible(text: str) -> str:
-    """Without spaces, control characters and the marks that choose a character's style."""
-    return "".join(
-        c
-        for c in text
-        if unicodedata.category(c) not in ("Cc", "Cf", "Zs", "Zl", "Zp") and c != "\ufe0f"
-    )
-
-
-def from_listing(root: Path, listing: Listing, reader: Reader) -> Data:
+def from_listing(
+    root: Path, listing: Listing, reader: Reader, groups: Mapping[str, str] | None = None
+) -> Data:
+    """`groups` holds each image's cell in the column of groups."""
     if listing.get("val"):
         joins = "join the training images" if listing.get("test") else "serve as the test images"
         reader.layout.append(f"The validation images {joins}.")
     splits = merge_splits(listing if reads_heic() else _without_heic(listing, reader))
     class_names, labels = number_classes(*splits, reader)
-    train, test = (
-        Images.of(FileStore(root, [name for name, _ in items]), numbers)
-        for items, numbers in zip(splits, labels, strict=True)
-    )
-    return Data.of(train, test, class_names)
+    names, pattern = [name for items in splits for name, _ in items], reader.settings.group_pattern
+    images = Images.of(FileStore(root, names), np.concatenate(labels))
+    found = [group_in_path(pattern, n) if pattern else (groups or {}).get(n, "") for n in names]
+    return split_data(images, len(splits[1]), class_names, found, reader)
 
 
 def _without_heic(listing: Listing, reader: Reader) -> Listing:
@@ -94,6 +68,21 @@ def _one_spelling(counts: Counter[str], reader: Reader) -> dict[str, str]:
     return {label: group[0] for group in alike.values() for label in group}
 
 
+def _warn_of_several_labels(names: Sequence[str], reader: Reader) -> None:
+    known = {name.casefold() for name in names}
+
+    def lists_several(name: str) -> bool:
+        parts = re.findall(r"""[^;|,+&/\s\[\]'"]+""", name.casefold())
+        return len(parts) > 1 and (";" in name or "|" in name or known.issuperset(parts))
+
+    if several := [*filter(lists_several, names)]:
+        reader.warnings.append(
+            f"These labels seem to name several classes at once: {some(several)}. An image has one "
+            "class, so each of them is taken for a class of its own. If that is not what you "
+            "meant, give each image one label."
+        )
+
+
 def number_classes(
     train: Sequence[tuple[object, str]], test: Sequence[tuple[object, str]], reader: Reader
 ) -> tuple[list[str], list[Indices]]:
@@ -102,6 +91,7 @@ def number_classes(
     names = sorted({spelt[label] for _, label in train})
     if all(name.isdecimal() for name in names):
         names.sort(key=int)
+    _warn_of_several_labels(names, reader)
     numbers = {name: number for number, name in enumerate(names)}
     if unknown := sorted({spelt[label] for _, label in test} - numbers.keys()):
         raise DensenasError(

@@ -8,16 +8,11 @@ from pathlib import Path
 
 from densenas.core.errors import DensenasError
 from densenas.core.files import read_text
-from densenas.search.data.images import Data
+from densenas.search.data.dataset import Data
 from densenas.search.data.readers.columns import NoLabelColumnError, find_columns, is_header
-from densenas.search.data.readers.listing import (
-    Listing,
-    Reader,
-    composed,
-    from_listing,
-    some,
-)
+from densenas.search.data.readers.listing import Listing, from_listing
 from densenas.search.data.readers.locating import Locator
+from densenas.search.data.readers.reader import Reader, composed, some
 from densenas.search.data.readers.splits import split_of
 from densenas.search.data.readers.tree import Folder
 
@@ -47,8 +42,8 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
         raise DensenasError(f"{path}, row {number + 1}: {error}. Check its quotes.") from None
 
 
-def _entries(path: Path, split: str, reader: Reader) -> Iterator[tuple[int, str, str, str]]:
-    """Each image's row, path from the sheet's folder, label and split (by default `split`)."""
+def _entries(path: Path, split: str, reader: Reader) -> Iterator[tuple[int, str, str, str, str]]:
+    """Each image's row, path from the sheet's folder, label, split (or else `split`) and group."""
     numbered = list(_rows(path))
     header = numbered.pop(0)[1] if numbered and is_header(numbered[0][1]) else None
     if not numbered:
@@ -82,7 +77,8 @@ def _entries(path: Path, split: str, reader: Reader) -> Iterator[tuple[int, str,
         unmarked += not labels
         for label in map(composed, labels):
             name = cells[columns.image].replace("\\", "/").removeprefix("./")
-            yield number, locator.find(name, label, split), label, split
+            group = "" if columns.group is None else cells[columns.group]
+            yield number, locator.find(name, label, split), label, split, group
     if unmarked:
         reader.warnings.append(f"{unmarked:,} rows of {path} mark no class, and are left out.")
     if locator.searched:
@@ -93,15 +89,16 @@ def _entries(path: Path, split: str, reader: Reader) -> Iterator[tuple[int, str,
 
 def read_lists(root: Path, sheets: Mapping[Path, str], reader: Reader) -> Data:
     """`sheets` lie in or below `root`, each with the split of the rows that name none."""
-    seen: dict[str, tuple[str, str]] = {}
+    seen: dict[str, tuple[str, str, str]] = {}
     for path, default in sheets.items():
         prefix = "".join(f"{part}/" for part in path.parent.relative_to(root).parts)
         try:
-            for number, name, label, split in _entries(path, default, reader):
-                if seen.setdefault(posixpath.join(prefix, name), (label, split)) != (label, split):
+            for number, name, label, split, group in _entries(path, default, reader):
+                entry = label, split, group
+                if seen.setdefault(posixpath.join(prefix, name), entry) != entry:
                     raise DensenasError(
-                        f"{path}, row {number}: {name} is listed twice, with different labels or "
-                        "splits. Keep one."
+                        f"{path}, row {number}: {name} is listed twice, with different labels, "
+                        "splits or groups. Keep one."
                     )
         except NoLabelColumnError:
             if default == "train":
@@ -109,9 +106,9 @@ def read_lists(root: Path, sheets: Mapping[Path, str], reader: Reader) -> Data:
             reader.warnings.append(f"{path} has no labels, and is left out.")
     listing: Listing = {}
     for name in sorted(seen, key=composed):
-        label, split = seen[name]
+        label, split, _ = seen[name]
         listing.setdefault(split, []).append((name, label))
-    return from_listing(root, listing, reader)
+    return from_listing(root, listing, reader, {name: entry[2] for name, entry in seen.items()})
 
 
 def sheets_in(folder: Folder) -> list[Path]:

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from densenas.core.errors import DensenasError
-from densenas.search.data.readers.listing import composed, some
+from densenas.search.data.readers.reader import composed, some
 from densenas.search.data.readers.splits import split_of
 from densenas.search.data.readers.tree import IMAGE_SUFFIXES, Folder
 

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from densenas.core.errors import DensenasError
-from densenas.search.data.images import Data, Images
-from densenas.search.data.readers.listing import Reader, number_classes
+from densenas.search.data.dataset import Data
+from densenas.search.data.images import Images
+from densenas.search.data.readers.listing import number_classes
+from densenas.search.data.readers.reader import Reader
 from densenas.search.data.readers.splits import merge_splits
 from densenas.search.data.stores import ArrayStore, Pixels
 

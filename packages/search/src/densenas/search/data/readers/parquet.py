@@ -16,11 +16,14 @@ from PIL import Image
 
 from densenas.core.errors import DensenasError, require
 from densenas.core.files import cache_folder
+from densenas.search.data.dataset import Data
 from densenas.search.data.decoding import decode
 from densenas.search.data.depth import PixelRange
-from densenas.search.data.images import Data, Images
+from densenas.search.data.images import Images
 from densenas.search.data.readers.columns import LABEL_COLUMNS
-from densenas.search.data.readers.listing import Reader, number_classes, some
+from densenas.search.data.readers.grouping import group_in_path, split_data
+from densenas.search.data.readers.listing import number_classes
+from densenas.search.data.readers.reader import Reader, some
 from densenas.search.data.readers.splits import merge_splits, split_of
 from densenas.search.data.readers.tree import Folder
 from densenas.search.data.stores import Store
@@ -75,7 +78,8 @@ def parquet_files(root: Folder) -> list[Path]:
     return next(iter(found.values()), [])
 
 
-def _rows(parquet: Any, file: Path, reader: Reader) -> Iterator[tuple[bytes, str]]:
+def _rows(parquet: Any, file: Path, reader: Reader) -> Iterator[tuple[bytes, str, str]]:
+    """Each image, its label and its group."""
     source = parquet.ParquetFile(file)
     schema = source.schema_arrow
     image = next((field.name for field in schema if "binary" in str(field.type)), None)
@@ -86,21 +90,28 @@ def _rows(parquet: Any, file: Path, reader: Reader) -> Iterator[tuple[bytes, str
             f"{file} has the columns {schema.names}. It needs one of image bytes, and one named "
             "label or by --label-column."
         )
-    if ignored := [name for name in schema.names if name not in (image, label)]:
+    group, pattern = reader.settings.group_column, reader.settings.group_pattern
+    if group and group not in schema.names:
+        raise DensenasError(f"{file} has no column '{group}'. Choose one of {schema.names}.")
+    used = [*dict.fromkeys(filter(None, (image, label, group)))]
+    if ignored := [name for name in schema.names if name not in used]:
         reader.warnings.append(
-            f"These Parquet columns are ignored: {some(ignored)}. Give --label-column to use one."
+            f"These Parquet columns are ignored: {some(ignored)}. Give --label-column or "
+            "--group-column to use one."
         )
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
     names = info.get("features", {}).get(label, {}).get("names")
-    for batch in source.iter_batches(256, columns=[image, label]):
+    for batch in source.iter_batches(256, columns=used):
         for row in batch.to_pylist():
             content, value = row[image], row[label]
             if isinstance(value, list):
                 raise DensenasError(f"{file} has several labels an image. Give each one class.")
             # Such sets mark an unlabelled image with -1.
             if value is not None and not (names and value == -1):
-                content = content["bytes"] if isinstance(content, dict) else content
-                yield content or b"", str(names[value] if names else value)
+                stored = content if isinstance(content, dict) else {"bytes": content}
+                cell = "" if row.get(group) is None else str(row[group])
+                part = group_in_path(pattern, stored.get("path") or "") if pattern else cell
+                yield stored["bytes"] or b"", str(names[value] if names else value), part
 
 
 def read_parquet(files: list[Path], reader: Reader) -> Data:
@@ -109,12 +120,14 @@ def read_parquet(files: list[Path], reader: Reader) -> Data:
     store = _BlobStore()
     index: list[tuple[int, int, int]] = []
     listing: dict[str, list[tuple[int, str]]] = {}
+    groups: list[str] = []
     with store.path.open("wb") as stream:
         for file in files:
             split = split_of(file.stem) or split_of(file.parent.name) or "train"
             split = split if files[1:] and not reader.settings.no_splits else "train"
             try:
-                for content, label in _rows(parquet, file, reader):
+                for content, label, group in _rows(parquet, file, reader):
+                    groups.append(group)
                     listing.setdefault(split, []).append((len(index), label))
                     index.append((stream.tell(), stream.write(content), zlib.crc32(content)))
             except (ValueError, IndexError) as error:
@@ -124,8 +137,6 @@ def read_parquet(files: list[Path], reader: Reader) -> Data:
     reader.layout.append(f"The Parquet files hold labelled images: {counts}.")
     splits = merge_splits(listing)
     class_names, labels = number_classes(*splits, reader)
-    train, test = (
-        Images(store, np.array([row for row, _ in rows], np.int64), numbers)
-        for rows, numbers in zip(splits, labels, strict=True)
-    )
-    return Data.of(train, test, class_names)
+    rows = [row for each in splits for row, _ in each]
+    images = Images(store, np.array(rows, np.int64), np.concatenate(labels))
+    return split_data(images, len(splits[1]), class_names, [groups[row] for row in rows], reader)

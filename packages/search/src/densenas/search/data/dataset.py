@@ -1,0 +1,172 @@
+"""Training and test images, and what a run stores about them."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from densenas.core.errors import DensenasError
+from densenas.core.files import Record, added, what_changed
+from densenas.search.data.depth import FULL_16_BITS, PixelRange, range_for
+from densenas.search.data.images import Images, copies_in
+from densenas.search.data.reading import ReadingSettings
+from densenas.search.data.stores import Indices
+
+HELD_OUT_FRACTION = 0.15
+
+
+class DataRecord(Record):
+    """What a run stores about its data.
+
+    The first two fingerprints cover labels, and names or pixels. `content_fingerprint` covers the
+    class names, what every image holds, and any groups that the user named. `by_groups` is false
+    for the runs of earlier releases, whose splits keep only copies together.
+    """
+
+    source: str | None
+    classes: int
+    train_images: int
+    test_images: int
+    test_held_out: bool
+    train_fingerprint: str
+    test_fingerprint: str
+    content_fingerprint: str | None = added(None)
+    reading: ReadingSettings = added(ReadingSettings())
+    pixel_range: tuple[float, float] | None = added(None)
+    by_groups: bool = added(False)
+    named_groups: int | None = added(None)
+
+    def changes(self, now: "DataRecord") -> str:
+        """Data that has moved is still the same data. An old record says less about it."""
+        ignored = {
+            "source",
+            "reading",
+            *([] if self.content_fingerprint else ["content_fingerprint"]),
+        }
+        return what_changed(self.model_dump(exclude=ignored), now.model_dump(exclude=ignored))
+
+
+@dataclass(frozen=True)
+class Data:
+    """`source` and `reading` are what `load_data` takes to find it again.
+
+    `layout` says how it was read, and `warnings` what was left out or may be misunderstood.
+    """
+
+    train: Images
+    test: Images
+    class_names: tuple[str, ...]
+    source: str | None = None
+    test_held_out: bool = False
+    # All images, if some of them were held out.
+    unsplit: Images | None = field(default=None, repr=False)
+    reading: ReadingSettings = field(default_factory=ReadingSettings)
+    layout: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    # Whether the splits keep groups together, or only copies, as those of earlier releases did.
+    by_groups: bool = True
+
+    @classmethod
+    def of(cls, train: Images, test: Images | None, class_names: Sequence[str]) -> "Data":
+        """Without test images, the same ones are held out whatever a run's seed."""
+        if len(np.unique(train.labels)) < 2:
+            raise DensenasError("The training images must be of at least two classes. Add some.")
+        if test is None or not len(test):
+            sides = train.parted(train.held_out(HELD_OUT_FRACTION))
+            return cls(*sides, tuple(class_names), None, True, train)
+        return cls(train, test, tuple(class_names))
+
+    @cached_property
+    def copies(self) -> Indices:
+        """For the training and then the test images, a number that copies share."""
+        return copies_in(self.train, self.test)
+
+    @property
+    def pixel_range(self) -> PixelRange | None:
+        """As it was given, or as the training images suggest. None stands for all 16 bits."""
+        found = self.reading.pixel_range
+        if found is None and self.train.store.encoded:
+            found = range_for(self.train.survey["range"])
+        return None if found == FULL_16_BITS else found
+
+    def split_by_copies(self) -> "Data":
+        """As release 0.2 held images out. Its runs must keep their split."""
+        if (images := self.unsplit) is None:
+            return replace(self, by_groups=False)
+        train, test = images.parted(images.held_out(HELD_OUT_FRACTION, by_groups=False))
+        return replace(self, train=train, test=test, by_groups=False)
+
+    def split_by_position(self) -> "Data":
+        """As the first release held images out. Its runs and models must keep their split."""
+        if self.unsplit is None:
+            return replace(self, by_groups=False)
+        train, test = self.unsplit.split(HELD_OUT_FRACTION, 0)
+        return replace(self, train=train, test=test, by_groups=False)
+
+    def _splits_like(self, record: DataRecord) -> Iterator["Data"]:
+        if record.by_groups:
+            yield self
+        elif self.train.named_groups is None:
+            yield self.split_by_copies()
+            yield self.split_by_position()
+
+    def split_as(self, records: Sequence[DataRecord]) -> "Data":
+        """Split and scaled as in the first record that has these training images, if one does."""
+        for record in records:
+            for data in self._splits_like(record):
+                if data.train.fingerprint == record.train_fingerprint:
+                    return data.scaled_to(record.pixel_range)
+        return self
+
+    def scaled_to(self, pixel_range: PixelRange | None) -> "Data":
+        """With that range of values, unless the user gave one."""
+        if self.reading.pixel_range or pixel_range == self.pixel_range:
+            return self
+        return replace(self, reading=self.reading.replace(pixel_range=pixel_range or FULL_16_BITS))
+
+    def with_test_unseen(self, trained_on: bytes | None) -> "Data":
+        """No group is held out that has any of these images in it, unless all of them do."""
+        if (images := self.unsplit) is None or not self.by_groups:
+            return self
+        unseen = ~images.in_group_of(images.among(trained_on))
+        if not (held := np.isin(images.indices, self.test.indices) & unseen).any():
+            return self
+        return replace(self, train=images.where(~held), test=images.where(held))
+
+    def with_classes_of(self, known: Sequence[str]) -> "Data":
+        """The `known` classes keep their numbers, and any others follow them."""
+        names = tuple(dict.fromkeys([*known, *self.class_names]))
+        places = {name: number for number, name in enumerate(names)}
+        numbers = np.array([places[name] for name in self.class_names])
+        train, test = self.train.renumbered(numbers), self.test.renumbered(numbers)
+        unsplit = self.unsplit and self.unsplit.renumbered(numbers)
+        return replace(self, train=train, test=test, unsplit=unsplit, class_names=names)
+
+    def first_classes(self, count: int) -> "Data":
+        train, test = (s.where(s.labels < count) for s in (self.train, self.test))
+        return replace(
+            self, train=train, test=test, class_names=self.class_names[:count], unsplit=None
+        )
+
+    def record(self) -> DataRecord:
+        content = hashlib.sha256(json.dumps(self.class_names).encode())
+        content.update(self.train.digests.tobytes() + self.test.digests.tobytes())
+        named = [s.named_groups for s in (self.train, self.test) if s.named_groups is not None]
+        content.update(b"".join(groups.tobytes() for groups in named))
+        return DataRecord(
+            source=self.source,
+            classes=len(self.class_names),
+            train_images=len(self.train),
+            test_images=len(self.test),
+            test_held_out=self.test_held_out,
+            train_fingerprint=self.train.fingerprint,
+            test_fingerprint=self.test.fingerprint,
+            content_fingerprint=content.hexdigest()[:16],
+            reading=self.reading,
+            pixel_range=self.pixel_range,
+            by_groups=self.by_groups,
+            named_groups=len(np.unique(np.concatenate(named))) if named else None,
+        )

@@ -1,0 +1,33 @@
+"""The validation images: one draw, of which each stage holds out as much as it needs.
+
+A search holds out more than the final training, whose share lies inside the search's. So the
+images that the final training keeps back were trained on by no stage.
+"""
+
+from densenas.search.data.images import Images
+
+_SALT = b"validation"
+_SHARE, _LARGEST_SHARE = 0.05, 0.1
+_FEWEST_IMAGES, _ENOUGH_IMAGES, _MOST_IMAGES = 5, 50, 1000
+# A check on fewer parts than this is an anecdote.
+TELLING_GROUPS = 50
+
+
+def split_for_search(images: Images, fraction: float) -> tuple[Images, Images]:
+    return images.parted(images.held_out(fraction, _SALT))
+
+
+def split_for_training(
+    images: Images, fraction: float | None, seen: bytes | None = None, by_groups: bool = True
+) -> tuple[Images, Images | None]:
+    """The images to train on, and those to validate on, unless there are too few.
+
+    No group is held out that has an image in `seen`, which is as `Model.trained_on`.
+    """
+    if fraction is None:
+        count = min(max(_SHARE * len(images), _ENOUGH_IMAGES), _MOST_IMAGES)
+        fraction = min(count / len(images), _LARGEST_SHARE)
+    if fraction * len(images) < _FEWEST_IMAGES:
+        return images, None
+    held = images.held_out(fraction, _SALT, by_groups) & ~images.in_group_of(images.among(seen))
+    return images.parted(held) if held.any() else (images, None)

@@ -1,0 +1,84 @@
+"""Linear classifiers on fixed features, which show in seconds what images can teach a network."""
+
+import copy
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from densenas.core.model import Model
+from densenas.core.network import Backbone, to_device
+from densenas.search.data.shard import Shard
+from densenas.search.data.splitting import Mask
+from densenas.search.data.stores import Indices
+
+Features = Callable[[Tensor], Tensor]
+_FOLDS, _RIDGE = 4, 0.3
+_RANDOM_FILTERS, _RANDOM_KERNEL = 48, 5
+_LEAST_REDUCTION = 8
+
+
+def _pooled(maps: Tensor, cells: int) -> Tensor:
+    """The greatest value shows a small mark, and a grid of them shows where it is."""
+    parts = maps.mean((2, 3)), maps.amax((2, 3)), functional.adaptive_max_pool2d(maps, cells)
+    return torch.cat([part.flatten(1) for part in parts], 1)
+
+
+def trained_features(model: Model, ranks: Shard) -> Features:
+    """Of a trained network: its later maps, and what its classifier reads."""
+    network = copy.deepcopy(model.network).eval()
+    to_device(network, ranks.device, ranks.layout)
+    backbone = Backbone(model.architecture, network)
+
+    def features(images: Tensor) -> Tensor:
+        maps = backbone(images)
+        last = maps[max(maps)]
+        later = [one for stride, one in maps.items() if stride >= _LEAST_REDUCTION] or [last]
+        return torch.cat([network[-2](last).flatten(1), *(_pooled(one, 2) for one in later)], 1)
+
+    return features
+
+
+def random_features(channels: int, ranks: Shard) -> Features:
+    """Of one layer of random filters, for a network that has no weights yet."""
+    shape = _RANDOM_FILTERS, channels, _RANDOM_KERNEL, _RANDOM_KERNEL
+    filters = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(ranks.device)
+
+    def features(images: Tensor) -> Tensor:
+        maps = functional.conv2d(images, filters, padding=_RANDOM_KERNEL // 2)
+        return _pooled(torch.cat([maps, -maps], 1).relu(), 3)
+
+    return features
+
+
+class Probe:
+    """Each quarter of the groups serves in turn as the validation images."""
+
+    def __init__(self, labels: Indices, groups: Indices) -> None:
+        self._labels = torch.from_numpy(labels)
+        _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
+        # Dealt out class by class, so that each fold has some of each.
+        places = np.argsort(np.argsort(labels[firsts], kind="stable"))
+        self._folds = torch.from_numpy(places[numbers] % _FOLDS)
+
+    def right(self, fitted_on: Sequence[Tensor], judged_on: Tensor) -> Mask:
+        """Whether each image is classified rightly. Each tensor holds one view of all images."""
+        views = torch.cat(list(fitted_on))
+        mean, spread = views.mean(0), views.std(0).nan_to_num() + 1e-4
+        views, judged = (views - mean) / spread, (judged_on - mean) / spread
+        gram, cross = ((x @ views.T / views.shape[1] + 1).double() for x in (views, judged))
+        labels, folds = (x.repeat(len(fitted_on)) for x in (self._labels, self._folds))
+        guesses = torch.full_like(self._labels, -1)
+        for fold in self._folds.unique() if self._folds.max() else ():
+            fit, held = folds != fold, self._folds == fold
+            # Each class weighs the same, so that a rare defect counts.
+            counts = labels[fit].bincount()[labels[fit]].double()
+            system = gram[fit][:, fit] + torch.diag(
+                _RIDGE * len(fitted_on) * counts / counts.mean()
+            )
+            weights = torch.linalg.solve(system, functional.one_hot(labels[fit]).double())
+            guesses[held] = (cross[held][:, fit] @ weights).argmax(1)
+        right: Mask = (guesses == self._labels).numpy()
+        return right
