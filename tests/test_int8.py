@@ -28,7 +28,7 @@ from densenas.core.network import probe_images, random_network
 from densenas.core.onnx_graph import build_graph, timing_weights
 from densenas.core.primitives import Shape
 from densenas.core.quantization import Quantization, grid_for
-from densenas.latency import BackendSettings, Table
+from densenas.latency import BackendSettings, Table, measurement
 from densenas.latency.backends import open_backend
 from densenas.latency.backends.base import int8_form_for
 from densenas.latency.frames import Framed
@@ -239,3 +239,26 @@ def test_onnx_runtime_starts_no_telemetry(tmp_path):
         [*command, "--max-seconds", "0.1"], env=kept | {"HOME": str(tmp_path)}, check=True
     )
     assert not list(tmp_path.rglob("*onnxruntime*"))
+
+
+def test_measuring_a_run_times_its_int8_file_and_a_comparison_scores_in_int8(monkeypatch):
+    monkeypatch.setattr("densenas.latency.planning._NEW_NETWORKS", (4, 4))
+    Path("tiny.toml").write_text(TINY_TOML)
+    flags = ["--space", "tiny.toml", "--data", "sample", "--max-seconds", 0.3, "--margin", 0]
+    result = cli("run", *flags, "--precision", "int8", "--search-epochs", 1, "--epochs", 1)
+    real, loaded = measurement._load_file, []
+    monkeypatch.setattr(measurement, "_load_file", lambda *a: loaded.append(a[0]) or real(*a))
+    assert cli("latency", "measure", "run")["predicted_ms"] == result["predicted_ms"]
+    assert loaded == [Path("run/model.onnx")]
+
+    stored = Path("run/measurement.json").read_bytes()
+    Path("run/model.onnx").unlink()
+    assert "every layer in INT8" in cli("latency", "measure", "run")["budget_note"]
+    assert Path("run/measurement.json").read_bytes() == stored
+
+    # An INT8 network that is always wrong shows which one is scored.
+    forward = Int8Network.forward
+    monkeypatch.setattr(Int8Network, "forward", lambda *given: -forward(*given))
+    monkeypatch.setattr("densenas.search.training.quantizing.points_lost", lambda *_: 0.0)
+    compared = cli("search", "compare", "--randoms", 0, "--epochs", 1, "--no-measure")
+    assert compared["contenders"][0]["top1"][0] < 5 < result["top1"]

@@ -3,14 +3,18 @@
 import importlib
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
+import onnx
 import pytest
-from helpers import cli, write_folders
+from helpers import cli, write_folders, write_parts
 
+from densenas.core import load_model
+from densenas.core.onnx_graph import build_graph
 from densenas.latency import Table
 from densenas.latency.table import Entry
-from densenas.search import SearchSettings, search
+from densenas.search import RunImages, SearchSettings, TrainSettings, search, train
 from densenas.search.engine.checkpoints import read_checkpoint
 
 STORED = Path(__file__).with_name("stored")
@@ -22,7 +26,8 @@ NAMES = {
     "write_csv",
     "search": "Classified Comparison Data DataCheck DerivedFile Evaluation Front SearchResult "
     "SearchSettings TrainResult TrainSettings check_data classify compare data_from_datasets "
-    "derive derive_front evaluate fit_space load_data search train",
+    "derive derive_front evaluate fit_space load_data search train "
+    "ReadingSettings RunImages",
     "export": "Export export_onnx export_trt",
     "cli": "PipelineResult run_pipeline write_report",
 }
@@ -123,3 +128,46 @@ def test_a_run_of_version_1_keeps_its_split_and_its_results(caplog):
     shutil.copy("pets/cat/00.png", "pets/cat/0.png")
     cli("search", "eval", "run", "--data", "pets")
     assert "may be among them" in caplog.text
+
+
+@pytest.fixture
+def released_0_2():
+    """Runs of commit 74cd5bd, with their images, of which each has near twins."""
+    with tarfile.open(STORED / "v1-pretrained.tar.xz") as archive:
+        archive.extractall(filter="data")
+    write_parts("parts")
+    write_parts("later", seed=1, classes=("good", "bad", "awful"))
+
+
+def test_a_pretrained_run_of_0_2_keeps_its_split_and_its_crop(released_0_2):
+    searched, trained = (
+        json.loads(Path("run", n).read_text()) for n in ("search.json", "train.json")
+    )
+    short = ["--data", "parts", "--steps", 4, "--batch-size", 8]
+    flags = ["--lut", "run/lut.json", "--target-ms", searched["target"], *short]
+    assert cli("search", "run", *flags, "--settings", '{"candidates": 4}') == searched
+    assert cli("search", "train", *short) == trained
+    scores = cli("search", "eval", "run", "--data", "parts")
+    assert scores["confusion"] == trained["confusion"] and scores["similar_images"] > 0
+    assert cli("search", "derive", "--data", "parts")["architecture"] == searched["architecture"]
+    assert "only the centre" in Path(cli("report")["path"]).read_text()
+    cli("search", "train", "--init", "run", "--data", "later", "--steps", 2)
+    assert load_model("fine-tuned").preprocessing == load_model("run").preprocessing
+    assert load_model("run").preprocessing.crop_fraction == 0.875
+
+
+def test_a_fine_tuning_of_0_2_continues_as_it_would_have(released_0_2):
+    released = json.loads(Path("unfinished-result.json").read_text())
+    settings = TrainSettings(steps=6, batch_size=8)
+    result = train(data="later", settings=settings, init="run", out="unfinished")
+    assert list(result.recall) == list(released["recall"]) == ["awful", "bad", "good"]
+    losses = [row["loss"] for row in result.history]
+    assert losses == pytest.approx([row["loss"] for row in released["history"]], rel=1e-3)
+
+
+def test_an_int8_network_of_0_2_opens_without_its_images(released_0_2):
+    model = load_model("int8")
+    network = RunImages("int8").quantized(model, "unsigned-7-bit")
+    graph = build_graph(model.architecture.whole, network.weights, 1, int8=network.quantization)
+    assert graph.graph == onnx.load("int8/model.onnx").graph
+    assert "The INT8 file model.onnx gets" in Path(cli("report", "int8")["path"]).read_text()

@@ -56,10 +56,10 @@ def make_task(variant, lut, batch_size, steps, ranks):
     store = ArrayStore(rng.integers(0, 256, (64, 224, 224, 3), np.uint8))
     images = Images(store, np.arange(count) % 64, np.arange(count) % 4)
     data = Data(images, images, tuple(map(str, range(CLASSES))))
-    preprocessing = feed.preprocessing_for(images, space.input_shape, "paper")
+    preprocessing = feed.preprocessing_for(images, space.input_shape, CROP_FRACTION)
     common = {"batch_size": batch_size, "augment": "paper", "lr": 0.01}
     if variant.startswith("training"):
-        batches = feed.Feed(images, preprocessing, ranks, "paper")
+        batches = feed.Feed(images, preprocessing, ranks, Augmentation("paper", "left-right"))
         return Training(winner.replace(classes=CLASSES), batches, TrainSettings(**common), steps)
     table = Table.load(lut) if lut else None
     target = table.total_ms(winner) if table else winner.macs / 1e6

@@ -18,6 +18,8 @@ Augment = Literal["none", "light", "photo", "paper"]
 Mirror = Literal["none", "left-right", "up-down", "both"]
 # The kinds that crop, and the least share of the frame that a crop keeps.
 LEAST_AREA: dict[Augment, float] = {"photo": 0.35, "paper": 0.08}
+# A network that is evaluated on the whole frame sees everything smaller, and needs larger crops.
+_LEAST_OF_WHOLE_FRAME = 0.5
 # The centre that the published recipe evaluates.
 CROP_FRACTION = 224 / 256
 _MAX_ZOOM_OUT = 0.12
@@ -25,14 +27,20 @@ _MAX_ZOOM_OUT = 0.12
 
 @dataclass(frozen=True)
 class Augmentation:
-    """How training images are varied. `kind` crops or shifts them."""
+    """How training images are varied. `kind` crops or shifts them.
+
+    `whole_frame` says that evaluation sees that, and not only the centre.
+    """
 
     kind: Augment = "none"
     mirror: Mirror = "none"
+    whole_frame: bool = False
 
     @property
     def least_area(self) -> float | None:
         """Of a crop. None if there are none."""
+        if self.kind == "photo" and self.whole_frame:
+            return _LEAST_OF_WHOLE_FRAME
         return LEAST_AREA.get(self.kind)
 
 

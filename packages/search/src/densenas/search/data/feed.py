@@ -117,7 +117,7 @@ class Feed(Generic[ShardT]):
     def steps_per_epoch(self, batch_size: int) -> int:
         return max(1, len(self.images) // batch_size)
 
-    def _orders(self, batch_size: int, seed: int, start: int) -> Iterator[Order]:
+    def _orders(self, batch_size: int, seed: int, start: int, crops: bool) -> Iterator[Order]:
         steps, labels = self.steps_per_epoch(batch_size), self.images.labels
         shares = 1 / np.bincount(labels)[labels]
         for epoch in count(start // steps):
@@ -129,17 +129,26 @@ class Feed(Generic[ShardT]):
                 order = np.resize(rng.permutation(len(labels)), steps * batch_size)
             for step in range(max(start, epoch * steps), (epoch + 1) * steps):
                 batch = order[step % steps * batch_size :][:batch_size]
-                crop_seed = (seed, 2, step, self.ranks.rank) if self.augment.least_area else None
+                crop_seed = (seed, 2, step, self.ranks.rank) if crops else None
                 yield batch[self.ranks.rank :: self.ranks.size], crop_seed
 
-    def shuffled(self, batch_size: int, seed: int, start: int = 0) -> Iterator[Batch]:
-        """This rank's part of every batch from step `start` on, augmented, without end."""
+    def shuffled(
+        self, batch_size: int, seed: int, start: int = 0, crops: bool = True
+    ) -> Iterator[Batch]:
+        """This rank's part of every batch from step `start` on, augmented, without end.
+
+        Without `crops`, any random crop is left out of the augmentation.
+        """
         if self._cache is None and self._decoder.cache is None and self.images.store.encoded:
             self._decoder.cache_if_it_fits(self.ranks)
-        batches = self._fetched(self._orders(batch_size, seed, start))
+        batches = self._fetched(
+            self._orders(batch_size, seed, start, crops and bool(self.augment.least_area))
+        )
         for step, (images, labels) in enumerate(batches, start):
             rng = np.random.default_rng([seed, 3, step, self.ranks.rank])
-            images = augment_batch(images, self.augment, rng, cropped=self._cache is None)
+            images = augment_batch(
+                images, self.augment, rng, cropped=self._cache is None or not crops
+            )
             yield self._laid_out(images), labels
 
     @property

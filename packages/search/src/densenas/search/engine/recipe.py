@@ -137,7 +137,8 @@ class Recipe(Record):
     @property
     def augmentation(self) -> Augmentation:
         kind = "light" if self.augment == "auto" else self.augment
-        return Augmentation(kind, self.mirror or ("none" if kind == "none" else "left-right"))
+        mirror = self.mirror or ("none" if kind == "none" else "left-right")
+        return Augmentation(kind, mirror, whole_frame=not self.crop_fraction)
 
     def total_steps(self, steps_per_epoch: int) -> int:
         steps, fewest, most = self.usual_length or self.DEFAULT_LENGTH

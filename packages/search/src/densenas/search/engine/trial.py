@@ -107,6 +107,7 @@ def _try(
         for large, labels in feed.once(_BATCH):
             views = [plain := resized_batch(large, size), plain.flip(3), plain.flip(2)]
             if crops:
+                # These are as small as any that training makes, which errs on the safe side.
                 cut = augment_batch(large, Augmentation("photo"), rng, cropped=False)
                 views.append(resized_batch(cut, size))
             rows.append([labels.cpu(), *(features(view).cpu() for view in views)])

@@ -72,9 +72,16 @@ class Training:
         return {}
 
     def finish(self) -> None:
-        """Running statistics lag the weights on a short schedule, and differ between ranks."""
+        """Running statistics lag the weights on a short schedule, and differ between ranks.
+
+        They must also be those of whole frames, if that is what the network will see.
+        """
         settings = self.settings
-        batches = self.feed.shuffled(settings.batch_size // settings.accumulate, settings.seed + 1)
+        batches = self.feed.shuffled(
+            settings.batch_size // settings.accumulate,
+            settings.seed + 1,
+            crops=not self.feed.augment.whole_frame,
+        )
         count = min(_NORM_BATCHES, self.total_steps)
         recompute_norm_statistics(
             self.network, (resized_batch(x, self._size) for x, _ in islice(batches, count))

@@ -1,0 +1,130 @@
+"""A network sees the whole frame, and is trained on nothing that destroys the labels."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import cli, invoke, small_parent, tiny_space, write_folders
+from PIL import Image, ImageDraw, ImageOps
+
+from densenas.cli.parents import choose_parent
+from densenas.core import load_model, load_space
+from densenas.core.model import Preprocessing
+from densenas.latency import BackendSettings
+from densenas.search import fit_space, load_data
+from densenas.search.data.augmentation import Augmentation
+from densenas.search.data.feed import Feed
+from densenas.search.data.images import Images
+from densenas.search.data.proportions import rising_sizes, shaped_like
+from densenas.search.data.stores import ArrayStore
+from densenas.search.engine.distributed import Distributed
+
+
+def write_drawn(classes, draw, each=60):
+    rng = np.random.default_rng(0)
+    for name in classes:
+        Path("d", name).mkdir(parents=True)
+        for number in range(each):
+            draw(name, rng).save(f"d/{name}/{number}.png")
+
+
+def backdrop(rng, width, height):
+    return Image.fromarray(rng.integers(90, 130, (height, width, 3), np.uint8))
+
+
+def mark_at_an_end(colour, rng):
+    image, x, y = backdrop(rng, 160, 40), rng.choice([0, 148]), rng.integers(28)
+    ImageDraw.Draw(image).rectangle((x, y, x + 11, y + 11), colour)
+    return image
+
+
+def wedge(side, rng):
+    image, (x, y) = backdrop(rng, 24, 24), rng.integers(10, 14, 2)
+    ImageDraw.Draw(image).polygon([(x - 8, y), (x + 8, y - 7), (x + 8, y + 7)], "white")
+    return ImageOps.mirror(image) if side == "right" else image
+
+
+def stored_settings(run="run"):
+    return json.loads(Path(run, "train-settings.json").read_text())["settings"]
+
+
+@pytest.mark.parametrize(
+    ("frame", "side", "size"),
+    [
+        ((720, 1280), 128, (96, 160)),
+        ((128, 512), 128, (64, 256)),
+        ((512, 128), 64, (128, 32)),
+        ((500, 500), 112, (112, 112)),
+        ((10, 5000), 64, (16, 256)),
+    ],
+)
+def test_an_input_has_the_frames_proportions_in_round_sizes(frame, side, size):
+    assert shaped_like(frame, side) == size
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_spaces_sizes_rise_and_keep_their_area(seed):
+    frame, sides = tuple(np.random.default_rng(seed).integers(50, 2000, 2)), range(32, 641, 16)
+    assert (np.diff(rising_sizes(frame, sides), axis=0) >= 0).all()
+    for side in sides:
+        assert 0.7 < np.prod(shaped_like(frame, side)) / side**2 < 1.4
+
+
+def test_spaces_take_the_proportions_and_exceed_224_only_for_large_images():
+    wide = load_data(write_folders(Path("wide"), each=6, size=(300, 1200)))
+    small = load_data(write_folders(Path("small"), each=6, size=(90, 90)))
+    assert fit_space(load_space("mobile"), wide).input_size == (128, 448)
+    parent, how = load_space(small_parent()), (None, BackendSettings(), Distributed.join("cpu"))
+    assert fit_space(parent, wide).input_sizes[0] == (32, 128)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("densenas.cli.parents._TIMING_S", 0.01)
+        assert choose_parent(parent, (), wide, (1e4, 1e4), *how).input_size == (256, 1024)
+        assert choose_parent(parent, (), small, (1e4, 1e4), *how).input_size == (224, 224)
+
+
+@pytest.mark.parametrize(("size", "crop"), [((72, 128), None), ((72, 72), None), ((36, 96), 0.875)])
+def test_a_circle_has_the_same_shape_in_training_as_in_evaluation(size, crop):
+    image = Image.new("L", (320, 180))
+    ImageDraw.Draw(image).ellipse((150, 80, 169, 99), 255)
+    images = Images.of(ArrayStore(np.repeat(np.array(image)[None, ..., None], 2, 0)), [0, 1])
+    how = Preprocessing(input_size=size, mean=(0,), std=(1,), crop_fraction=crop)
+
+    def stretch(augment):
+        feed = Feed(images, how, Distributed.join("cpu", 0), augment)
+        inside = next(feed.shuffled(300, 0))[0][:, 0] > 0.5
+        return torch.median(inside.any(1).sum(1) / inside.any(2).sum(1)).item()
+
+    assert stretch(Augmentation("photo")) == pytest.approx(stretch(None), rel=0.1)
+
+
+def test_marks_at_the_ends_of_a_strip_are_seen_and_not_cropped_away():
+    write_drawn(("red", "blue"), mark_at_an_end)
+    flags = ["search", "train", small_parent(), "--data", "d", "--batch-size", 16]
+    said = invoke(*flags, "--steps", 2).stderr
+    assert "Training sees the whole frame" in said and "% on crops" in said
+    assert "Training sees the whole frame" in Path(cli("report")["path"]).read_text()
+    how = load_model("run").preprocessing
+    assert (how.crop_fraction, how.input_size) == (None, (128, 448))
+    flags += ["--input-size", 32, "--steps", 2]
+    assert "trial" not in invoke(*flags, "--augment", "photo", "--out", "photo").stderr
+    assert stored_settings("photo")["augment"] == "photo"
+    assert load_model("photo").preprocessing.crop_fraction is None
+    cli(*flags, "--crop", 0.8, "--out", "cropped")
+    assert load_model("cropped").preprocessing.crop_fraction == 0.8
+
+
+def test_crops_and_mirroring_are_used_where_they_keep_the_label():
+    write_folders(Path("d"), each=40, size=(70, 80))
+    cli("search", "train", small_parent(), "--data", "d", "--steps", 2, "--input-size", 32)
+    assert (stored_settings()["augment"], stored_settings()["mirror"]) == ("photo", "left-right")
+
+
+def test_a_direction_is_not_mirrored_away_unless_that_is_asked_for():
+    write_drawn(("left", "right"), wedge, each=150)
+    tiny_space(input_size=24).architecture([(2, ["mbconv_k5_t2"])]).save("net.json")
+    flags = ["search", "train", "net.json", "--data", "d", "--steps", 60, "--batch-size", 32]
+    assert cli(*flags)["top1"] == 100
+    assert stored_settings()["mirror"] == "none"
+    assert cli(*flags, "--augment", "light", "--out", "mirrored")["top1"] < 80
