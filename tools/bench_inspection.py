@@ -1,18 +1,72 @@
 """Whether the accuracy that `densenas run` reports holds on other parts, and on other frames.
 
-Every run has the defaults. Tables are built with nothing else running, and then each core runs one
-search. `--released` names another checkout, whose runs on the photo sets are the baseline.
+Every run has the defaults. The first run of each case has the machine to itself, and builds the
+table. Further seeds share that table, and run side by side without timing anything.
 """
 
 import argparse
 import os
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import RESULTS, SHARED, WORK, Results, densenas, pick
+from harness import PHOTOS, RESULTS, SHARED, WORK, Results, densenas, pick
 
 FOLDER, TILES = WORK / "inspection", SHARED / "tiles"
-TARGET_MS = 2
+FRAMES = ("wide", "strip", "arrows")
+# Each case's budget in milliseconds, and its data.
+CASES = {
+    "tiles": (2, [TILES / "now.csv", "--group-column", "tile"]),
+    "tiles-ungrouped": (2, [TILES / "now"]),
+    **{name: (0.5, [FOLDER / "frames" / name]) for name in FRAMES},
+    **{name: (0.5, [path]) for name, path in PHOTOS.items()},
+}
 KEYS = "top1", "balanced_top1", "top1_interval", "images"
+
+
+def one_run(case, seed, python, label):
+    (target_ms, data), first = CASES[case], FOLDER / f"{case}{label}-0"
+    run = FOLDER / f"{case}{label}-{seed}"
+    flags = ["--seed", seed, "--lut", first / "lut.json", "--no-measure"] if seed else []
+    result = densenas(
+        "run", "--data", *data, "--target-ms", target_ms, "--out", run, *flags, python=python
+    )
+    row = pick(result, "input_size", "predicted_ms", "measured_ms", "budget", "seconds")
+    row |= {"reported": pick(result["train"], "top1", "balanced_top1", "top1_interval", "images")}
+    row["warns_of_twins"] = any("new parts" in said for said in result.get("warnings", ()))
+    if case.startswith("tiles"):
+        fresh = densenas("search", "eval", run, "--data", TILES / "fresh", python=python)
+        row["fresh"] = pick(fresh, *KEYS, "recall")
+    return row
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--python", default=sys.executable, help="that of another install")
+    parser.add_argument("--label", default="", help="added to the names of that install's rows")
+    parser.add_argument("--out", default=RESULTS / "inspection.json")
+    arguments = parser.parse_args()
+    results, how = Results(arguments.out), (arguments.python, arguments.label)
+    if {*FRAMES} & {*arguments.cases} and not (FOLDER / "frames").exists():
+        script = SHARED.parent / "layouts" / "make_frames.py"
+        subprocess.run([sys.executable, script, FOLDER / "frames"], check=True)
+    due = {
+        name: (case, seed)
+        for seed in range(arguments.seeds)
+        for case in arguments.cases
+        if (name := f"{case}{arguments.label}, seed {seed}") not in results
+    }
+    for name, (case, seed) in due.items():
+        if not seed:
+            results.record(name, one_run(case, seed, *how))
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = {name: pool.submit(one_run, *job, *how) for name, job in due.items() if job[1]}
+        for name, job in jobs.items():
+            results.record(name, job.result())
+
+
+if __name__ == "__main__":
+    main()

@@ -21,6 +21,7 @@ from densenas.latency import BackendSettings, build_table, measure
 from densenas.latency.backends import open_backend
 from densenas.latency.timer import Timer
 from densenas.search import Comparison, fit_space, load_data
+from densenas.search.data.proportions import shaped_like, usual_size
 from densenas.search.engine.distributed import Distributed
 
 FOLDER = WORK / "parent"
@@ -46,7 +47,7 @@ def table_for(data, case):
     """At the sizes that `densenas run` would choose. A full share just holds the whole parent."""
     images, (side, share) = load_data(PHOTOS[data]), BUDGETS[case]
     space = fit_space(load_space("pretrained"), images)
-    whole = space.parent(side)
+    whole = space.parent(shaped_like(usual_size(images.train), side))
     roughly_ms = 1.08 * share * times_ms([whole], 3)[0]
     how = None, BackendSettings(), Distributed.join("cpu")
     space = choose_parent(space, (), images, (roughly_ms, roughly_ms), *how)

@@ -24,6 +24,7 @@ from densenas.core.layout import Layout
 from densenas.latency import Table
 from densenas.search import Data, SearchSettings, TrainSettings
 from densenas.search.data import feed
+from densenas.search.data.augmentation import CROP_FRACTION, Augmentation
 from densenas.search.data.images import Images
 from densenas.search.data.stores import ArrayStore
 from densenas.search.derivation.pricing import Pricing

@@ -22,9 +22,15 @@ def machine():
     return {"cpu": cpu_name(), "cores": os.cpu_count(), "torch": version("torch")}
 
 
-def densenas(*arguments, cwd=None):
+def commit():
+    """That of the checkout, with `-dirty` if it has changes."""
+    command = ["git", "describe", "--always", "--dirty"]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
+
+
+def densenas(*arguments, cwd=None, python=sys.executable):
     """Run a command in a process of its own. Its JSON gains `seconds` and `peak_mb`."""
-    command = [sys.executable, "-m", "densenas", *map(str, arguments), "--json"]
+    command = [python, "-m", "densenas", *map(str, arguments), "--json"]
     began = time.perf_counter()
     with tempfile.TemporaryFile() as out:
         process = subprocess.Popen(command, stdout=out, cwd=cwd)
@@ -41,15 +47,18 @@ def pick(values, *keys):
 
 
 class Results(dict):
-    """A JSON file of named rows. Rows that it has are not run again: delete it to start afresh."""
+    """A JSON file of named rows, each with its commit and its machine.
+
+    Rows that it has are not run again: delete it to start afresh.
+    """
 
     def __init__(self, path):
         self.path = Path(path)
         super().__init__(json.loads(self.path.read_text()) if self.path.exists() else {})
-        self.setdefault("machine", machine())
+        self.origin = {"commit": commit(), **machine()}
 
     def record(self, name, row):
-        self[name] = row
+        self[name] = row = row | self.origin
         self.path.parent.mkdir(parents=True, exist_ok=True)
         rows = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in self.items())
         self.path.write_text(f"{{\n{rows}\n}}\n")

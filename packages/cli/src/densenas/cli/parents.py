@@ -21,7 +21,7 @@ from densenas.search.data.decoder import UNREADABLE
 from densenas.search.data.feed import Feed
 from densenas.search.data.proportions import Size, rising_sizes, shaped_like, side_of, usual_size
 from densenas.search.engine.distributed import Distributed
-from densenas.search.supernet.refitting import ridge
+from densenas.search.engine.probing import Probe, balanced_percent
 
 # A size is known by its side: that of a square with as many pixels.
 _SIDES_PX = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256, 288, 320, 384, 448, 512, 640)
@@ -65,26 +65,18 @@ def _with_sizes(
 
 @torch.no_grad()
 def probe_top1(space: ParentSpace, side: InputSize, data: Data, ranks: Distributed) -> float:
-    """The validation accuracy of a linear classifier on the parent's features as they are."""
+    """The balanced validation accuracy of a linear classifier on the parent's own features."""
     model = load_model(space.name, side)
     to_device(model.network, ranks.device, ranks.layout)
     some = data.train.take(np.random.default_rng(0).permutation(len(data.train))[:_PROBE_IMAGES])
     whole_frame = model.preprocessing.replace(crop_fraction=None)
-    batches = [
-        (model.network[:-1](x).flatten(1), y)
-        for x, y in Feed(some, whole_frame, ranks).once(_PROBE_BATCH)
-    ]
+    feed = Feed(some, whole_frame, ranks)
+    batches = [(model.network[:-1](x).flatten(1).cpu(), y.cpu()) for x, y in feed.once(_PROBE_BATCH)]
     features, labels = map(torch.cat, zip(*batches, strict=True))
-    features, labels = features[labels != UNREADABLE], labels[labels != UNREADABLE]
-    targets, folds = (
-        torch.eye(len(data.class_names), device=ranks.device)[labels],
-        torch.arange(len(labels)) % 4,
-    )
-    hits = 0
-    for held in (folds == fold for fold in range(4)):
-        weight, bias = ridge(features[~held], targets[~held])
-        hits += int(((features[held] @ weight.T + bias).argmax(1) == labels[held]).sum())
-    return 100 * hits / len(labels)
+    readable = (labels != UNREADABLE).numpy()
+    features, kept = features[readable], labels.numpy()[readable]
+    right = Probe(kept, some.groups[feed.positions][readable]).right([features], features)
+    return balanced_percent(kept, right)
 
 
 def choose_parent(

@@ -21,6 +21,7 @@ from densenas.search.comparison.baselines import (
     stride_patterns,
     widest_mobilenet,
 )
+from densenas.search.data.proportions import rising_sizes, side_of
 from densenas.search.derivation.inheriting import inherited_model
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.records import SearchResult
@@ -154,10 +155,8 @@ def choose_inside_parent(
         inherited_model(run, network, supernet.inherit(choice)).save(path)
         chosen.append(contender(f"random {number}", "random", network, path))
 
-    height, width = space.input_size
-    sizes = [
-        (side, max(1, round(side * width / height))) for side in range(32, max(height, 224) + 1, 8)
-    ]
+    largest_px = max(224, round(side_of(space.input_size)))
+    sizes = rising_sizes(space.input_size, range(32, largest_px + 1, 8))
     parent = load_header(teacher.model, ModelHeader).architecture
     wholes = [
         parent.replace(input_size=s) for s in (sizes if timer or not table else space.input_sizes)

@@ -53,6 +53,10 @@ def random_features(channels: int, ranks: Shard) -> Features:
     return features
 
 
+def balanced_percent(labels: Indices, right: Mask) -> float:
+    return 100 * float(np.mean([right[labels == each].mean() for each in np.unique(labels)]))
+
+
 class Probe:
     """Each quarter of the groups serves in turn as the validation images."""
 

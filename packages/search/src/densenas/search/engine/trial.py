@@ -22,7 +22,7 @@ from densenas.search.data.images import Images
 from densenas.search.data.splitting import Mask
 from densenas.search.data.stores import Indices
 from densenas.search.engine.distributed import Distributed
-from densenas.search.engine.probing import Probe, random_features, trained_features
+from densenas.search.engine.probing import Probe, balanced_percent, random_features, trained_features
 from densenas.search.engine.recipe import Recipe
 
 R = TypeVar("R", bound=Recipe)
@@ -51,8 +51,7 @@ class _Results:
     crops: Mask | None
 
     def percent(self, right: Mask) -> float:
-        """Balanced accuracy."""
-        return 100 * float(np.mean([right[self.labels == c].mean() for c in set(self.labels)]))
+        return balanced_percent(self.labels, right)
 
     @property
     def chance_percent(self) -> float:
