@@ -87,14 +87,14 @@ def test_spaces_take_the_proportions_and_exceed_224_only_for_large_images():
 @pytest.mark.parametrize(("size", "crop"), [((72, 128), None), ((72, 72), None), ((36, 96), 0.875)])
 def test_a_circle_has_the_same_shape_in_training_as_in_evaluation(size, crop):
     image = Image.new("L", (320, 180))
-    ImageDraw.Draw(image).ellipse((150, 80, 169, 99), 255)
+    ImageDraw.Draw(image).ellipse((135, 65, 184, 114), 255)
     images = Images.of(ArrayStore(np.repeat(np.array(image)[None, ..., None], 2, 0)), [0, 1])
     how = Preprocessing(input_size=size, mean=(0,), std=(1,), crop_fraction=crop)
 
     def stretch(augment):
         feed = Feed(images, how, Distributed.join("cpu", 0), augment)
-        inside = next(feed.shuffled(300, 0))[0][:, 0] > 0.5
-        return torch.median(inside.any(1).sum(1) / inside.any(2).sum(1)).item()
+        disc = next(feed.shuffled(300, 0))[0][:, 0]
+        return torch.median(disc.amax(1).sum(1) / disc.amax(2).sum(1)).item()
 
     assert stretch(Augmentation("photo")) == pytest.approx(stretch(None), rel=0.1)
 

@@ -52,7 +52,8 @@ def follow(result):
     """Runs the step that a command printed, and gives that one's result."""
     assert result.exit_code == 0, result.stderr
     words = shlex.split(result.stderr.rpartition("Next: ")[2].removeprefix("densenas "))
-    assert (after := invoke(*words)).exit_code == 0, after.stderr
+    after = invoke(*words)
+    assert after.exit_code == 0, after.stderr
     return after
 
 

@@ -1,7 +1,7 @@
 """Whether the accuracy that `densenas run` reports holds on other parts, and on other frames.
 
-Every run has the defaults. The first run of each case has the machine to itself, and builds the
-table. Further seeds share that table, and run side by side without timing anything.
+Every run has the defaults, and one thread. The first seed of each case builds the table, and the
+others share it. When all runs have ended, each is timed again and scored.
 """
 
 import argparse
@@ -28,11 +28,15 @@ def one_run(case, seed, python, label):
     (target_ms, data), first = CASES[case], FOLDER / f"{case}{label}-0"
     run = FOLDER / f"{case}{label}-{seed}"
     flags = ["--seed", seed, "--lut", first / "lut.json", "--no-measure"] if seed else []
-    result = densenas(
+    return run, densenas(
         "run", "--data", *data, "--target-ms", target_ms, "--out", run, *flags, python=python
     )
-    row = pick(result, "input_size", "predicted_ms", "measured_ms", "budget", "seconds")
-    row |= {"reported": pick(result["train"], "top1", "balanced_top1", "top1_interval", "images")}
+
+
+def row_for(case, run, result, python):
+    row = pick(result, "input_size", "predicted_ms")
+    row |= pick(densenas("latency", "measure", run, python=python), "measured_ms", "budget")
+    row["reported"] = pick(result["train"], *KEYS)
     row["warns_of_twins"] = any("new parts" in said for said in result.get("warnings", ()))
     if case.startswith("tiles"):
         fresh = densenas("search", "eval", run, "--data", TILES / "fresh", python=python)
@@ -58,14 +62,13 @@ def main():
         for case in arguments.cases
         if (name := f"{case}{arguments.label}, seed {seed}") not in results
     }
-    for name, (case, seed) in due.items():
-        if not seed:
-            results.record(name, one_run(case, seed, *how))
     os.environ["OMP_NUM_THREADS"] = "1"
+    runs = {name: one_run(case, seed, *how) for name, (case, seed) in due.items() if not seed}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = {name: pool.submit(one_run, *job, *how) for name, job in due.items() if job[1]}
-        for name, job in jobs.items():
-            results.record(name, job.result())
+    runs |= {name: job.result() for name, job in jobs.items()}
+    for name, (run, result) in runs.items():
+        results.record(name, row_for(due[name][0], run, result, arguments.python))
 
 
 if __name__ == "__main__":

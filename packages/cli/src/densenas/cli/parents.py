@@ -71,7 +71,9 @@ def probe_top1(space: ParentSpace, side: InputSize, data: Data, ranks: Distribut
     some = data.train.take(np.random.default_rng(0).permutation(len(data.train))[:_PROBE_IMAGES])
     whole_frame = model.preprocessing.replace(crop_fraction=None)
     feed = Feed(some, whole_frame, ranks)
-    batches = [(model.network[:-1](x).flatten(1).cpu(), y.cpu()) for x, y in feed.once(_PROBE_BATCH)]
+    batches = [
+        (model.network[:-1](x).flatten(1).cpu(), y.cpu()) for x, y in feed.once(_PROBE_BATCH)
+    ]
     features, labels = map(torch.cat, zip(*batches, strict=True))
     readable = (labels != UNREADABLE).numpy()
     features, kept = features[readable], labels.numpy()[readable]

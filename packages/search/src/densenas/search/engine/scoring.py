@@ -1,6 +1,5 @@
 """Accuracy of a network on labelled images."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,11 +21,13 @@ _THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 def interval_percent(hits: float, images: float) -> tuple[float, float]:
-    """Wilson's 95% interval."""
-    squared = 1.959964**2
-    reach = math.sqrt(squared * (hits * (images - hits) / images + squared / 4))
-    low, high = (100 * (hits + squared / 2 + by) / (images + squared) for by in (-reach, reach))
-    return max(low, 0.0), min(high, 100.0)
+    """Wilson's 95% interval, for the nearest whole numbers."""
+    from scipy.stats import binomtest  # Slow to import, and only needed here.
+
+    low, high = binomtest(round(hits * round(images) / images), round(images)).proportion_ci(
+        method="wilson"
+    )
+    return 100 * float(low), 100 * float(high)
 
 
 def independent_images(groups: Indices) -> float:

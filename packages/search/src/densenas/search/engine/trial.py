@@ -22,7 +22,12 @@ from densenas.search.data.images import Images
 from densenas.search.data.splitting import Mask
 from densenas.search.data.stores import Indices
 from densenas.search.engine.distributed import Distributed
-from densenas.search.engine.probing import Probe, balanced_percent, random_features, trained_features
+from densenas.search.engine.probing import (
+    Probe,
+    balanced_percent,
+    random_features,
+    trained_features,
+)
 from densenas.search.engine.recipe import Recipe
 
 R = TypeVar("R", bound=Recipe)
