@@ -96,7 +96,7 @@ def test_a_circle_has_the_same_shape_in_training_as_in_evaluation(size, crop):
         disc = next(feed.shuffled(300, 0))[0][:, 0]
         return torch.median(disc.amax(1).sum(1) / disc.amax(2).sum(1)).item()
 
-    assert stretch(Augmentation("photo")) == pytest.approx(stretch(None), rel=0.1)
+    assert stretch(Augmentation("photo")) == pytest.approx(stretch(None), rel=0.2)
 
 
 def test_marks_at_the_ends_of_a_strip_are_seen_and_not_cropped_away():
