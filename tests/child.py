@@ -10,8 +10,8 @@ from helpers import brightness_data, made_up_table, tiny_space
 
 from densenas.core import DensenasError
 from densenas.search import SearchSettings, TrainSettings, search, train
-from densenas.search.supernet.trainer import Search
-from densenas.search.training.trainer import Training
+from densenas.search.supernet.trainer import SupernetTrainer
+from densenas.search.training.trainer import Trainer
 
 
 def die_at(call, owner, name):
@@ -29,7 +29,7 @@ def dump_parameters(kind):
     real = kind.observe
 
     def observe(task):
-        logits = [torch.from_numpy(task.arch_params.state)] if kind is Search else []
+        logits = [torch.from_numpy(task.arch_params.state)] if kind is SupernetTrainer else []
         torch.save(
             [*task.optimizer.parameters, *logits], f"{kind.__name__}-{os.environ['RANK']}.pt"
         )
@@ -46,10 +46,10 @@ if __name__ == "__main__":
         # The survivor must notice by itself, as on another machine: torchrun may stop it first.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if os.environ["RANK"] == "1":
-            die_at(30, Search, "weight_step")
+            die_at(30, SupernetTrainer, "weight_step")
     if mode == "ranks":
-        dump_parameters(Search)
-        dump_parameters(Training)
+        dump_parameters(SupernetTrainer)
+        dump_parameters(Trainer)
     data, table = brightness_data(), made_up_table(tiny_space())
     try:
         settings = SearchSettings(steps=60, batch_size=16, target=(0.3, 0.5))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import TINY_TOML, cli
 
-from densenas.latency import measurement
+from densenas.latency.measuring import measurement
 
 
 @pytest.fixture(autouse=True)

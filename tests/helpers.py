@@ -15,11 +15,11 @@ from PIL import Image
 
 from densenas.cli.main import densenas
 from densenas.core import Space
-from densenas.core.distribution import Distribution
-from densenas.core.layout import Choice
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Choice
 from densenas.latency import Table
 from densenas.latency.conditions import Conditions
-from densenas.latency.table import Entry
+from densenas.latency.tables.table import Entry
 from densenas.search import Data
 from densenas.search.data.images import Images
 from densenas.search.data.stores import ArrayStore
@@ -72,28 +72,30 @@ def made_up_table(space, price=lambda part: 0.01 + part.macs / 1e5):
     return Table(space=space, conditions=conditions, created="2026", entries=entries)
 
 
-def all_choices(layout):
+def all_choices(encoding):
     """Every path with every combination of ops, by brute force."""
 
     def paths(block):
-        if block == layout.tail:
+        if block == encoding.tail:
             yield ()
-        for edge, (source, target) in enumerate(layout.edges):
+        for edge, (source, target) in enumerate(encoding.edges):
             if source == block:
                 yield from ((edge, *rest) for rest in paths(target))
 
     for edges in paths(0):
-        layers = [layer for edge in edges for layer in layout.layers_of[edge]]
-        for ops in itertools.product(*(np.flatnonzero(layout.allowed[i]).tolist() for i in layers)):
+        layers = [layer for edge in edges for layer in encoding.layers_of[edge]]
+        for ops in itertools.product(
+            *(np.flatnonzero(encoding.allowed[i]).tolist() for i in layers)
+        ):
             yield Choice(edges, tuple(zip(layers, ops, strict=True)))
 
 
-def random_distribution(layout, rng, spread=1.5):
+def random_distribution(encoding, rng, spread=1.5):
     alpha, beta = (
-        rng.normal(0, spread, layout.allowed.shape),
-        rng.normal(0, spread, len(layout.edges)),
+        rng.normal(0, spread, encoding.allowed.shape),
+        rng.normal(0, spread, len(encoding.edges)),
     )
-    return Distribution(layout, alpha, beta)
+    return Distribution(encoding, alpha, beta)
 
 
 def probability(distribution, choice):

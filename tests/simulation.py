@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from densenas.core.layers import Segment
-from densenas.latency.backends.base import Backend, Runner
+from densenas.core.ops.layers import Segment
+from densenas.latency.backends.base import Backend
+from densenas.latency.timing.runtime import Runner, Runtime
 
 CALL_MS = 0.05
 
@@ -20,8 +21,17 @@ def true_ms(segment):
     return total
 
 
+class _Runtime(Runtime):
+    def describe(self):
+        return {"simulation": "1"}, {}
+
+    def load(self, graph, for_timing):
+        raise NotImplementedError
+
+
 class Simulated(Backend):
-    name = "torch"
+    name = LIBRARY = "torch"
+    RUNTIME = "simulation:_Runtime"
     clock_s = 0.0
     loaded: list[str]
     fail_after = math.inf
@@ -35,10 +45,6 @@ class Simulated(Backend):
         super().__init__(settings)
         self.rng = np.random.default_rng(0)
 
-    @property
-    def conditions(self):
-        return self.describe({"simulation": "1"}, {})
-
     def now_s(self):
         return type(self).clock_s
 
@@ -47,9 +53,6 @@ class Simulated(Backend):
             raise KeyboardInterrupt
         self.loaded.append(segment.key)
         return _Runner(self, true_ms(segment) + CALL_MS)
-
-    def load_onnx(self, model):
-        raise NotImplementedError
 
 
 class _Runner(Runner):

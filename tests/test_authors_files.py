@@ -8,8 +8,8 @@ from helpers import AUTHORS, cli, needs_authors, refused
 from torch import nn
 
 from densenas.core import load_architecture, load_model
-from densenas.core.distribution import Distribution
-from densenas.core.layout import Layout
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Encoding
 from densenas.latency import import_table
 from densenas.search.derivation.viterbi import best_within
 
@@ -33,10 +33,10 @@ def test_their_table_predicts_the_paper_and_meets_its_targets(name, paper_ms):
     )
     assert cli("latency", "measure", f"densenas-{name}")["measured_ms"] is None
     table = import_table(LIST)
-    layout, rng = Layout(table.space), np.random.default_rng(0)
-    distribution = Distribution(layout, rng.normal(size=layout.allowed.shape))
-    found = best_within(distribution, layout.costs(table.cost_ms), 0.95 * paper_ms, paper_ms, 100)
-    networks = {layout.architecture(choice) for choice in found}
+    encoding, rng = Encoding(table.space), np.random.default_rng(0)
+    distribution = Distribution(encoding, rng.normal(size=encoding.allowed.shape))
+    found = best_within(distribution, encoding.costs(table.cost_ms), 0.95 * paper_ms, paper_ms, 100)
+    networks = {encoding.architecture(choice) for choice in found}
     assert len(networks) == 100
     assert all(0.95 * paper_ms <= table.total_ms(network) <= paper_ms for network in networks)
 

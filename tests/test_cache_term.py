@@ -5,12 +5,12 @@ import pytest
 from helpers import all_choices, checkpoint, cli, made_up_table, tiny_space
 
 from densenas.core import load_space
-from densenas.core.distribution import Distribution, spread_networks
-from densenas.core.layout import Layout
+from densenas.core.spaces.distribution import Distribution, spread_networks
+from densenas.core.spaces.encoding import Encoding
 from densenas.latency import predict
-from densenas.latency.calibration import calibrate
-from densenas.latency.planning import Work
-from densenas.latency.table import CacheTerm, TimedNetwork
+from densenas.latency.tables.calibration import calibrate
+from densenas.latency.tables.planning import Work
+from densenas.latency.tables.table import CacheTerm, TimedNetwork
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.viterbi import best_within
 
@@ -19,8 +19,8 @@ from densenas.search.derivation.viterbi import best_within
 @pytest.mark.parametrize("slope", [0, 1])
 def test_it_is_fitted_only_where_it_is_real(slope, seed):
     table, rng = made_up_table(load_space("small")), np.random.default_rng(seed)
-    layout = Layout(table.space)
-    networks = spread_networks(layout, layout.costs(table.cost_ms), 44, rng)
+    encoding = Encoding(table.space)
+    networks = spread_networks(encoding, encoding.costs(table.cost_ms), 44, rng)
     knee = np.median([network.params for network in networks])
     per_param_ms = slope * np.median([table.total_ms(network) for network in networks]) / knee
     timed = [
@@ -44,7 +44,7 @@ def test_the_timed_networks_reach_the_slow_end_where_weights_and_gates_cost_time
         return part.macs / 2e8 + part.params / 6e6 + nodes / 400
 
     table = made_up_table(load_space(checkpoint("mobilenetv3_large_100")), price)
-    _, highest_ms = table.range_ms(Layout(table.space))
+    _, highest_ms = table.range_ms(Encoding(table.space))
     planned = Work(table.replace(entries={})).networks
     for held_out in (False, True):
         own = [network for network, (_, held) in planned.items() if held == held_out]
@@ -53,23 +53,23 @@ def test_the_timed_networks_reach_the_slow_end_where_weights_and_gates_cost_time
 
 @pytest.mark.parametrize("quantile", [0.2, 0.5, 0.9])
 def test_candidates_are_priced_exactly_on_both_sides_of_the_knee(quantile):
-    layout = Layout(space := tiny_space())
-    networks = [layout.architecture(choice) for choice in all_choices(layout)]
+    encoding = Encoding(space := tiny_space())
+    networks = [encoding.architecture(choice) for choice in all_choices(encoding)]
     knee = np.median([network.params for network in networks])
     table = made_up_table(space).replace(cache_term=CacheTerm(knee_params=knee, per_param_ms=5e-4))
     times_ms = {network: table.total_ms(network) for network in networks}
-    pricing, high = Pricing(layout, table), np.quantile([*times_ms.values()], quantile) + 1e-9
+    pricing, high = Pricing(encoding, table), np.quantile([*times_ms.values()], quantile) + 1e-9
     assert (pricing.lowest, pricing.highest) == pytest.approx(
         (min(times_ms.values()), max(times_ms.values()))
     )
     costs = pricing.near(high)
-    found = best_within(Distribution(layout), costs, 0, high, 1000, pricing.beyond(costs, high))
+    found = best_within(Distribution(encoding), costs, 0, high, 1000, pricing.beyond(costs, high))
     expected = {
         n
-        for n, c in zip(networks, all_choices(layout), strict=True)
+        for n, c in zip(networks, all_choices(encoding), strict=True)
         if times_ms[n] <= high and costs.of(c) >= 0
     }
-    assert {layout.architecture(choice) for choice in found} == expected
+    assert {encoding.architecture(choice) for choice in found} == expected
     table.save("lut.json")
     result = cli("search", "run", "--target-ms", high, "--steps", 3)
     assert result["predicted_ms"] == pytest.approx(cli("latency", "predict", "run")["predicted_ms"])

@@ -113,7 +113,7 @@ def test_run_does_everything_and_then_repeats_its_result():
     ]
     result = cli("run", *flags)
     assert result["top1"] == 100
-    assert result["predicted_ms"] > 0 < result["measured_ms"]
+    assert result["predicted_ms"] > 0 and result["measured_ms"] is None
     assert all(Path(file).exists() for file in result["files"])
     assert cli("run", *flags) == result
     answers = cli("search", "predict", "run", "pets/cat/00.png", "pets/dog/00.png")["predictions"]

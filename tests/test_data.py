@@ -19,7 +19,7 @@ from helpers import brightness_data, cli, refused, tiny_space, write_folders
 from PIL import Image
 
 from densenas.core import DensenasError
-from densenas.core.model import Preprocessing
+from densenas.core.sources.model_header import Preprocessing
 from densenas.search import TrainSettings, data_from_datasets, load_data, train
 from densenas.search.data.augmentation import Augmentation, augment_batch
 from densenas.search.data.feed import Feed

@@ -20,9 +20,10 @@ from helpers import (
 )
 
 from densenas.cli.main import densenas
-from densenas.core import space
+from densenas.core.sources.spaces import PARENTS
+from densenas.core.spaces import dense
 from densenas.export import export_onnx
-from densenas.latency import planning
+from densenas.latency.tables import planning
 from densenas.latency.timer import Timer
 from densenas.search.comparison import contenders
 from densenas.search.data.readers.named import NAMED
@@ -36,10 +37,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def tiny(monkeypatch, request):
     """Tiny spaces and data, two steps a schedule, and any target."""
     Path("presets").mkdir()
-    for name in space.preset_names():
+    for name in dense.preset_names():
         Path("presets", f"{name}.toml").write_text(TINY_TOML)
     if request.node.callspec.params["page"].stem != "imagenet":
-        monkeypatch.setattr(space, "_PRESETS", Path("presets"))
+        monkeypatch.setattr(dense, "_PRESETS", Path("presets"))
     for name in ("photos", "other-photos"):
         write_folders(Path(name))
     for name in ("sample", "fashion-mnist"):
@@ -50,7 +51,7 @@ def tiny(monkeypatch, request):
     monkeypatch.setattr(Pricing, "check_target", lambda *_: None)
     # A narrow network stands in for the hub's, as a folder of that name.
     Path("timm").mkdir()
-    Path(small_parent()).rename(space.PARENTS[0])
+    Path(small_parent()).rename(PARENTS[0])
     monkeypatch.setattr(planning, "_NEW_NETWORKS", (4, 4))
     export_onnx(tiny_space().architecture([]), "current.onnx")
 
@@ -94,7 +95,7 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, tiny):
                 run_line(line)
 
 
-@pytest.mark.parametrize("package", ["core", "latency", "search", "export", "cli"])
+@pytest.mark.parametrize("package", ["core", "latency", "search", "export", "pipeline"])
 def test_public_arguments_and_settings_are_documented(package):
     module = importlib.import_module(f"densenas.{package}")
     for name in module.__all__:

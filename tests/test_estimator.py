@@ -8,7 +8,7 @@ from simulation import CALL_MS, Simulated, true_ms
 from densenas.core import DensenasError
 from densenas.latency import Table, build_table, measure, timer, validate
 from densenas.latency.backends import BACKENDS
-from densenas.latency.validation import score
+from densenas.latency.measuring.validation import score
 
 
 @pytest.fixture

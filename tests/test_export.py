@@ -9,7 +9,8 @@ import torch
 from helpers import cli, invoke, made_up_table, refused, tiny_space
 
 from densenas.core import load_architecture, load_model, load_space
-from densenas.export import export_onnx, onnx_file
+from densenas.export import export_onnx
+from densenas.export import portable as onnx_file
 from densenas.latency import BackendSettings, build_table
 from densenas.search import SearchSettings, search
 
@@ -71,8 +72,8 @@ def test_away_from_the_device_it_is_predicted_only_and_fp16_is_in_the_graph(monk
 
 
 def test_resnet_goes_from_table_to_export(monkeypatch):
-    monkeypatch.setattr("densenas.latency.planning._NEW_NETWORKS", (1, 1))
-    monkeypatch.setattr("densenas.latency.planning._REFERENCE_SHARES", (0.1,))
+    monkeypatch.setattr("densenas.latency.tables.planning._NEW_NETWORKS", (1, 1))
+    monkeypatch.setattr("densenas.latency.tables.planning._REFERENCE_SHARES", (0.1,))
     space = load_space("resnet").adapt(32, classes=10)
     table = build_table(space, settings=BackendSettings(backend="onnxruntime"), max_seconds=0.1)
     found = search(

@@ -9,15 +9,13 @@ import torch
 from helpers import cli, invoke, small_parent, tiny_space, write_folders
 from PIL import Image, ImageDraw, ImageOps
 
-from densenas.cli.parents import choose_parent
 from densenas.core import load_model, load_space
-from densenas.core.model import Preprocessing
-from densenas.latency import BackendSettings
+from densenas.core.sources.model_header import Preprocessing
+from densenas.core.spaces.sizes import rising_sizes, shaped_like
 from densenas.search import fit_space, load_data
 from densenas.search.data.augmentation import Augmentation
 from densenas.search.data.feed import Feed
 from densenas.search.data.images import Images
-from densenas.search.data.proportions import rising_sizes, shaped_like
 from densenas.search.data.stores import ArrayStore
 from densenas.search.engine.distributed import Distributed
 
@@ -72,16 +70,10 @@ def test_a_spaces_sizes_rise_and_keep_their_area(seed):
         assert 0.7 < np.prod(shaped_like(frame, side)) / side**2 < 1.4
 
 
-def test_spaces_take_the_proportions_and_exceed_224_only_for_large_images():
+def test_spaces_take_the_images_proportions():
     wide = load_data(write_folders(Path("wide"), each=6, size=(300, 1200)))
-    small = load_data(write_folders(Path("small"), each=6, size=(90, 90)))
     assert fit_space(load_space("mobile"), wide).input_size == (128, 448)
-    parent, how = load_space(small_parent()), (None, BackendSettings(), Distributed.join("cpu"))
-    assert fit_space(parent, wide).input_sizes[0] == (32, 128)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("densenas.cli.parents._TIMING_S", 0.01)
-        assert choose_parent(parent, (), wide, (1e4, 1e4), *how).input_size == (256, 1024)
-        assert choose_parent(parent, (), small, (1e4, 1e4), *how).input_size == (224, 224)
+    assert fit_space(load_space(small_parent()), wide).input_sizes[0] == (32, 128)
 
 
 @pytest.mark.parametrize(("size", "crop"), [((72, 128), None), ((72, 72), None), ((36, 96), 0.875)])

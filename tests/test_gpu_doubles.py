@@ -18,14 +18,16 @@ import torch
 from helpers import ROOT, TINY_TOML, cli, invoke, refused, tiny_space
 from simulation import Simulated
 
-from densenas.core import memory_layout
-from densenas.core.devices import has_kernels
+from densenas.core.networks import memory_format as memory_layout
+from densenas.core.networks.devices import has_kernels
 from densenas.latency import BackendSettings, Table, build_table
 from densenas.latency.backends import BACKENDS
-from densenas.latency.gpu import cards, engine_cache, streams
-from densenas.latency.gpu.cards import Card
-from densenas.latency.gpu.monitor import Monitor
+from densenas.latency.backends.monitor import Monitor
+from densenas.latency.backends.tensorrt import engine_cache
 from densenas.latency.timer import Timer
+from densenas.latency.timing.gpu import cards, streams
+from densenas.latency.timing.gpu.cards import Card
+from densenas.latency.timing.gpu.sensors import CardSensors
 from densenas.search.engine import distributed
 
 TITAN = Card(0, "TITAN Xp", (6, 1), "CUDA 12.6", "0000:01:00.0")
@@ -45,7 +47,7 @@ def machine(monkeypatch):
         monkeypatch.setitem(sys.modules, "tensorrt", trt)
         monkeypatch.setitem(sys.modules, "pycuda.driver", fake_gpu.pycuda_driver(device))
         monkeypatch.setattr(cards, "_query_cards", lambda: [card])
-        monkeypatch.setattr(streams, "torch_problem", lambda index: "No kernels.")
+        monkeypatch.setattr(streams, "_in_torch", lambda card: "No kernels.")
         return device, trt
 
     return install
@@ -130,7 +132,7 @@ class SharedCard(Simulated):
         self.settings, self.card = settings, TITAN
         used = Path(f"used-{settings.gpu}-{os.getpid()}")
         used.write_text("pushed")
-        self.resources.callback(used.write_text, "popped")
+        self.runtime.resources.callback(used.write_text, "popped")
 
 
 def test_identical_cards_share_a_table(monkeypatch):
@@ -164,7 +166,7 @@ def test_the_monitor_reports_throttling_and_other_processes(monkeypatch):
         nvmlDeviceGetComputeRunningProcesses=lambda handle: [1, 2],
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    monitor = Monitor(TITAN)
+    monitor = Monitor(CardSensors(TITAN).read)
     assert not monitor.readings
     monitor.sample()
     assert (monitor.readings["max_temperature_c"], monitor.readings["median_power_w"]) == (84, 250)
@@ -197,7 +199,7 @@ def test_cards_are_read_from_a_driver_library():
         text=True,
         check=True,
     )
-    code = "from densenas.latency.gpu.cards import *; print(list_cards())"
+    code = "from densenas.latency.timing.gpu.cards import *; print(list_cards())"
     environment = {**os.environ, "LD_LIBRARY_PATH": str(Path.cwd())}
     assert (
         subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
@@ -289,12 +291,12 @@ def test_more_ranks_than_cards_are_refused_on_every_rank(monkeypatch, rank):
 
 
 def test_the_quicker_layout_is_taken_and_a_table_keeps_its_own(monkeypatch):
-    times_s = memory_layout.time_layouts(torch.device("cpu"), torch.float32, 1, True)
+    times_s = memory_layout.time_formats(torch.device("cpu"), torch.float32, 1, True)
     assert all(0 < seconds < 10 for seconds in times_s.values())
     monkeypatch.setattr(
-        memory_layout, "time_layouts", lambda *_: {"channels_last": 2, "channels_first": 1}
+        memory_layout, "time_formats", lambda *_: {"channels_last": 2, "channels_first": 1}
     )
-    choose = memory_layout.quickest_layout.__wrapped__
+    choose = memory_layout.quickest_format.__wrapped__
     assert choose(torch.device("cuda"), torch.float32, 32, True) == "channels_first"
     Path("tiny.toml").write_text(TINY_TOML)
     flags = [

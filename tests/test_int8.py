@@ -22,18 +22,24 @@ from helpers import (
 )
 
 from densenas.core import load_architecture, load_model
-from densenas.core.int8_network import Int8Network
-from densenas.core.layers import place
-from densenas.core.network import probe_images, random_network
-from densenas.core.onnx_graph import build_graph, timing_weights
-from densenas.core.primitives import Shape
-from densenas.core.quantization import Quantization, grid_for
-from densenas.latency import BackendSettings, Table, measurement
-from densenas.latency.backends import open_backend
-from densenas.latency.backends.base import int8_form_for
-from densenas.latency.frames import Framed
-from densenas.latency.table import INT8_SPEED_UP
+from densenas.core.graphs.onnx_writer import build_graph
+from densenas.core.graphs.quantization import Quantization, grid_for
+from densenas.core.graphs.weights import timing_weights
+from densenas.core.networks.int8 import Int8Network
+from densenas.core.networks.probes import probe_images, random_network
+from densenas.core.ops.layers import place
+from densenas.core.ops.primitives import Shape
+from densenas.latency import BackendSettings, Table
+from densenas.latency.backends import BACKENDS, open_backend
+from densenas.latency.measuring import measurement
+from densenas.latency.tables.frames import Framed
+from densenas.latency.tables.table import INT8_SPEED_UP
 from densenas.latency.timer import Timer
+from densenas.latency.timing.machine import sums_overflow
+from densenas.search.data.feed import Feed
+from densenas.search.data.loading import load_data
+from densenas.search.engine.distributed import Distributed
+from densenas.search.training import quantizing
 
 EVERY_OP = tiny_space(input_size=24).architecture([(1, ALL_OPS), (2, ["basic_block"])])
 EVERY_OP = EVERY_OP.replace(fixed=[*EVERY_OP.fixed, {"op": "maxpool", "width": 8, "stride": 2}])
@@ -53,7 +59,8 @@ def test_weights_have_seven_bits_where_a_sum_would_overflow(monkeypatch):
     for flags, ending in (("avx2", "-7-bit"), ("avx2 avx512_vnni", "")):
         Path("cpu").write_text(f"flags: {flags}")
         for backend, form in (("onnxruntime", "unsigned"), ("openvino", "fused")):
-            found = int8_form_for(BackendSettings(precision="int8"), backend, Path("cpu"))
+            overflows = sums_overflow(Path("cpu"))
+            found = BACKENDS[backend].int8_form_for(BackendSettings(precision="int8"), overflows)
             assert found == form + ending
 
 
@@ -68,7 +75,7 @@ def test_two_runtimes_agree_with_the_simulation_and_nearly_with_floats(backend, 
     graph = build_graph(EVERY_OP.whole, rounded.weights, 16, int8=rounded.quantization)
     onnx.checker.check_model(graph, full_check=True)
     with open_backend(BackendSettings(backend=backend, batch_size=16)) as opened, torch.no_grad():
-        found = opened.load_onnx(graph.SerializeToString()).infer(images.numpy())
+        found = opened.load_graph(graph.SerializeToString()).infer(images.numpy())
         assert relative_error(found, rounded(images).numpy()) < 0.2
         assert 1e-3 < relative_error(found, network(images).numpy()) < 0.3
         # Equalising the channels changes nothing by itself.
@@ -93,7 +100,7 @@ def test_openvino_runs_activations_and_their_gains_inside_integer_convolutions(o
     segment = Framed.of(place(op, Shape(16, 8, 8), 24), None).graph
     graph = build_graph(segment, timing_weights, 1, int8=Quantization("fused"))
     with open_backend(BackendSettings(backend="openvino")) as opened:
-        compiled = opened.load_onnx(graph.SerializeToString())._request.get_compiled_model()
+        compiled = opened.load_graph(graph.SerializeToString())._request.get_compiled_model()
     steps = [node.get_rt_info() for node in compiled.get_runtime_model().get_ordered_ops()]
     steps = [(s["layerType"].astype(str), s["runtimePrecision"].astype(str)) for s in steps]
     assert [precision for kind, precision in steps if kind == "Convolution"] == ["u8"] * 5
@@ -120,7 +127,7 @@ def test_gains_give_faint_channels_their_share_of_the_grid(op):
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
 def test_a_run_in_int8_reports_the_accuracy_of_its_file(backend, monkeypatch):
-    monkeypatch.setattr("densenas.latency.planning._NEW_NETWORKS", (4, 4))
+    monkeypatch.setattr("densenas.latency.tables.planning._NEW_NETWORKS", (4, 4))
     Path("tiny.toml").write_text(TINY_TOML)
     flags = ["--space", "tiny.toml", "--data", "sample", "--backend", backend, "--max-seconds", 0.3]
     result = cli(
@@ -175,7 +182,7 @@ def test_a_layer_that_int8_would_ruin_stays_in_floats():
 
 
 def test_a_parent_is_searched_with_relu_and_no_gates_for_int8(monkeypatch):
-    monkeypatch.setattr("densenas.latency.planning._NEW_NETWORKS", (4, 4))
+    monkeypatch.setattr("densenas.latency.tables.planning._NEW_NETWORKS", (4, 4))
     write_folders(Path("pets"), each=20)
     flags = ["--space", small_parent(), "--input-size", 32, "--max-seconds", 0.1]
     cli("latency", "build-lut", *flags, "--data", "pets", "--precision", "int8")
@@ -188,7 +195,7 @@ def test_a_parent_is_searched_with_relu_and_no_gates_for_int8(monkeypatch):
 
 
 def test_a_parent_keeps_its_activations_and_gates_for_openvino(monkeypatch):
-    monkeypatch.setattr("densenas.latency.planning._NEW_NETWORKS", (4, 4))
+    monkeypatch.setattr("densenas.latency.tables.planning._NEW_NETWORKS", (4, 4))
     flags = ["--space", small_parent(), "--input-size", 32, "--max-seconds", 0.1]
     cli("latency", "build-lut", *flags, "--backend", "openvino", "--precision", "int8")
     whole = load_architecture(small_parent(), 32).whole
@@ -242,12 +249,12 @@ def test_onnx_runtime_starts_no_telemetry(tmp_path):
 
 
 def test_measuring_a_run_times_its_int8_file_and_a_comparison_scores_in_int8(monkeypatch):
-    monkeypatch.setattr("densenas.latency.planning._NEW_NETWORKS", (4, 4))
+    monkeypatch.setattr("densenas.latency.tables.planning._NEW_NETWORKS", (4, 4))
     Path("tiny.toml").write_text(TINY_TOML)
     flags = ["--space", "tiny.toml", "--data", "sample", "--max-seconds", 0.3, "--margin", 0]
     result = cli("run", *flags, "--precision", "int8", "--search-epochs", 1, "--epochs", 1)
-    real, loaded = measurement._load_file, []
-    monkeypatch.setattr(measurement, "_load_file", lambda *a: loaded.append(a[0]) or real(*a))
+    real, loaded = measurement.load_file, []
+    monkeypatch.setattr(measurement, "load_file", lambda *a: loaded.append(a[0]) or real(*a))
     assert cli("latency", "measure", "run")["predicted_ms"] == result["predicted_ms"]
     assert loaded == [Path("run/model.onnx")]
 
@@ -262,3 +269,19 @@ def test_measuring_a_run_times_its_int8_file_and_a_comparison_scores_in_int8(mon
     monkeypatch.setattr("densenas.search.training.quantizing.points_lost", lambda *_: 0.0)
     compared = cli("search", "compare", "--randoms", 0, "--epochs", 1, "--no-measure")
     assert compared["contenders"][0]["top1"][0] < 5 < result["top1"]
+
+
+def test_fine_tuning_in_int8_wins_back_what_rounding_lost(monkeypatch):
+    monkeypatch.setattr(quantizing, "_STEPS", 80)
+    # So coarse a grid loses enough for the gain to stand clear of noise.
+    monkeypatch.setattr("densenas.core.networks.int8.weight_levels", lambda form: 3)
+    tiny_space().architecture([(2, ["mbconv_k5_t2"])]).save("net.json")
+    cli("search", "train", "net.json", "--data", "sample", "--steps", 120)
+    model, data = load_model("run"), load_data("sample")
+    feeds = [Feed(s, model.preprocessing, Distributed.join("cpu")) for s in (data.train, data.test)]
+    rounded = Int8Network(model.architecture, model.network, "unsigned")
+    rounded.calibrate([next(feeds[0].shuffled(64, 0))[0]])
+    monkeypatch.setattr(quantizing, "_RELATIVE_LR", 2e-2)
+    before = quantizing.points_lost(model.network, rounded, feeds[1])
+    quantizing._fine_tune(rounded, model.network, feeds[0])
+    assert quantizing.points_lost(model.network, rounded, feeds[1]) < before / 2 > 1

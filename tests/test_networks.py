@@ -11,20 +11,21 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from densenas.core import Architecture, DensenasError, Model, load_architecture, load_model
-from densenas.core.convolution import convolve
-from densenas.core.distribution import Distribution
-from densenas.core.layout import Layout
-from densenas.core.model import Preprocessing
-from densenas.core.network import probe_images, random_network
-from densenas.core.onnx_graph import build_graph, folded_weights
+from densenas.core.graphs.onnx_writer import build_graph
+from densenas.core.networks.convolution import convolve
+from densenas.core.networks.folding import folded_weights
+from densenas.core.networks.probes import probe_images, random_network
+from densenas.core.sources.model_header import Preprocessing
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Encoding
 from densenas.export.parity import check_parity
 
 
 def random_architecture(seed):
     rng = np.random.default_rng(seed)
     size, tail = rng.integers(9, 30, 2).tolist(), [None, 24][seed % 2]
-    layout = Layout(tiny_space(ops=ALL_OPS, input_size=size, channels=3, tail_width=tail))
-    return layout.architecture(Distribution(layout).sample(rng))
+    encoding = Encoding(tiny_space(ops=ALL_OPS, input_size=size, channels=3, tail_width=tail))
+    return encoding.architecture(Distribution(encoding).sample(rng))
 
 
 def runner(graph):

@@ -24,26 +24,27 @@ from helpers import (
     write_folders,
 )
 
-from densenas.cli import run_space
 from densenas.core import load_architecture, load_model, load_space
-from densenas.core import space as space_module
-from densenas.core.distribution import Distribution
 from densenas.core.errors import UnavailableError
-from densenas.core.layers import Layer
-from densenas.core.layout import Layout
-from densenas.core.network import random_network
-from densenas.core.pretrained.fetching import Files
-from densenas.core.slices import slices
-from densenas.latency.measurement import predicted_only
+from densenas.core.networks.probes import random_network
+from densenas.core.ops.layers import Layer
+from densenas.core.ops.slices import slices
+from densenas.core.sources import spaces as sources
+from densenas.core.sources.pretrained.fetching import Files
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Encoding
+from densenas.latency.measuring.measurement import predicted_only
+from densenas.pipeline import spaces as run_space
 from densenas.search import SearchSettings, load_data, search
 from densenas.search.data.feed import Feed
 from densenas.search.derivation import budget, pricing
 from densenas.search.derivation.viterbi import best_within
 from densenas.search.engine.distributed import Distributed
-from densenas.search.supernet.importance import sort_channels
-from densenas.search.supernet.parent_model import ParentSupernet, ParentWeights
-from densenas.search.supernet.preparing import prepare, routes_by_size, whole_choice
-from densenas.search.supernet.refitting import refit_closings
+from densenas.search.methods.pretrained.importance import sort_channels
+from densenas.search.methods.pretrained.preparing import prepare
+from densenas.search.methods.pretrained.refitting import refit_closings
+from densenas.search.methods.pretrained.routes import routes_by_size, whole_choice
+from densenas.search.methods.pretrained.supernet import ParentSupernet, ParentWeights
 
 FAMILIES = ["mobilenetv3_large_100", "mobilenetv4_conv_medium", "efficientnet_lite0"]
 RESNET = load_space("resnet").adapt(32, 3, 5).architecture([(1, ["basic_block", "bottle_neck"])])
@@ -61,15 +62,17 @@ def test_slices_by_hand():
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_whole_parent_is_a_candidate_at_each_size_and_costs_add_up(name):
     space = load_space(small_parent(name)).at_sizes([32, (40, 56)])
-    layout, rng = Layout(space), np.random.default_rng(0)
-    macs = layout.costs(lambda part: part.macs)
-    for size, routes in zip(space.input_sizes, routes_by_size(layout), strict=True):
-        assert layout.architecture(whole_choice(layout, routes[0])) == load_architecture(name, size)
-    uniform = Distribution(layout)
+    encoding, rng = Encoding(space), np.random.default_rng(0)
+    macs = encoding.costs(lambda part: part.macs)
+    for size, routes in zip(space.input_sizes, routes_by_size(encoding), strict=True):
+        assert encoding.architecture(whole_choice(encoding, routes[0])) == load_architecture(
+            name, size
+        )
+    uniform = Distribution(encoding)
     drawn = [uniform.sample(rng) for _ in range(1500)]
     assert np.mean([macs.of(c) for c in drawn]) == pytest.approx(uniform.mean(macs), rel=0.04)
     for choice in drawn[:20]:
-        network = layout.architecture(choice)
+        network = encoding.architecture(choice)
         assert network.macs == macs.of(choice)
         assert set(network.segments) <= set(space.segments())
     cost = macs.of(drawn[0])
@@ -85,7 +88,7 @@ def test_sorting_channels_keeps_the_logits_and_puts_dead_ones_last(name):
     with torch.no_grad():
         network.get_submodule(reader).conv.weight[:, 1] = 0
     before = network(images)
-    order = sort_channels(network, [(images, torch.arange(4))])
+    order = sort_channels(architecture, network, [(images, torch.arange(4))])
     torch.testing.assert_close(network(images), before, atol=1e-4, rtol=1e-4)
     assert order[reader][-1] == 1
 
@@ -93,25 +96,25 @@ def test_sorting_channels_keeps_the_logits_and_puts_dead_ones_last(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_supernet_starts_as_the_parent_and_a_part_inherits_what_it_computes(name):
     parent = load_model(small_parent(name), 48)
-    layout = Layout(load_space(name).at_sizes([32, 48]))
+    encoding = Encoding(load_space(name).at_sizes([32, 48]))
     feed = Feed(
         load_data(write_folders(Path("pets"))).train, parent.preprocessing, Distributed.join("cpu")
     )
     supernet, images = (
-        ParentSupernet(layout),
+        ParentSupernet(encoding),
         torch.from_numpy(seeded.images((48, 48))).repeat(3, 1, 1, 1),
     )
     images = images + 0.3 * torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
-    prepared = prepare(layout, parent, feed, 0)
+    prepared = prepare(encoding, parent, feed, 0)
     supernet.load_state_dict(prepared.weights)
-    whole = whole_choice(layout, routes_by_size(layout)[-1][0])
+    whole = whole_choice(encoding, routes_by_size(encoding)[-1][0])
     close = {"atol": 5e-3, "rtol": 5e-3}
     torch.testing.assert_close(
         supernet.run_choice(images, whole), parent.network.train()(images), **close
     )
     assert (prepared.alpha[:, 0] == 0).all() and prepared.alpha.min() < -1
     for seed in range(4):
-        choice = Distribution(layout).sample(np.random.default_rng(seed))
+        choice = Distribution(encoding).sample(np.random.default_rng(seed))
         alone = supernet.inherit(choice).train()(supernet.sized(images, choice))
         torch.testing.assert_close(supernet.run_choice(images, choice), alone, **close)
 
@@ -205,9 +208,9 @@ def test_a_student_learns_its_teachers_answers_against_the_labels():
 def test_run_takes_a_parent_for_photos_and_says_when_it_cannot(monkeypatch):
     write_folders(Path("pets"), each=12, size=(70, 80))
     name = small_parent()
-    for module in (run_space, space_module):
+    for module in (run_space, sources):
         monkeypatch.setattr(module, "PARENTS", (name,))
-    monkeypatch.setattr("densenas.latency.planning._NEW_NETWORKS", (4, 4))
+    monkeypatch.setattr("densenas.latency.tables.planning._NEW_NETWORKS", (4, 4))
     flags = [
         "run",
         "--data",

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import tifffile
 from helpers import ROOT, cli, invoke, refused, tiny_space, write_folders
 from PIL import Image
 
@@ -19,6 +20,12 @@ from densenas.search.data.readers import listing
 
 def save_deep_colour(values, path):
     """Pillow cannot write a PNG of 16-bit colour."""
+    if path.suffix == ".tif":
+        planes = np.moveaxis(values, -1, 0)
+        tifffile.imwrite(
+            path, planes, photometric="rgb", planarconfig="separate", compression="lzw"
+        )
+        return
 
     def chunk(kind, content):
         return (
@@ -54,6 +61,7 @@ def twins(low, high, dtype, suffix, colour=False):
         (0, 4095, np.uint16, ".png", False),
         (0, 1023, np.uint16, ".tif", False),
         (0, 4095, np.uint16, ".png", True),
+        (0, 4095, np.uint16, ".tif", True),
         (29000, 31000, np.uint16, ".png", False),
         (-1024, 3000, np.int32, ".tif", False),
         (0, 1, np.float32, ".tif", False),

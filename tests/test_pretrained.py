@@ -23,15 +23,16 @@ from PIL import Image
 
 from densenas.core import load_architecture, load_model
 from densenas.core.errors import UnavailableError
-from densenas.core.onnx_graph import build_graph, folded_weights
-from densenas.core.pretrained import fetching
+from densenas.core.graphs.onnx_writer import build_graph
+from densenas.core.networks.folding import folded_weights
+from densenas.core.sources.pretrained import fetching
 from densenas.search import TrainSettings, classify, load_data, train
 from densenas.search.data import image_cache
 from densenas.search.data.augmentation import Augmentation
 from densenas.search.data.feed import Feed, preprocessing_for
 from densenas.search.data.shard import Shard
 from densenas.search.data.stores import FileStore
-from densenas.search.training.trainer import Training
+from densenas.search.training.trainer import Trainer
 
 SMALL = "timm/mobilenetv3_small_100.lamb_in1k"
 
@@ -158,7 +159,7 @@ def test_a_fine_tuning_of_grey_images_resumes_exactly(monkeypatch):
         Image.open(path).convert("L").save(path)
     arguments = checkpoint(), "pets", TrainSettings(steps=6, batch_size=4)
     train(*arguments, "alone", input_size=40)
-    real = Training.observe
+    real = Trainer.observe
 
     def stop_midway(task):
         if Path("run/train-checkpoint.pt").exists():
@@ -166,7 +167,7 @@ def test_a_fine_tuning_of_grey_images_resumes_exactly(monkeypatch):
         return real(task)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Training, "observe", stop_midway)
+        patch.setattr(Trainer, "observe", stop_midway)
         train(*arguments, input_size=40, checkpoint_seconds=0)
     shutil.rmtree(arguments[0])
     train("run", *arguments[1:])

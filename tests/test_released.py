@@ -11,9 +11,9 @@ import pytest
 from helpers import cli, write_folders, write_parts
 
 from densenas.core import load_model
-from densenas.core.onnx_graph import build_graph
+from densenas.core.graphs.onnx_writer import build_graph
 from densenas.latency import Table
-from densenas.latency.table import Entry
+from densenas.latency.tables.table import Entry
 from densenas.search import RunImages, SearchSettings, TrainSettings, search, train
 from densenas.search.engine.checkpoints import read_checkpoint
 
@@ -29,6 +29,7 @@ NAMES = {
     "derive derive_front evaluate fit_space load_data search train "
     "ReadingSettings RunImages",
     "export": "Export export_onnx export_trt",
+    "pipeline": "PipelineResult run run_pipeline write_report",
     "cli": "PipelineResult run_pipeline write_report",
 }
 

@@ -10,7 +10,9 @@ import pytest
 from helpers import TINY_TOML, cli, invoke, write_folders
 
 from densenas.core import load_space
+from densenas.latency.measuring.measurement import Measurement
 from densenas.search import SearchSettings, TrainSettings, search, train
+from densenas.search.derivation.records import SearchResult
 
 HOSTILE = ("<img src=x onerror=alert(1)>", "$a_{ & \x1b[31m")
 
@@ -18,8 +20,23 @@ HOSTILE = ("<img src=x onerror=alert(1)>", "$a_{ & \x1b[31m")
 def test_the_report_opens_with_the_verdict_and_its_commands_repeat_the_run(finished):
     cli("search", "derive", "--points", 2, "--no-measure", "--margin", 0)
     cli("search", "compare", "--randoms", 1, "--steps", 2, "--no-measure")
-    page = Path(cli("report")["path"]).read_text()
-    assert re.search(r"<h1[^>]*>The budget is (met|not met|not confirmed)", page)
+    target_ms, stored = (
+        SearchResult.load("run/search.json").target,
+        Measurement.load("run/measurement.json"),
+    )
+    for share, median_share, verdict in (
+        (1.5, 1.5, "not met"),
+        (0.9, 2, "not confirmed"),
+        (0.9, 0.9, "met"),
+    ):
+        # Not comparable, so that a noisy table cannot add its doubts.
+        times = {"measured_ms": share * target_ms, "median_ms": median_share * target_ms}
+        stored.replace(**times, comparable=False).save("run/measurement.json")
+        page = Path(cli("report")["path"]).read_text()
+        assert f">The budget is {verdict}.</h1>" in page
+        assert "`" not in page and (
+            verdict == "met" or re.search("<code>(search derive|latency m)", page)
+        )
     assert page.count("data:image/svg+xml") == 8
     for command in html.unescape(re.search(r"<pre>(.*?)</pre>", page, re.S)[1]).splitlines():
         cli(*shlex.split(command.removeprefix("densenas ")))

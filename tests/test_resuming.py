@@ -27,14 +27,14 @@ from helpers import (
 )
 
 from densenas.core import DensenasError
-from densenas.core.files import exclusive
+from densenas.core.storage.locks import exclusive
 from densenas.search import SearchSettings, TrainSettings, load_data, search, train
 from densenas.search.data import image_cache
 from densenas.search.data.feed import Feed, preprocessing_for
 from densenas.search.data.stores import FileStore
 from densenas.search.engine.checkpoints import read_checkpoint
 from densenas.search.engine.distributed import Distributed
-from densenas.search.training.trainer import Training
+from densenas.search.training.trainer import Trainer
 
 CHILD = Path(__file__).with_name("child.py")
 TORCHRUN += [
@@ -178,7 +178,7 @@ def test_a_data_worker_that_dies_while_handing_over_a_batch_is_explained(uncache
 
 def test_two_ranks_keep_identical_parameters_and_count_each_image_once():
     subprocess.run([*TORCHRUN, CHILD, "ranks", "run"], check=True, timeout=300)
-    for stage in ("Search", "Training"):
+    for stage in ("SupernetTrainer", "Trainer"):
         first, second = (torch.load(f"{stage}-{rank}.pt", weights_only=True) for rank in (0, 1))
         torch.testing.assert_close(first, second, atol=0, rtol=0)
     result = json.loads(Path("run/train.json").read_text())
@@ -226,9 +226,12 @@ def test_a_full_or_stalled_shared_memory_is_named_and_no_workers_need_none(
 
 def test_a_checkpoint_continues_in_the_other_memory_layout():
     def task(layout):
-        images, ranks = brightness_data().train, Distributed(torch.device("cpu"), layout=layout)
+        images, ranks = (
+            brightness_data().train,
+            Distributed(torch.device("cpu"), memory_format=layout),
+        )
         feed = Feed(images, preprocessing_for(images, network.input_shape), ranks)
-        return Training(network, feed, TrainSettings(), 6)
+        return Trainer(network, feed, TrainSettings(), 6)
 
     network = tiny_space().architecture([(2, ["basic_block"])])
     first, second = task(torch.channels_last), task(torch.contiguous_format)

@@ -9,11 +9,11 @@ import pytest
 from helpers import array_data, brightness_data, cli, made_up_table, refused, tiny_space
 
 from densenas.core import DensenasError, load_architecture
-from densenas.core.layout import Layout
-from densenas.latency.measurement import predicted_only
+from densenas.core.spaces.encoding import Encoding
+from densenas.latency.measuring.measurement import predicted_only
 from densenas.search import SearchSettings, TrainSettings, derive, search, train
-from densenas.search.comparison.baselines import mobilenet_for, stride_patterns
 from densenas.search.derivation import budget, pricing
+from densenas.search.methods.dense.baselines import mobilenet_for, stride_patterns
 
 
 def ops_of(result):
@@ -108,8 +108,8 @@ def test_a_collapse_and_an_undecided_search_are_named():
 def test_one_search_gives_a_network_for_any_budget():
     space = tiny_space(ops=["mbconv_k3_t1", "mbconv_k3_t3", "mbconv_k5_t2"])
     table, data = made_up_table(space), brightness_data()
-    layout = Layout(space)
-    low, high = layout.cost_range(layout.costs(table.cost_ms))
+    encoding = Encoding(space)
+    low, high = encoding.cost_range(encoding.costs(table.cost_ms))
     found = search(
         table, data, SearchSettings(steps=40, batch_size=16, target=(2 * low, 0.9 * high))
     )

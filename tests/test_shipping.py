@@ -14,9 +14,8 @@ import pytest
 import torch
 from helpers import cli, refused, tiny_space, write_folders
 from PIL import Image
-from scipy.stats import binomtest
 
-from densenas.core.model import Preprocessing
+from densenas.core.sources.model_header import Preprocessing
 from densenas.search import classify
 from densenas.search.data.feed import Feed
 from densenas.search.data.images import Images
@@ -31,12 +30,13 @@ def trained(*flags, channels=3):
     return cli("search", "train", "net.json", "--data", "d", "--batch-size", 16, *flags)
 
 
-@pytest.mark.parametrize(("hits", "images"), [(0, 5), (81, 263), (917, 917), (839, 917)])
-def test_the_interval_is_wilsons(hits, images):
-    expected = binomtest(hits, images).proportion_ci(method="wilson")
-    assert interval_percent(hits, images) == pytest.approx(
-        [100 * end for end in expected], abs=1e-4
-    )
+@pytest.mark.parametrize(
+    ("hits", "images", "published"),
+    [(81, 263, (25.53, 36.62)), (15, 148, (6.24, 16.05)), (0, 20, (0, 16.11))],
+)
+def test_the_interval_is_wilsons(hits, images, published):
+    """From Newcombe (1998), table I."""
+    assert interval_percent(hits, images) == pytest.approx(published, abs=0.01)
 
 
 @pytest.mark.parametrize("temperature", [0.5, 3])

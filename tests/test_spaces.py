@@ -5,8 +5,8 @@ import pytest
 from helpers import TINY_TOML, all_choices, brightness_data, cli, invoke, refused, tiny_space
 
 from densenas.core import DensenasError, load_architecture, load_space, write_space
-from densenas.core.layout import Layout
-from densenas.core.space import preset_names
+from densenas.core.spaces.dense import preset_names
+from densenas.core.spaces.encoding import Encoding
 from densenas.search import search
 from densenas.search.derivation.viterbi import dearest_below
 from densenas.search.supernet.settings import SearchSettings
@@ -37,14 +37,14 @@ def test_published_networks(name, space, macs, params):
 
 def test_segments_paths_and_range_agree_with_enumeration():
     space = tiny_space(input_size=(13, 20))
-    layout = Layout(space)
-    choices = list(all_choices(layout))
-    networks = [layout.architecture(choice) for choice in choices]
+    encoding = Encoding(space)
+    choices = list(all_choices(encoding))
+    networks = [encoding.architecture(choice) for choice in choices]
     assert {part for network in networks for part in network.segments} == set(space.segments())
     assert len({choice.edges for choice in choices}) == space.path_count
-    macs, counts = layout.costs(lambda part: part.macs), [network.macs for network in networks]
+    macs, counts = encoding.costs(lambda part: part.macs), [network.macs for network in networks]
     assert [macs.of(choice) for choice in choices] == counts
-    assert layout.cost_range(macs) == (min(counts), max(counts))
+    assert encoding.cost_range(macs) == (min(counts), max(counts))
 
 
 @pytest.mark.parametrize("name", preset_names())
@@ -94,18 +94,18 @@ def test_a_block_offers_its_own_ops_everywhere():
     blocks = [block.model_dump() for block in tiny_space().blocks]
     blocks[0]["ops"] = ["fused_k3_t2", "mbconv_k5_t2"]
     space = tiny_space(blocks=blocks)
-    layout = Layout(space)
-    choices = list(all_choices(layout))
-    networks = [layout.architecture(choice) for choice in choices]
+    encoding = Encoding(space)
+    choices = list(all_choices(encoding))
+    networks = [encoding.architecture(choice) for choice in choices]
     offered = {
         w: {op for n in networks for b in n.blocks if b.width == w for op in b.ops} for w in (8, 12)
     }
     assert offered == {8: {"fused_k3_t2", "mbconv_k5_t2"}, 12: {"mbconv_k3_t1", "mbconv_k5_t2"}}
     assert set(space.segments()) == {part for network in networks for part in network.segments}
-    costs, macs = layout.costs(lambda part: part.macs), sorted({n.macs for n in networks})
-    assert layout.cost_range(costs) == (macs[0], macs[-1])
+    costs, macs = encoding.costs(lambda part: part.macs), sorted({n.macs for n in networks})
+    assert encoding.cost_range(costs) == (macs[0], macs[-1])
     for most in macs[::7]:
-        assert dearest_below(layout, costs, most + 0.5) == most
+        assert dearest_below(encoding, costs, most + 0.5) == most
     found = search(space, brightness_data(), SearchSettings(steps=12, batch_size=8))
     assert found.architecture.replace(classes=10) in networks
     write_space(space, "tiny.toml")

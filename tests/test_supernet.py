@@ -4,17 +4,16 @@ import torch
 from helpers import ALL_OPS, brightness_data, tiny_space
 
 from densenas.core import load_space
-from densenas.core.distribution import Distribution
-from densenas.core.layers import Layer
-from densenas.core.layout import Layout
+from densenas.core.ops.layers import Layer
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Encoding
 from densenas.search import SearchSettings, load_data
 from densenas.search.data.feed import preprocessing_for
 from densenas.search.derivation.viterbi import likeliest
 from densenas.search.engine.distributed import Distributed
-from densenas.search.supernet.model import Supernet
+from densenas.search.methods.dense.supernet import DenseSupernet, DenseTrainer
 from densenas.search.supernet.search_data import SearchData
 from densenas.search.supernet.shared_weights import SharedWeights
-from densenas.search.supernet.trainer import Search
 
 
 def make_search(space, data, settings, steps=30):
@@ -22,8 +21,8 @@ def make_search(space, data, settings, steps=30):
     feeds = split.feeds(
         preprocessing_for(split.training, space.input_shape, "none"), Distributed.join("cpu")
     )
-    costs = Layout(space).costs(lambda part: part.macs / 1e6)
-    return Search(split.layout, costs, feeds, settings, settings.target, steps, likeliest)
+    costs = Encoding(space).costs(lambda part: part.macs / 1e6)
+    return DenseTrainer(split.encoding, costs, feeds, settings, settings.target, steps, likeliest)
 
 
 @pytest.mark.parametrize(
@@ -31,20 +30,20 @@ def make_search(space, data, settings, steps=30):
 )
 @pytest.mark.parametrize("seed", range(4))
 def test_a_path_computes_what_its_inherited_network_does(changes, seed):
-    layout = Layout(tiny_space(ops=(*ALL_OPS, "mbconv_k7_t4_se", "fused_k5_t1")))
+    encoding = Encoding(tiny_space(ops=(*ALL_OPS, "mbconv_k7_t4_se", "fused_k5_t1")))
     torch.manual_seed(seed)
-    supernet, images = Supernet(layout, SearchSettings(**changes)), torch.randn(6, 1, 12, 12)
+    supernet, images = DenseSupernet(encoding, SearchSettings(**changes)), torch.randn(6, 1, 12, 12)
     for parameter in supernet.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
-    choice = Distribution(layout).sample(np.random.default_rng(seed))
+    choice = Distribution(encoding).sample(np.random.default_rng(seed))
     expected = supernet.inherit(choice).train()(images)
     torch.testing.assert_close(supernet.run_choice(images, choice), expected, atol=1e-4, rtol=1e-4)
     if not changes:
         return
     # With all of its probability on that path, the dense supernet is the same network.
-    p = torch.zeros(len(layout.edges))
+    p = torch.zeros(len(encoding.edges))
     p[list(choice.edges)] = 1
-    ops = dict.fromkeys(range(len(layout.candidates)), (0,)) | {i: (op,) for i, op in choice.ops}
+    ops = dict.fromkeys(range(len(encoding.candidates)), (0,)) | {i: (op,) for i, op in choice.ops}
     torch.testing.assert_close(
         supernet(images, range(len(p)), ops, p=p), expected, atol=1e-4, rtol=1e-4
     )
@@ -80,7 +79,7 @@ def test_a_real_step_leaves_unsampled_probabilities_alone(preset):
             task.arch_params.draw_pairs(np.random.default_rng(step)),
         )
         task.architecture_step(next(batches), np.random.default_rng(step))
-        after, sampled = task.arch_params.distribution(), np.zeros_like(task.layout.allowed)
+        after, sampled = task.arch_params.distribution(), np.zeros_like(task.encoding.allowed)
         np.put_along_axis(sampled, pairs, True, 1)
         np.testing.assert_allclose(after.w[~sampled], before.w[~sampled], atol=1e-12)
         assert np.abs(after.w - before.w)[sampled].max() > 1e-3

@@ -10,10 +10,10 @@ from helpers import ALL_OPS, cli, made_up_table, refused, tiny_space
 from onnx import helper
 
 from densenas.core import write_space
-from densenas.core.files import exclusive
+from densenas.core.storage.locks import exclusive
 from densenas.latency import Table
-from densenas.latency.backends.base import cpu_name
-from densenas.latency.gpu.cards import list_cards
+from densenas.latency.timing.gpu.cards import list_cards
+from densenas.latency.timing.machine import cpu_name
 
 
 def test_predict_measure_validate_and_show(finished):

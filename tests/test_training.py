@@ -7,7 +7,7 @@ import torch
 from helpers import brightness_data, cli, refused, tiny_space, write_folders
 
 from densenas.core import DensenasError, load_model
-from densenas.core.network import build_network
+from densenas.core.networks.modules import build_network
 from densenas.search import TrainSettings, train
 from densenas.search.data.feed import Feed, preprocessing_for
 from densenas.search.engine.distributed import Distributed

@@ -19,13 +19,13 @@ from helpers import (
     write_folders,
 )
 
-from densenas.cli import sizing
 from densenas.core import DensenasError, load_architecture, load_space
-from densenas.core.layout import Layout
+from densenas.core.spaces.encoding import Encoding
 from densenas.latency import BackendSettings, Measurement
-from densenas.latency.verdict import Target
+from densenas.latency.measuring.verdict import Target
 from densenas.search import SearchSettings, TrainSettings, derive, search, train
 from densenas.search.engine.pace import Pace
+from densenas.search.methods.dense import sizing
 
 TABLE = made_up_table(tiny_space())
 
@@ -91,7 +91,7 @@ def test_a_stored_derivation_is_only_used_for_the_same_question(finished):
         derive("run", target_ms, data=brightness_data())
     assert derive("run", target_ms * (1 - 1e-9)).target != first.target
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("densenas.latency.measurement.cpu_name", lambda: "another")
+        patch.setattr("densenas.latency.measuring.measurement.cpu_name", lambda: "another")
         assert derive("run", target_ms).measured_ms is None
     assert derive("run", target_ms).measured_ms
 
@@ -127,11 +127,11 @@ def test_a_log_has_sentences_and_no_bars():
     assert not {"\r", "|", "_"} & set(errors)
 
 
-@pytest.mark.parametrize("package", ["core", "latency", "search", "export"])
+@pytest.mark.parametrize("package", ["core", "latency", "search", "export", "pipeline"])
 def test_openmp_is_told_not_to_spin_before_torch_loads(package):
     environment = {k: v for k, v in os.environ.items() if "OMP_" not in k}
     done = subprocess.run(
-        [sys.executable, "-c", f"import densenas.{package}"],
+        [sys.executable, "-c", f"import densenas.{package}, torch"],
         env={**environment, "OMP_DISPLAY_ENV": "VERBOSE"},
         capture_output=True,
         text=True,
@@ -154,8 +154,8 @@ def test_a_deadline_shortens_the_schedule():
 )
 def test_the_chosen_size_has_the_budget_well_inside_its_range(monkeypatch, target_ms, name):
     def range_ms(space, timer=None):
-        layout = Layout(space)
-        return layout.cost_range(layout.costs(lambda part: part.macs / 2e7))
+        encoding = Encoding(space)
+        return encoding.cost_range(encoding.costs(lambda part: part.macs / 2e7))
 
     monkeypatch.setattr(sizing, "_range_ms", range_ms)
     mobile, small = (load_space(name).adapt(224, 3, 5) for name in ("mobile", "small"))
@@ -173,7 +173,7 @@ def test_a_refused_target_names_the_size_and_does_not_block_its_correction():
     assert "a smaller --input-size" in refused(*flags, "--target-ms", 1e-5, "--input-size", 24)
     result = cli(*flags, "--input-size", 12)
     assert result["input_size"] == [12, 12]
-    assert result["budget"] in ("met", "not met", "not confirmed")
+    assert (result["budget"], result["measured_ms"]) == ("not confirmed", None)
     assert len(list(Path("run").glob("unused-lut-*.json"))) == 1
     clash = refused("run", "--data", "pets", "--lut", "run/lut.json", "--space", "small")
     assert "Remove --space, or remove --lut." in clash

@@ -16,21 +16,21 @@ from helpers import (
     write_folders,
 )
 
-from densenas.cli import run_space
 from densenas.core import load_architecture, load_model, load_space
-from densenas.latency import measurement
-from densenas.search.training.trainer import Training
+from densenas.latency.measuring import measurement
+from densenas.search.methods.pretrained import method
+from densenas.search.training.trainer import Trainer
 
 
 @pytest.fixture(autouse=True)
 def pets(monkeypatch):
-    monkeypatch.setattr("densenas.latency.planning._NEW_NETWORKS", (4, 4))
+    monkeypatch.setattr("densenas.latency.tables.planning._NEW_NETWORKS", (4, 4))
     write_folders(Path("pets"), each=20, size=(70, 80))
 
 
 def test_a_run_that_is_stopped_while_its_teacher_trains_keeps_its_space(monkeypatch):
     sizes = iter([[32], [48]])
-    monkeypatch.setattr(run_space, "choose_parent", lambda first, *_: first.at_sizes(next(sizes)))
+    monkeypatch.setattr(method, "choose_parent", lambda first, *_: first.at_sizes(next(sizes)))
     flags = ["run", "--data", "pets", "--space", small_parent(), "--target-ms", 50, "--no-measure"]
     flags += ["--max-seconds", 0.1, "--search-epochs", 2, "--epochs", 1, "--max-minutes", 20]
 
@@ -38,7 +38,7 @@ def test_a_run_that_is_stopped_while_its_teacher_trains_keeps_its_space(monkeypa
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Training, "finish", stop)
+        patch.setattr(Trainer, "finish", stop)
         assert invoke(*flags).exit_code == 130
     assert Path("run/teacher/train-checkpoint.pt").exists()
     assert cli(*flags)["input_size"] == [32, 32]

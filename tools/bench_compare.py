@@ -15,16 +15,20 @@ from harness import RESULTS, WORK, Results
 from matplotlib.figure import Figure
 
 from densenas.core import Architecture, load_space
-from densenas.core.distribution import Distribution
-from densenas.core.files import short_hash
-from densenas.core.layout import Layout
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Encoding
+from densenas.core.storage.cache import short_hash
 from densenas.latency import Table, build_table, measure
-from densenas.latency.measurement import table_backend, timer_for
+from densenas.latency.measuring.measurement import table_backend, timer_for
 from densenas.search import SearchSettings, TrainSettings, fit_space, load_data, search, train
-from densenas.search.comparison.baselines import mobilenet_for, random_networks, stride_patterns
-from densenas.search.comparison.contenders import choose_contenders
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.viterbi import WINDOW
+from densenas.search.methods.dense.baselines import (
+    choose_contenders,
+    mobilenet_for,
+    random_networks,
+    stride_patterns,
+)
 from densenas.search.supernet.arch_params import scaled_lr
 
 FOLDER = WORK / "compare"
@@ -60,8 +64,8 @@ class Benchmark:
         self.arguments, self.results = arguments, Results(arguments.out)
         space = fit_space(load_space("small"), load_data(DATA))
         self.table = build_table(space, FOLDER / "lut.json")
-        self.pricing = Pricing(Layout(space), self.table)
-        average_ms = Distribution(self.pricing.layout).mean(self.pricing.near(None))
+        self.pricing = Pricing(Encoding(space), self.table)
+        average_ms = Distribution(self.pricing.encoding).mean(self.pricing.near(None))
         self.targets = {name: float(f"{share * average_ms:.2g}") for name, share in BUDGETS.items()}
         self.results.record("targets_ms", self.targets)
 
@@ -99,14 +103,14 @@ class Benchmark:
 
     def line_up(self):
         """Each contender's name and network, stored on first use."""
-        layout, costs, networks = self.pricing.layout, self.pricing.near(None), {}
+        encoding, costs, networks = self.pricing.encoding, self.pricing.near(None), {}
         if "networks" not in self.results:
             for budget, ms in self.targets.items():
                 for seed in SEARCH_SEEDS:
                     networks[f"found {budget} {seed}"] = Architecture.load(
                         FOLDER / f"search {budget} {seed}/arch.json"
                     )
-                drawn = random_networks(layout, costs, (WINDOW * ms, ms), RANDOMS, 0)
+                drawn = random_networks(encoding, costs, (WINDOW * ms, ms), RANDOMS, 0)
                 networks |= {f"random {budget} {n}": network for n, network in enumerate(drawn)}
                 with table_backend(self.table) as backend:
                     timer, found = timer_for(backend, self.table), networks[f"found {budget} 0"]
@@ -118,10 +122,10 @@ class Benchmark:
                 networks[f"paper λ={weight}"] = Architecture.load(
                     FOLDER / f"search paper {weight}/arch.json"
                 )
-            strides = stride_patterns(layout.space.input_size)[-1]
+            strides = stride_patterns(encoding.space.input_size)[-1]
             for width in MOBILENET_WIDTHS:
                 networks[f"MobileNetV2 slower {width}"] = mobilenet_for(
-                    layout.space, strides, width
+                    encoding.space, strides, width
                 )
             for name, network in networks.items():
                 network.save(FOLDER / "networks" / f"{name}.json")

@@ -13,10 +13,11 @@ from pathlib import Path
 from harness import RESULTS, Results
 
 from densenas.core import load_space
-from densenas.core.onnx_graph import build_graph, timing_weights
+from densenas.core.graphs.onnx_writer import build_graph
+from densenas.core.graphs.weights import timing_weights
 from densenas.latency import BackendSettings, Table
-from densenas.latency.gpu.engines import Engines
-from densenas.latency.planning import Work, reference_networks
+from densenas.latency.backends.tensorrt.engines import Engines
+from densenas.latency.tables.planning import Work, reference_networks
 
 COUNTS = Counter()
 

@@ -13,12 +13,12 @@ from statistics import fmean
 import bench_parent
 from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick
 
-from densenas.cli.parents import choose_parent
 from densenas.core import load_space
 from densenas.latency import BackendSettings, build_table
 from densenas.latency.backends import open_backend
 from densenas.search import fit_space, load_data
 from densenas.search.engine.distributed import Distributed
+from densenas.search.methods.pretrained.sizing import choose_parent
 
 FOLDER = WORK / "int8"
 ROUNDS, CALLS = 150, 10
@@ -78,7 +78,7 @@ def add_times(rows):
             for backend in FILES[kind]:
                 with open_backend(BackendSettings(backend=backend)) as opened:
                     path = path_of(row["data"], row["seed"], kind)
-                    runners[name, kind, backend] = opened.load_onnx(path)
+                    runners[name, kind, backend] = opened.load_graph(path)
     times_ms = {key: [] for key in runners}
     for _ in range(ROUNDS):
         for key, runner in runners.items():

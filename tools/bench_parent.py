@@ -15,14 +15,15 @@ import numpy as np
 from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick
 from matplotlib.figure import Figure
 
-from densenas.cli.parents import choose_parent
 from densenas.core import Architecture, load_space
+from densenas.core.spaces.sizes import shaped_like
 from densenas.latency import BackendSettings, build_table, measure
 from densenas.latency.backends import open_backend
 from densenas.latency.timer import Timer
 from densenas.search import Comparison, fit_space, load_data
-from densenas.search.data.proportions import shaped_like, usual_size
+from densenas.search.data.images import usual_size
 from densenas.search.engine.distributed import Distributed
+from densenas.search.methods.pretrained.sizing import choose_parent
 
 FOLDER = WORK / "parent"
 # A budget's name: the size of the whole parent, and the share of its latency.

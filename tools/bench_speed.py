@@ -18,9 +18,9 @@ import torch
 from harness import RESULTS, Results
 
 from densenas.core import load_architecture, load_space
-from densenas.core.allocator import keeping_freed_memory
-from densenas.core.devices import float32_math
-from densenas.core.layout import Layout
+from densenas.core.networks.allocator import keeping_freed_memory
+from densenas.core.networks.devices import float32_math
+from densenas.core.spaces.encoding import Encoding
 from densenas.latency import Table
 from densenas.search import Data, SearchSettings, TrainSettings
 from densenas.search.data import feed
@@ -33,7 +33,7 @@ from densenas.search.derivation.viterbi import WINDOW, best_within, likeliest
 from densenas.search.engine.distributed import Distributed
 from densenas.search.supernet import shared_weights, trainer
 from densenas.search.supernet.search_data import SearchData
-from densenas.search.training.trainer import Training
+from densenas.search.training.trainer import Trainer
 
 VARIANTS = ("paper, float32 NCHW", "default search", "training densenas-c")
 CLASSES = 100
@@ -61,17 +61,19 @@ def make_task(variant, lut, batch_size, steps, ranks):
     common = {"batch_size": batch_size, "augment": "paper", "lr": 0.01}
     if variant.startswith("training"):
         batches = feed.Feed(images, preprocessing, ranks, Augmentation("paper", "left-right"))
-        return Training(winner.replace(classes=CLASSES), batches, TrainSettings(**common), steps)
+        return Trainer(winner.replace(classes=CLASSES), batches, TrainSettings(**common), steps)
     table = Table.load(lut) if lut else None
     target = table.total_ms(winner) if table else winner.macs / 1e6
     settings = SearchSettings(target=target, **common)
     if paper:
         plain_torch()
-        ranks = replace(ranks, layout=torch.contiguous_format)
+        ranks = replace(ranks, encoding=torch.contiguous_format)
         settings = SearchSettings.preset("paper", mixed_precision=False, **common)
-    split, costs = SearchData(data, space, settings), Pricing(Layout(space), table).near(target)
+    split, costs = SearchData(data, space, settings), Pricing(Encoding(space), table).near(target)
     feeds = split.feeds(preprocessing, ranks)
-    return trainer.Search(split.layout, costs, feeds, settings, settings.target, steps, likeliest)
+    return trainer.SupernetTrainer(
+        split.encoding, costs, feeds, settings, settings.target, steps, likeliest
+    )
 
 
 def time_variant(variant, lut, batch_size, steps, device):

@@ -6,8 +6,8 @@ import time
 import numpy as np
 from harness import RESULTS, WORK, Results, densenas
 
-from densenas.core.distribution import Distribution
-from densenas.core.layout import Layout
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Encoding
 from densenas.latency import Table, import_table
 from densenas.search import derive
 from densenas.search.derivation.viterbi import WINDOW, best_within
@@ -40,12 +40,12 @@ def on_small(results):
 
 
 def on_imported(results, table: Table):
-    layout, rng = Layout(table.space), np.random.default_rng(0)
-    costs = layout.costs(table.cost_ms)
-    logits = rng.normal(size=layout.allowed.shape), rng.normal(size=len(layout.edges))
+    encoding, rng = Encoding(table.space), np.random.default_rng(0)
+    costs = encoding.costs(table.cost_ms)
+    logits = rng.normal(size=encoding.allowed.shape), rng.normal(size=len(encoding.edges))
     for target in (13.6, 15.4, 17.9):
         began = time.perf_counter()
-        found = best_within(Distribution(layout, *logits), costs, WINDOW * target, target, 100)
+        found = best_within(Distribution(encoding, *logits), costs, WINDOW * target, target, 100)
         seconds, times = time.perf_counter() - began, [costs.of(choice) for choice in found]
         row = {"networks": len(found), "range_ms": [min(times), max(times)], "seconds": seconds}
         results.record(f"mobile, TITAN Xp, random logits, {target} ms", row)

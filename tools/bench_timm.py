@@ -12,7 +12,8 @@ import torch
 from harness import RESULTS, ROOT, WORK, Results
 
 from densenas.core import load_model
-from densenas.core.onnx_graph import build_graph, folded_weights
+from densenas.core.graphs.onnx_writer import build_graph
+from densenas.core.networks.folding import folded_weights
 from densenas.latency import BackendSettings
 from densenas.latency.backends import open_backend
 from densenas.latency.timer import Job, Timer
@@ -45,7 +46,7 @@ def compare(name, seconds):
     for size, expected in zip(seeded.SIZES, np.load(FOLDER / name / "logits.npy"), strict=True):
         images = seeded.images(size)
         with open_backend(BackendSettings(backend="onnxruntime", batch_size=4)) as backend:
-            runner = backend.load_onnx(graph_of(model, size, 4))
+            runner = backend.load_graph(graph_of(model, size, 4))
         found = {
             "module_error": model.network(torch.from_numpy(images)).detach().numpy(),
             "onnx_error": runner.infer(images),
@@ -56,7 +57,7 @@ def compare(name, seconds):
     with open_backend(BackendSettings(backend="onnxruntime")) as backend:
         timer = Timer(backend)
         timer.time(
-            [Job(k, lambda g=g: backend.load_onnx(g)) for k, g in graphs.items()],
+            [Job(k, lambda g=g: backend.load_graph(g)) for k, g in graphs.items()],
             seconds,
             at_least=1,
         )

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from harness import machine
 
-from densenas.core.devices import torch_problem
-from densenas.latency.gpu.cards import has_fast_fp16, has_fast_int8, list_cards
+from densenas.core.networks.devices import torch_problem
+from densenas.latency.timing.gpu.cards import has_fast_fp16, has_fast_int8, list_cards
 
 LIMIT_S = 460
 # 18 networks of 10 ops: few engines to build, and still enough for the table to state its error.

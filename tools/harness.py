@@ -17,7 +17,7 @@ PHOTOS = {"flowers": SHARED / "flowers", "grocery": SHARED / "grocery" / "labels
 
 
 def machine():
-    from densenas.latency.backends.base import cpu_name
+    from densenas.latency.timing.machine import cpu_name
 
     return {"cpu": cpu_name(), "cores": os.cpu_count(), "torch": version("torch")}
 

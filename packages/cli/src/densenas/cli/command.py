@@ -50,8 +50,7 @@ class Command(click.Command):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> None:
-        from densenas.core.errors import DensenasError
-        from densenas.core.progress import log
+        from densenas.core.errors import DensenasError, log
 
         as_json, leads = ctx.params.pop("json"), int(os.environ.get("RANK", 0)) == 0
         handler, level = _Notices(), log.level

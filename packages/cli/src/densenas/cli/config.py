@@ -19,7 +19,7 @@ def defaults_for(command: click.Command, root: click.Group) -> dict[str, Any]:
     if not CONFIG.exists():
         return {}
     from densenas.core.errors import DensenasError
-    from densenas.core.files import read_toml
+    from densenas.core.storage.reading import read_toml
 
     try:
         stored = read_toml(CONFIG)

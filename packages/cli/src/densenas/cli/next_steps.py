@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from densenas.core.arch import Architecture
+    from densenas.core.spaces.architecture import Architecture
 
 
 def unused(folder: Path, network: Architecture | None = None) -> Path:
     """That folder, unless something is there other than a training of `network`."""
-    from densenas.core.arch import Architecture
+    from densenas.core.spaces.architecture import Architecture
 
     def suits(path: Path) -> bool:
         if network and (path / "arch.json").is_file():
@@ -29,7 +29,7 @@ def new_run_flags() -> list[object]:
 
 def train_flags(folder: str) -> list[str]:
     """A new search leaves the model of the earlier one, which training would not replace."""
-    from densenas.core.run import RunFolder
+    from densenas.core.storage.run_folder import RunFolder
 
     run = RunFolder(folder)
     is_stale = run.holds_training and (
@@ -40,8 +40,8 @@ def train_flags(folder: str) -> list[str]:
 
 def export_flags(folder: Path) -> list[str]:
     """Likewise for the file of a model that has been trained again."""
-    from densenas.core.files import read_json
-    from densenas.core.tensor_files import stored_identity
+    from densenas.core.storage.reading import read_json
+    from densenas.core.storage.tensor_headers import stored_identity
 
     record, model = folder / "model.onnx.json", folder / "model.safetensors"
     made_from = read_json(record).get("model_identity") if record.exists() else None

@@ -1,21 +1,23 @@
 """From flags to the library's arguments."""
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from densenas.core.errors import DensenasError
-from densenas.core.progress import log
-from densenas.core.run import home_of
-from densenas.core.space import AnySpace, load_space
+from densenas.core.errors import DensenasError, log
+from densenas.core.sources.finding import home_of
+from densenas.core.sources.spaces import load_space
+from densenas.core.spaces.kinds import AnySpace
 from densenas.latency.conditions import BackendSettings
-from densenas.latency.table import Table
+from densenas.latency.tables.table import Table
 from densenas.search.data.dataset import Data
 from densenas.search.data.loading import fit_space, load_data, suitable_space
-from densenas.search.engine.recipe import Recipe
+
+if TYPE_CHECKING:
+    from densenas.search.engine.recipe import Recipe
 
 DEFAULT_TABLE = "lut.json"
 Flags = dict[str, Any]
-R = TypeVar("R", bound=Recipe)
+R = TypeVar("R", bound="Recipe")
 
 
 def optional_table(lut: str | None, source: str | None = None) -> Table | None:

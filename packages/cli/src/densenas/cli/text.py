@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from densenas.core.progress import ms_text
+
 if TYPE_CHECKING:
-    from densenas.core.arch import Architecture
+    from densenas.core.spaces.architecture import Architecture
     from densenas.export.record import Export
-    from densenas.latency.measurement import Measurement
-    from densenas.latency.table import Table
-    from densenas.search import Data, DataCheck, ReadingSettings
+    from densenas.latency.measuring.measurement import Measurement
+    from densenas.latency.tables.table import Table
+    from densenas.search import Data, DataCheck
     from densenas.search.derivation.records import Derived
     from densenas.search.engine.scoring import Evaluation
 
@@ -25,10 +27,6 @@ def columns(rows: Iterable[Sequence[object]]) -> list[str]:
 
 def field(name: str, value: object) -> str:
     return f"{name:<12}{value}"
-
-
-def ms(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4g} ms"
 
 
 def pixels(size: Sequence[int]) -> str:
@@ -53,13 +51,13 @@ def measurement(result: Measurement) -> list[str]:
 
 
 def _times(result: Measurement) -> list[str]:
-    predicted = ms(result.predicted_ms) if result.predicted_ms else "- (no table prices it)"
+    predicted = ms_text(result.predicted_ms) if result.predicted_ms else "- (no table prices it)"
     lines = [field("Timed with", result.conditions), field("Predicted", predicted)]
     if result.measured_ms is None:
         return [*lines, field("Measured", f"- (predicted only: {'; '.join(result.differences)})")]
-    raw = f"raw median {ms(result.median_ms)}, p90 {ms(result.p90_ms)}"
+    raw = f"raw median {ms_text(result.median_ms)}, p90 {ms_text(result.p90_ms)}"
     note = raw if result.comparable else f"uncorrected; {raw}"
-    lines.append(field("Measured", f"{ms(result.measured_ms)} ({note})"))
+    lines.append(field("Measured", f"{ms_text(result.measured_ms)} ({note})"))
     if result.error_percent is not None:
         lines.append(field("Error", f"{result.error_percent:+.1f}%"))
     elif result.differences:
@@ -110,7 +108,7 @@ def derived(result: Derived) -> list[str]:
     if result.measurement:
         lines += measurement(result.measurement)
     elif result.predicted_ms:
-        only = f"{ms(result.predicted_ms)} at batch {result.batch_size} (predicted only)"
+        only = f"{ms_text(result.predicted_ms)} at batch {result.batch_size} (predicted only)"
         lines.append(field("Predicted", only))
     if result.inherited_top1 is None:
         return lines
@@ -169,19 +167,10 @@ def export(result: Export) -> list[str]:
     ]
 
 
-def data_flags(source: str | None, reading: ReadingSettings | None = None) -> list[str]:
-    """The words that name this data on a command line."""
-    words = ["--data", source] if source else []
-    for key, value in reading.model_dump(exclude_defaults=True).items() if reading else ():
-        shown = ":".join(map(str, value)) if isinstance(value, tuple) else str(value)
-        words += [f"--{key.replace('_', '-')}", *([] if value is True else [shown])]
-    return words
-
-
 def named_data(data: str | Data | None) -> list[str]:
     if data is None or isinstance(data, str):
-        return data_flags(data)
-    return data_flags(data.source, data.reading)
+        return ["--data", data] if data else []
+    return [*named_data(data.source), *data.reading.flags]
 
 
 def data_check(result: DataCheck) -> list[str]:

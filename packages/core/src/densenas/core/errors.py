@@ -1,7 +1,10 @@
-"""The errors that users are meant to see."""
+"""The errors and the notices that users are meant to see."""
 
 import importlib
+import logging
 from typing import Any
+
+log = logging.getLogger("densenas")
 
 
 class DensenasError(Exception):

@@ -1,4 +1,4 @@
-"""Progress and notices. Both go to stderr; results never do."""
+"""Progress. Like the notices it goes to stderr, where results never do."""
 
 import logging
 import sys
@@ -7,7 +7,8 @@ from typing import Self
 
 from tqdm import tqdm
 
-log = logging.getLogger("densenas")
+from densenas.core.errors import log
+
 _LINE_INTERVAL_S = 30.0
 
 
@@ -62,3 +63,7 @@ class Progress:
             self._shown_s = now_s
             state = f"{self.done:,} of {self.total:,} {self.units}"
             log.info("%s: %s%s.", self.action, state, f", {estimate}" if estimate else "")
+
+
+def ms_text(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4g} ms"

@@ -2,7 +2,7 @@
 
 import densenas.core.openmp  # noqa: F401
 from densenas.export.engine import export_trt
-from densenas.export.onnx_file import export_onnx
+from densenas.export.portable import export_onnx
 from densenas.export.record import Export
 
 __all__ = ["Export", "export_onnx", "export_trt"]

@@ -3,18 +3,18 @@
 import platform
 from pathlib import Path
 
-from densenas.core.arch import Architecture, InputSize
-from densenas.core.deployment import ModelImages
-from densenas.core.errors import DensenasError
-from densenas.core.files import StrPath
-from densenas.core.progress import log
+from densenas.core.errors import DensenasError, log
+from densenas.core.networks.model_images import ModelImages
+from densenas.core.spaces.architecture import Architecture, InputSize
+from densenas.core.storage.writing import StrPath
 from densenas.export.parity import check_parity
 from densenas.export.record import Export, Origin, earlier_export, sha256
 from densenas.export.source import ExportSource
+from densenas.latency.backends.base import Backend
 from densenas.latency.backends.tensorrt import TensorRTBackend
 from densenas.latency.conditions import BackendSettings
-from densenas.latency.measurement import measure_runner, not_measured, predicted_if_priced
-from densenas.latency.table import Table
+from densenas.latency.measuring.measurement import measure_runner, not_measured, predicted_if_priced
+from densenas.latency.tables.table import Table
 
 
 def export_trt(
@@ -54,18 +54,43 @@ def export_trt(
             something else.
     """
     exported = ExportSource(source, table, input_size, target_ms, images)
-    table, path = exported.table, Path(out) if out else exported.default_path(".engine")
+    return export_engine(
+        TensorRTBackend,
+        exported,
+        out,
+        settings,
+        batch_range=batch_range,
+        max_seconds=max_seconds,
+        measure=measure,
+        force=force,
+    )
+
+
+def export_engine(
+    kind: type[Backend],
+    exported: ExportSource,
+    out: StrPath | None = None,
+    settings: BackendSettings | None = None,
+    *,
+    batch_range: tuple[int, int] | None = None,
+    max_seconds: float | None,
+    measure: bool,
+    force: bool,
+) -> Export:
+    table, path = exported.table, Path(out or exported.default_path(kind.ENGINE_SUFFIX or ""))
     settings = settings or (table.settings if table else BackendSettings())
-    settings = settings.replace(backend="tensorrt", gpu=settings.gpu or 0)
+    settings = settings.replace(backend=kind.name, gpu=settings.gpu or 0)
     batch_size, precision = settings.batch_size, settings.precision
     if batch_range and not 1 <= batch_range[0] <= batch_size <= batch_range[1]:
         raise DensenasError(
             f"The batch range must start at 1 or more, and include the batch size, {batch_size}. "
             "Change --batch-range or --batch-size."
         )
-    with TensorRTBackend(settings) as backend:
+    with kind(settings) as backend:
         assert backend.card is not None
-        graph = exported.graph(None if batch_range else batch_size, precision, backend.int8_form)
+        graph = exported.graph(
+            kind.FORMAT, None if batch_range else batch_size, precision, backend.int8_form
+        )
         origin = Origin(
             graph_sha256=sha256(graph),
             batch_range=batch_range,
@@ -77,8 +102,8 @@ def export_trt(
         if old and exported.is_complete(old) and (old.measured_ms or not measure):
             return exported.judged(old.replace(path=str(path)))
         log.info("Building the engine with %s.", backend.conditions)
-        engine = path.read_bytes() if old else backend.engines.build(graph, batch_range)
-        runner = backend.load_engine(engine)
+        engine = path.read_bytes() if old else backend.runtime.build_engine(graph, batch_range)
+        runner = backend.runtime.load_engine(engine)
         architecture = exported.architecture
         error = check_parity(architecture, exported.network, runner.infer, batch_size, precision)
         predicted_ms = predicted_if_priced(architecture, table)

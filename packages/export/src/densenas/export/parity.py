@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from densenas.core.arch import Architecture
 from densenas.core.errors import DensenasError
-from densenas.core.network import probe_images
-from densenas.core.onnx_graph import Floats
+from densenas.core.graphs.weights import Floats
+from densenas.core.networks.probes import probe_images
+from densenas.core.spaces.architecture import Architecture
 
 # TF32 and FP16 both keep 10 bits of each operand. INT8 is set against a module that rounds alike,
 # but one value that falls on the other side of a step moves all that follow it.

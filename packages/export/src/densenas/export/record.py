@@ -4,12 +4,13 @@ import hashlib
 from pathlib import Path
 from typing import ClassVar
 
-from densenas.core.deployment import ScoredOn
 from densenas.core.errors import DensenasError
-from densenas.core.files import Record, added, what_changed
-from densenas.core.model import Preprocessing
+from densenas.core.networks.model_images import ScoredOn
+from densenas.core.sources.model_header import Preprocessing
+from densenas.core.storage.records import Record, added, what_changed
+from densenas.core.storage.run_folder import EXPORT_FORMAT, record_path
 from densenas.latency.conditions import Conditions
-from densenas.latency.measurement import Measurement
+from densenas.latency.measuring.measurement import Measurement
 
 
 class Origin(Record):
@@ -29,7 +30,7 @@ class Export(Measurement):
     `scored_on`.
     """
 
-    FORMAT: ClassVar[str] = "densenas-export"
+    FORMAT: ClassVar[str] = EXPORT_FORMAT
 
     path: str
     sha256: str
@@ -47,10 +48,6 @@ class Export(Measurement):
 
 def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
-
-
-def record_path(path: Path) -> Path:
-    return path.with_name(f"{path.name}.json")
 
 
 def earlier_export(path: Path, origin: Origin, force: bool) -> Export | None:

@@ -1,4 +1,4 @@
-"""What is being exported: a network, its table and its ONNX graph."""
+"""What is being exported: a network, its table and its graph."""
 
 import json
 from collections.abc import Callable
@@ -8,21 +8,24 @@ from typing import Any
 
 from torch import nn
 
-from densenas.core.arch import Architecture, InputSize
-from densenas.core.deployment import ModelImages, ScoredOn
-from densenas.core.errors import DensenasError
-from densenas.core.files import StrPath, write_atomic
-from densenas.core.int8_network import Int8Network
-from densenas.core.network import probe_images, random_network
-from densenas.core.onnx_graph import Floats, build_graph, folded_weights
-from densenas.core.progress import log
-from densenas.core.quantization import Int8Form
-from densenas.core.run import find_source
-from densenas.core.tensor_files import stored_identity
-from densenas.export.record import Export, Origin, record_path, sha256
-from densenas.latency.measurement import Measurement, add_to_run
-from densenas.latency.table import Table, size_for, table_of
-from densenas.latency.verdict import target_of
+from densenas.core.errors import DensenasError, log
+from densenas.core.graphs.quantization import Int8Form
+from densenas.core.graphs.weights import Floats
+from densenas.core.networks.folding import folded_weights
+from densenas.core.networks.int8 import Int8Network
+from densenas.core.networks.loading import model_of
+from densenas.core.networks.model_images import ModelImages, ScoredOn
+from densenas.core.networks.probes import probe_images, random_network
+from densenas.core.sources.finding import find_source
+from densenas.core.spaces.architecture import Architecture, InputSize
+from densenas.core.storage.run_folder import record_path
+from densenas.core.storage.tensor_headers import stored_identity
+from densenas.core.storage.writing import StrPath, write_atomic
+from densenas.export.record import Export, Origin, sha256
+from densenas.latency.backends.formats import GraphFormat
+from densenas.latency.measuring.measurement import Measurement, add_to_run
+from densenas.latency.measuring.verdict import target_of
+from densenas.latency.tables.table import Table, size_for, table_of
 
 Score = dict[str, Any]
 
@@ -41,7 +44,7 @@ class ExportSource:
         self._target, self._images = target_of(source, target_ms), images
         found = size_for(find_source(source), table, input_size)
         self._run, self.table = found.run, table or table_of(found.home)
-        self.model = model = found.load_model()
+        self.model = model = model_of(found)
         self.architecture = model.architecture if model else found.architecture
         self.network: nn.Module = model.network if model else random_network(self.architecture)
         self._identity = stored_identity(found.run.model) if model and found.run else None
@@ -98,7 +101,13 @@ class ExportSource:
         scored = bool(scored) or (stays and (old.scored_on is None or old.scored_on.own))
         return scored and old.table_hash == self.table_hash
 
-    def graph(self, batch_size: int | None, precision: str, form: Int8Form | None = None) -> bytes:
+    def graph(
+        self,
+        kind: GraphFormat,
+        batch_size: int | None,
+        precision: str,
+        form: Int8Form | None = None,
+    ) -> bytes:
         """In INT8, `network` becomes the module that rounds as the graph does."""
         metadata = {"weights": "trained" if self.model else "random"}
         if self.model:
@@ -113,9 +122,7 @@ class ExportSource:
             self.network = rounded = self._quantized(form)
             weights, int8 = rounded.weights, rounded.quantization
         whole = self.architecture.whole
-        graph = build_graph(whole, weights, batch_size, half=half, int8=int8, metadata=metadata)
-        content: bytes = graph.SerializeToString()
-        return content
+        return kind.write(whole, weights, batch_size, half=half, int8=int8, metadata=metadata)
 
     @property
     def table_hash(self) -> str | None:

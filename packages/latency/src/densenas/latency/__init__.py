@@ -1,16 +1,16 @@
 """Latency tables: building, predicting, measuring and validating."""
 
 import densenas.core.openmp  # noqa: F401
-from densenas.latency.build import build_table
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.doctor import BackendCheck, check_backends
-from densenas.latency.importing import import_table
-from densenas.latency.inspection import TableDiff, diff_tables, write_csv
-from densenas.latency.measurement import Measurement, measure
-from densenas.latency.plots import plot_validation
-from densenas.latency.prediction import Prediction, predict
-from densenas.latency.table import Table
-from densenas.latency.validation import Validation, validate
+from densenas.latency.measuring.measurement import Measurement, measure
+from densenas.latency.measuring.plots import plot_validation
+from densenas.latency.measuring.validation import Validation, validate
+from densenas.latency.tables.building import build_table
+from densenas.latency.tables.importing import import_table
+from densenas.latency.tables.inspection import TableDiff, diff_tables, write_csv
+from densenas.latency.tables.prediction import Prediction, predict
+from densenas.latency.tables.table import Table
 
 __all__ = [
     "BackendCheck",

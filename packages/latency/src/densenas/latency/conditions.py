@@ -4,9 +4,10 @@ from typing import Literal, cast
 
 from pydantic import Field
 
-from densenas.core.files import Record, differences
-from densenas.core.memory_layout import MemoryLayout
-from densenas.core.quantization import Int8Form
+from densenas.core.graphs.quantization import Int8Form
+from densenas.core.storage.cache import cache_folder
+from densenas.core.storage.records import Record, differences
+from densenas.latency.timing.runtime import RuntimeSettings
 
 BackendName = Literal["torch", "onnxruntime", "tensorrt", "openvino"]
 Precision = Literal["fp32", "tf32", "fp16", "int8"]
@@ -32,8 +33,12 @@ class BackendSettings(Record):
     """TensorRT's scratch memory."""
     optimization_level: int = Field(default=3, ge=0, le=5)
     """How hard TensorRT looks for quick kernels, from 0 to 5."""
-    layout: MemoryLayout | None = None
+    layout: Literal["channels_last", "channels_first"] | None = None
     """The torch backend's memory layout. By default, a short measurement chooses on a card."""
+
+    def for_runtime(self) -> RuntimeSettings:
+        values = self.model_dump(exclude={"backend"})
+        return RuntimeSettings(**values, cache_folder=str(cache_folder()))
 
 
 class Conditions(Record):

@@ -8,15 +8,15 @@ import numpy as np
 from pydantic import Field
 
 from densenas.core.errors import DensenasError, UnavailableError
-from densenas.core.files import Record
-from densenas.core.layers import place
-from densenas.core.primitives import Shape
-from densenas.core.run import load_architecture
+from densenas.core.ops.layers import place
+from densenas.core.ops.primitives import Shape
+from densenas.core.sources.finding import load_architecture
+from densenas.core.storage.records import Record
 from densenas.latency.backends import BACKENDS, open_backend
 from densenas.latency.conditions import BackendSettings, Conditions, Precision
-from densenas.latency.gpu.cards import list_cards
-from densenas.latency.inputs import timing_input
 from densenas.latency.timer import Timer
+from densenas.latency.timing.gpu.cards import list_cards
+from densenas.latency.timing.inputs import timing_input
 
 _PROBE = place("mbconv_k3_t3", Shape(16, 8, 8), 16)
 TIMED_NETWORK, TIMED_PX = "mobilenet-v2-0.5", 128
@@ -47,8 +47,8 @@ def check_backends() -> list[BackendCheck]:
     return [
         _check(name, gpu)
         for gpu in (None, *sorted(cards.values() or [0]))
-        for name in BACKENDS
-        if name != ("tensorrt" if gpu is None else "openvino")
+        for name, kind in BACKENDS.items()
+        if ("CPU" if gpu is None else "GPU") in kind.DEVICES
     ]
 
 
@@ -60,9 +60,7 @@ def _times_ms(settings: BackendSettings) -> Iterator[tuple[str, float]]:
         except DensenasError:
             continue  # The backend or the device lacks it.
         with backend:
-            timer = Timer(backend)
-            timer.time([timer.job(network)], _TIMING_S, at_least=1)
-            yield precision, timer.timings([network.key])[network.key].ms
+            yield precision, Timer(backend).time_ms(network, _TIMING_S, at_least=1)
 
 
 def _check(name: str, gpu: int | None) -> BackendCheck:
@@ -79,6 +77,6 @@ def _check(name: str, gpu: int | None) -> BackendCheck:
         )
     except Exception as error:  # A broken install fails in any way, and that is the finding.
         problem = str(error)
-        if find_spec(name) is None and not isinstance(error, UnavailableError):
+        if find_spec(BACKENDS[name].LIBRARY) is None and not isinstance(error, UnavailableError):
             problem += f" {name} is not installed either: run `pip install '.[gpu]'`."
         return BackendCheck(backend=name, gpu=gpu, works=False, problem=problem)

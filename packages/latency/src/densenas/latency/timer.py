@@ -8,18 +8,17 @@ gauge ran near its best on both sides.
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from densenas.core.files import Record
-from densenas.core.layers import Segment, place
-from densenas.core.primitives import Shape
-from densenas.latency.backends.base import Backend, Runner
+from densenas.core.ops.layers import Segment, place
+from densenas.core.ops.primitives import Shape
+from densenas.core.storage.records import Record
+from densenas.latency.backends.base import Backend
+from densenas.latency.timing.runtime import BURST_MS, Runner
 
-BURST_MS = 4.0
 GROUP_BYTES = 600 * 2**20
 QUIET_RATIO = 1.2
 MIN_ROUNDS = 3
@@ -28,9 +27,7 @@ MAX_QUIET_SAMPLES = 40
 TARGET_ERROR = 0.005
 # As in trtexec: a card that takes hardly longer than the host's launches is waiting for them.
 _LAUNCH_BOUND_SHARE = 0.8
-_MAX_BURST_CALLS = 16
 _GAUGE = place("mbconv_k3_t3", Shape(16, 14, 14), 16)
-_GAUGE_CALLS = 4
 _ALIKE_SHARE = 0.05
 
 
@@ -117,15 +114,16 @@ class Timer:
     ) -> None:
         self.backend, self.references = backend, references
         self._given_scale = scale
-        self._gauge = self._warm(backend.load(_GAUGE))
-        self._references = [(self._warm(backend.load(net)), _Samples()) for net in references]
+        self._gauge, *runners = map(backend.load, (_GAUGE, *references))
+        backend.runtime.warm([self._gauge, *runners])
+        self._references = [(runner, _Samples()) for runner in runners]
         self._samples: dict[str, _Samples] = {}
-        self._gauges_ms = [self._read_gauge()]
+        self._gauges_ms: list[float] = []
         self._round = 0
         self.loading_s = 0.0
         self._gauge_floor_ms = math.inf
-        for _ in range(MIN_ROUNDS):
-            self._run_round([])
+        while references and self._round < MIN_ROUNDS:
+            self._run_rounds([])
         self._ms_per_mac = max(
             (
                 min(s.ms) / net.macs
@@ -186,51 +184,40 @@ class Timer:
 
     def _load(self, group: Sequence[Job]) -> dict[str, Runner]:
         began_s = self.backend.now_s()
-        loaded = self.backend.load_each(job.load for job in group)
-        runners = {job.key: self._warm(runner) for job, runner in zip(group, loaded, strict=True)}
+        runners = self.backend.load_each(job.load for job in group)
+        self.backend.runtime.warm(runners)
         self.loading_s += self.backend.now_s() - began_s
-        return runners
-
-    def _warm(self, runner: Runner) -> Runner:
-        # The first calls allocate memory, choose kernels and capture CUDA graphs.
-        for _ in range(4 if self.backend.card else 1):
-            runner.time_ms()
-        return runner
+        return {job.key: runner for job, runner in zip(group, runners, strict=True)}
 
     def _visit(self, runners: dict[str, Runner], at_least_s: float, at_most_s: float) -> None:
-        start_s, keys = self.backend.now_s(), list(runners)
-        for done in count(1):
-            self._run_round([(runners[k], self._samples.setdefault(k, _Samples())) for k in keys])
-            if done >= MIN_ROUNDS:  # By now the clocks have risen from idle.
-                self.backend.monitor.sample()
-            elapsed_s = self.backend.now_s() - start_s
-            if done >= MIN_ROUNDS and elapsed_s >= at_least_s:
+        start_s, first, keys = self.backend.now_s(), self._round, list(runners)
+        while True:
+            self._run_rounds([(runners[k], self._samples.setdefault(k, _Samples())) for k in keys])
+            if self._round - first < MIN_ROUNDS:
+                continue
+            self.backend.monitor.sample()  # By now the clocks have risen from idle.
+            if (elapsed_s := self.backend.now_s() - start_s) >= at_least_s:
                 keys = [key for key in runners if not self._settled(key)]
                 if not keys or elapsed_s >= at_most_s:
                     return
 
-    def _run_round(self, members: list[tuple[Runner, _Samples]]) -> None:
-        members = members + self._references
-        before_ms = self._read_gauge()
-        # A new order each round, so that nothing always follows the same neighbour.
-        for index in np.random.default_rng(self._round).permutation(len(members)):
-            runner, samples = members[index]
-            # The first call refills the caches, and the second often still feels that.
-            first_ms, calls_ms = runner.time_ms(), [runner.time_ms()]
-            while len(calls_ms) < _MAX_BURST_CALLS and sum(calls_ms) < BURST_MS:
-                calls_ms.append(runner.time_ms())
-            samples.launch_shares.append(self.backend.launch_ms / max(calls_ms[-1], 1e-9))
-            after_ms = self._read_gauge()
-            samples.ms.append(min(first_ms, *calls_ms))
-            samples.calls_ms += calls_ms
-            samples.gauge_ms.append(max(before_ms, after_ms))
-            samples.rounds.append(self._round)
-            self._gauges_ms.append(before_ms := after_ms)
-        self._round += 1
+    def _run_rounds(self, members: list[tuple[Runner, _Samples]]) -> None:
+        runners, kept = zip(*members, *self._references, strict=True)
+        for bursts in self.backend.runtime.run_rounds(self._gauge, runners, self._round, 0):
+            for samples, burst in zip(kept, bursts, strict=True):
+                samples.launch_shares.append(burst.launch_ms / max(burst.calls_ms[-1], 1e-9))
+                samples.ms.append(min(burst.first_ms, *burst.calls_ms))
+                samples.calls_ms += burst.calls_ms
+                samples.gauge_ms.append(max(burst.gauge_before_ms, burst.gauge_after_ms))
+                samples.rounds.append(self._round)
+                self._gauges_ms.append(burst.gauge_after_ms)
+            self._round += 1
         self._gauge_floor_ms = float(np.quantile(self._gauges_ms, 0.03))
 
-    def _read_gauge(self) -> float:
-        return min(self._gauge.time_ms() for _ in range(_GAUGE_CALLS))
+    def time_ms(self, segment: Segment, budget_s: float, at_least: float = 0.3) -> float:
+        """Of one graph by itself."""
+        self.time([self.job(segment)], budget_s, at_least=at_least)
+        return self.timings([segment.key])[segment.key].ms
 
     @property
     def _quiet_limit_ms(self) -> float:

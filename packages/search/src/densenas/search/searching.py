@@ -1,49 +1,42 @@
 """A search from start to finish, in its run folder."""
 
-import math
 import shutil
-from bisect import bisect
-from functools import cache
+from functools import partial
+from typing import Any
 
-from densenas.core.allocator import keeping_freed_memory
-from densenas.core.distribution import Distribution
-from densenas.core.errors import DensenasError
-from densenas.core.files import StrPath, write_atomic
-from densenas.core.layout import Layout
-from densenas.core.model import Preprocessing
-from densenas.core.parent_space import ParentSpace
-from densenas.core.progress import log
-from densenas.core.run import RunFolder
-from densenas.core.space import AnySpace
-from densenas.core.tensor_files import tensor_bytes
-from densenas.latency.table import Table, table_of
+from densenas.core.errors import DensenasError, log
+from densenas.core.networks.allocator import keeping_freed_memory
+from densenas.core.networks.tensor_files import tensor_bytes
+from densenas.core.sources.model_header import Preprocessing
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Encoding
+from densenas.core.spaces.kinds import AnySpace
+from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.writing import StrPath, write_atomic
+from densenas.latency.tables.table import Table, table_of
 from densenas.search.data.dataset import Data
 from densenas.search.data.feed import preprocessing_for
 from densenas.search.data.loading import load_data, suitable_space
 from densenas.search.derivation.budget import Deriver
 from densenas.search.derivation.diagnosis import diagnose
-from densenas.search.derivation.inheriting import inherited_model
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.ranking import CandidateRanker
 from densenas.search.derivation.records import SearchResult
-from densenas.search.derivation.viterbi import likeliest, viterbi
+from densenas.search.derivation.viterbi import viterbi
 from densenas.search.engine.distributed import Distributed, RankFeed
 from densenas.search.engine.failures import explained_failures
 from densenas.search.engine.loop import CHECKPOINT_SECONDS, History, run_schedule
 from densenas.search.engine.schedule import count_steps, end_of, wanted_steps
 from densenas.search.engine.stages import data_records, has_more_time, hold, set_aside, settle_plan
 from densenas.search.engine.trial import settle_augmentation
+from densenas.search.methods import method_for
+from densenas.search.methods.base import Method, Setup
 from densenas.search.skipping import Shortcut
-from densenas.search.supernet.parent_trainer import ParentSearch
-from densenas.search.supernet.preparing import Prepared, prepare, routes_by_size, whole_choice
 from densenas.search.supernet.records import SearchPlan, SupernetHeader
 from densenas.search.supernet.search_data import SearchData
 from densenas.search.supernet.settings import SearchSettings
-from densenas.search.supernet.trainer import Search
-from densenas.search.training.parent_tuning import ParentTuning, teachers_size
+from densenas.search.supernet.trainer import SupernetTrainer
 from densenas.search.training.records import TrainPlan
-
-_TEACHERS_BUDGETS = 2.5
 
 
 def search(
@@ -91,7 +84,7 @@ def search(
     """
     settings, run = settings or SearchSettings(), RunFolder(out)
     table, space = (costs, costs.space) if isinstance(costs, Table) else (None, costs)
-    pricing = Pricing(Layout(space), table)
+    pricing = Pricing(Encoding(space), table)
     ranks = Distributed.join(device, workers)
     measuring = ranks.decide(lambda: pricing.can_measure(measure))
     margin = pricing.margin_percent(margin_percent, measuring)
@@ -113,11 +106,8 @@ def search(
             log.warning("%s", table.int8_notice)
     if earlier := begun or taught:
         settings = settings.continuing(earlier.settings)
-    photos, tuning = suitable_space(data) != "small", None
-    if isinstance(space, ParentSpace):
-        settings = settings.based_on("pretrained", photos)
-        tuning = ParentTuning(space, settings, run, force)
-    parent = tuning.parent if tuning else None
+    method = method_for(space)
+    settings = method.begin(run, settings, suitable_space(data) != "small", force)
 
     with hold(run, ranks), explained_failures(), keeping_freed_memory():
         starved = any(plan.cut_short for plan in (begun, taught) if plan)
@@ -131,42 +121,25 @@ def search(
         preprocessing = preprocessing_for(
             split.training, space.input_shape, settings.crop_fraction, split.pixel_range
         )
-        if parent:
-            preprocessing = preprocessing.normalised_as(parent.preprocessing)
+        if method.start:
+            preprocessing = preprocessing.normalised_as(method.start.preprocessing)
         settings, trial = settle_augmentation(
-            settings, split.training, preprocessing, parent, ranks, end_s
+            settings, split.training, preprocessing, method.start, ranks, end_s
         )
         split.settings = settings
         preprocessing = preprocessing.replace(crop_fraction=settings.crop_fraction or None)
         feeds = split.feeds(preprocessing, ranks)
-        shortcut = Shortcut(split, pricing, target[1], margin, parent) if target else None
 
         def alone() -> tuple[RankFeed, RankFeed]:
             return feeds if ranks.size == 1 else split.feeds(preprocessing, ranks.alone)
 
-        @cache
-        def prepared() -> Prepared:
-            assert tuning is not None and isinstance(space, ParentSpace)
-            size = teachers_size(_affordable_size(space, pricing, target), photos)
-            tuned = tuning.fine_tune(split, size, ranks, device, end_s)
-            log.info("Sorting the parent's channels, and trying each change to its layers.")
-            return ranks.decide(lambda: prepare(split.layout, tuned, alone()[0], settings.seed))
-
-        def make_task(steps: int) -> Search:
-            costs = pricing.near(target and math.sqrt(target[0] * target[1]))
-            arguments = split.layout, costs, feeds, settings, target, steps, likeliest
-            return ParentSearch(prepared(), *arguments) if tuning else Search(*arguments)
+        setup = Setup(split, pricing, target, feeds, alone, device, end_s)
+        shortcut = Shortcut(method, setup, target[1], margin) if target else None
 
         def total_steps() -> int:
-            if (
-                may_skip
-                and shortcut
-                and end_s
-                and not taught
-                and shortcut.is_better(feeds[0], end_s)
-            ):
+            if may_skip and shortcut and end_s and not taught and shortcut.is_better(end_s):
                 return 0
-            return count_steps(settings, feeds[0], make_task, end_s)
+            return count_steps(settings, feeds[0], partial(method.trainer, setup), end_s)
 
         table_hash = table.content_hash if table else None
         if ranks.leads and not force:
@@ -202,10 +175,10 @@ def search(
                 run.table.unlink(missing_ok=True)
             if shortcut and not plan.total_steps:
                 result = ranks.decide(
-                    lambda: shortcut.take(run, alone()[0], preprocessing, measuring, deadline_s)
+                    lambda: shortcut.take(run, preprocessing, measuring, deadline_s)
                 )
             else:
-                task = make_task(plan.total_steps)
+                task = method.trainer(setup, plan.total_steps)
                 log.info("Searching on %s for %d steps.", ranks.device, plan.total_steps)
                 history = run_schedule(
                     task, "search", ranks, run.search_checkpoint, checkpoint_seconds, tensorboard
@@ -213,13 +186,12 @@ def search(
 
                 def conclude() -> SearchResult:
                     images = plan.total_steps * settings.batch_size
-                    ranker = CandidateRanker(task.supernet, *alone(), split.class_names, images)
+                    ranker = method.RANKER(task.supernet, *alone(), split.class_names, images)
                     distribution = task.arch_params.distribution()
-                    deriver = Deriver(
+                    deriver = method.DERIVER(
                         distribution, pricing, ranker, settings.candidates, measuring, deadline_s
                     )
-                    order = prepared().channel_order if tuning else None
-                    return _conclude(run, task, deriver, margin, preprocessing, history, order)
+                    return _conclude(run, method, task, deriver, margin, preprocessing, history)
 
                 result = ranks.decide(conclude)
     for warning in result.warnings:
@@ -246,17 +218,6 @@ def _start_again(run: RunFolder) -> None:
         shutil.copy(parent, run.teacher)
 
 
-def _affordable_size(
-    space: ParentSpace, pricing: Pricing, target: tuple[float, float] | None
-) -> tuple[int, int]:
-    """The largest at which the whole parent is not far over the budget."""
-    most = _TEACHERS_BUDGETS * target[1] if target else math.inf
-    costs = [
-        pricing.of(whole_choice(pricing.layout, own)) for own, *_ in routes_by_size(pricing.layout)
-    ]
-    return space.input_sizes[max(bisect(costs, most) - 1, 0)]
-
-
 def _protect_table(run: RunFolder, table_hash: str | None) -> None:
     """A table in a folder that holds no search is the user's own, and no run's copy."""
     found = None if run.search_settings.exists() else table_of(run)
@@ -273,7 +234,7 @@ def _resolve_target(
         for end in settings.target:
             pricing.check_target(end, margin_percent)
         return settings.target
-    typical = Distribution(pricing.layout).mean(pricing.near(None))
+    typical = Distribution(pricing.encoding).mean(pricing.near(None))
     typical = float(f"{max(typical, 1.01 * pricing.lowest / (1 - margin_percent / 100)):.3g}")
     log.info(
         "No target was given, so it is %g %s, that of an average network. The space spans %.3g "
@@ -285,12 +246,12 @@ def _resolve_target(
 
 def _conclude(
     run: RunFolder,
-    task: Search,
+    method: Method[Any],
+    task: SupernetTrainer,
     deriver: Deriver,
     margin_percent: float,
     preprocessing: Preprocessing,
     history: History,
-    channel_order: dict[str, list[int]] | None,
 ) -> SearchResult:
     settings, distribution, target = task.settings, deriver.distribution, task.target
     header = SupernetHeader(
@@ -298,7 +259,7 @@ def _conclude(
         beta=task.arch_params.beta.tolist(),
         target=target,
         preprocessing=preprocessing,
-        channel_order=channel_order,
+        channel_order=task.channel_order,
     )
     write_atomic(run.supernet, tensor_bytes(header, task.supernet.state_dict()))
     derived, scores, network = (
@@ -311,15 +272,15 @@ def _conclude(
     signs = diagnose(
         scores,
         settings.balance,
-        (1.0, 1.0) if derived.parent else task.decided,
+        task.decided if task.STARTS_UNDECIDED else (1.0, 1.0),
         deriver.pricing,
         plain_cost,
         task.cost_share,
     )
     derived = derived.replace(warnings=(*signs, *derived.warnings))
     result = SearchResult(**dict(derived), supernet_top1=scores.top1, history=tuple(history))
-    if derived.parent:
-        inherited_model(run, derived.architecture, network).save(run.initial)
+    if model := method.inherited_model(run, derived.architecture, network):
+        model.save(run.initial)
     result.save_in(run)
     run.search_checkpoint.unlink()
     return result

@@ -1,26 +1,22 @@
 """Giving a search's time to the training, when it is too short for a search to pay."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from torch import nn
 
-from densenas.core.layout import Layout
-from densenas.core.model import Model, Preprocessing
-from densenas.core.run import RunFolder
-from densenas.search.derivation.budget import Deriver
-from densenas.search.derivation.pricing import Pricing
-from densenas.search.derivation.records import SearchResult
+from densenas.core.sources.model_header import Preprocessing
+from densenas.core.spaces.encoding import Choice
+from densenas.core.storage.run_folder import RunFolder
+from densenas.search.derivation.records import Derived, SearchResult
 from densenas.search.derivation.unsearched import SizeRanker, by_size
-from densenas.search.engine.distributed import RankFeed
-from densenas.search.engine.schedule import steps_that_fit, wanted_steps
-from densenas.search.supernet.preparing import part_of
-from densenas.search.supernet.search_data import SearchData
+from densenas.search.engine.schedule import steps_that_fit
+from densenas.search.methods.base import Method, Setup
 from densenas.search.training.settings import TrainSettings
-from densenas.search.training.trainer import Training
+from densenas.search.training.trainer import Trainer
 
-# The least that a search needs, in steps of training its result: from scratch, and for each step
-# of its parent's fine-tuning.
-_FEWEST_STEPS, _STEPS_PER_TEACHERS = 200, 1.5
 _CANDIDATES = 10
 _SKIPPED = (
     "There was too little time to search, so all of it went to training the largest network that "
@@ -30,60 +26,51 @@ _SKIPPED = (
 
 @dataclass
 class Shortcut:
-    """`parent` is the pretrained network of the space, if it has one."""
-
-    split: SearchData
-    pricing: Pricing
+    method: Method[Any]
+    setup: Setup
     target: float
     margin_percent: float
-    parent: Model | None
 
-    @property
-    def _layout(self) -> Layout:
-        return self.split.layout
-
-    def is_better(self, feed: RankFeed, end_s: float) -> bool:
-        """Whether a search that must end by then would be a token one."""
-        ranker = SizeRanker(self._layout, lambda choice: nn.Sequential())
-        deriver = Deriver(by_size(self.pricing.layout), self.pricing, ranker, _CANDIDATES, False)
-        network = deriver.derive(self.target, self.margin_percent)[0].architecture
-        network, settings = (
-            network.replace(classes=len(self.split.class_names)),
-            self.split.settings,
+    def _derive(
+        self,
+        network_for: Callable[[Choice], nn.Sequential],
+        measuring: bool,
+        deadline_s: float | None,
+    ) -> tuple[Derived, nn.Sequential]:
+        pricing, ranker = self.setup.pricing, SizeRanker(self.setup.split.encoding, network_for)
+        deriver = self.method.DERIVER(
+            by_size(pricing.encoding), pricing, ranker, _CANDIDATES, measuring, deadline_s
         )
-        shared = settings.model_dump(include={"epochs", "steps", "batch_size", "accumulate"})
+        return deriver.derive(self.target, self.margin_percent)[::2]
+
+    def is_better(self, end_s: float) -> bool:
+        """Whether a search that must end by then would be a token one."""
+        split, feed = self.setup.split, self.setup.feeds[0]
+        derived, _ = self._derive(lambda choice: nn.Sequential(), False, None)
+        network = derived.architecture.replace(classes=len(split.class_names))
+        shared = split.settings.model_dump(include={"epochs", "steps", "batch_size", "accumulate"})
         recipe = TrainSettings.preset("pretrained", **shared)
-        needed: float = min(_FEWEST_STEPS, wanted_steps(settings, feed))
-        if self.parent:
-            needed = _STEPS_PER_TEACHERS * wanted_steps(recipe, feed)
-        fitting = steps_that_fit(lambda n: Training(network, feed, recipe, n), feed.ranks, end_s)
-        return fitting < needed
+        fitting = steps_that_fit(lambda n: Trainer(network, feed, recipe, n), feed.ranks, end_s)
+        return fitting < self.method.fewest_steps(self.setup, recipe)
 
     def take(
         self,
         run: RunFolder,
-        feed: RankFeed,
         preprocessing: Preprocessing,
         measuring: bool,
         deadline_s: float | None,
     ) -> SearchResult:
         """Writes what a search would, apart from its supernet."""
-        parent = self.parent
-        ranker = SizeRanker(
-            self._layout,
-            lambda choice: (
-                part_of(self._layout, parent, choice, feed) if parent else nn.Sequential()
-            ),
+        network_for, names = (
+            partial(self.method.unsearched_network, self.setup),
+            self.setup.split.class_names,
         )
-        deriver = Deriver(
-            by_size(self.pricing.layout), self.pricing, ranker, _CANDIDATES, measuring, deadline_s
-        )
-        derived, _, network = deriver.derive(self.target, self.margin_percent)
-        if parent:
+        derived, network = self._derive(network_for, measuring, deadline_s)
+        if start := self.method.start:
             replace(
-                parent,
-                architecture=derived.architecture.replace(classes=len(self.split.class_names)),
-                class_names=self.split.class_names,
+                start,
+                architecture=derived.architecture.replace(classes=len(names)),
+                class_names=names,
                 preprocessing=preprocessing.replace(input_size=derived.architecture.input_size),
                 network=network,
             ).save(run.initial)

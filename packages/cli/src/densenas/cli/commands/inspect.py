@@ -9,6 +9,7 @@ import click
 
 from densenas.cli import next_steps, options, text
 from densenas.cli.command import Command, Group, Output
+from densenas.core.progress import ms_text
 
 
 @click.group(cls=Group)
@@ -25,58 +26,33 @@ def show_space(name: str, lut: str | None, data: str | None, **flags: Any) -> Ou
     """A space's blocks and size, and its range of latency if a table covers it."""
     from densenas.cli import resolving
     from densenas.core import DensenasError
-    from densenas.core.layout import Layout
-    from densenas.core.parent_space import ParentSpace
-    from densenas.core.progress import log
+    from densenas.core.errors import log
+    from densenas.core.spaces.encoding import Encoding
 
     table, reshaped = resolving.optional_table(lut), bool(data or any(flags.values()))
     found = resolving.space(name, data, flags)
     if table and not reshaped and table.space.name == found.name:
         known = table.space
-        found = (
-            known
-            if isinstance(known, ParentSpace)
-            else found.adapt(known.input_size, known.channels, known.classes)
-        )
-    layout, range_ms = Layout(found), None
-    macs = layout.cost_range(layout.costs(lambda part: part.macs))
-    counts = {
-        "blocks": found.tail_index,
-        "edges": len(layout.edges),
-        "paths": len(layout.routes()) if isinstance(found, ParentSpace) else found.path_count,
-    }
+        found = found.at_sizes(known.sizes).adapt(None, known.channels, known.classes)
+        found = found.for_int8(table.conditions.int8_form)
+    encoding, range_ms = Encoding(found), None
+    macs = encoding.cost_range(encoding.costs(lambda part: part.macs))
+    counts = {"blocks": found.tail_index, "edges": len(encoding.edges), "paths": found.path_count}
     rows = [
         [
-            *(index, found.shape(index), len(layout.stacks[index])),
+            *(index, found.shape(index), len(encoding.stacks[index])),
             " ".join(
-                "tail" if j == found.tail_index else str(j) for i, j in layout.edges if i == index
+                "tail" if j == encoding.tail else str(j) for i, j in encoding.edges if i == index
             ),
-            ""
-            if isinstance(found, ParentSpace) or not index
-            else " ".join(found.blocks[index - 1].ops or ()),
+            " ".join(found.own_ops(index)),
         ]
         for index in range(found.tail_index)
     ]
+    head = ["Block", "Shape", "Stacking", "Leads to", "Its own ops" * any(r[-1] for r in rows)]
     lines = [
-        *text.columns(
-            [
-                [
-                    "Block",
-                    "Shape",
-                    "Stacking",
-                    "Leads to",
-                    "Its own ops" * any(row[-1] for row in rows),
-                ],
-                *rows,
-            ]
-        ),
+        *text.columns([head, *rows]),
         text.field("Size", ", ".join(f"{count:,} {what}" for what, count in counts.items())),
-        text.field(
-            "Ops",
-            ", ".join(n for n in layout.op_names if "+" not in n)
-            if isinstance(found, ParentSpace)
-            else " ".join(found.ops),
-        ),
+        text.field("Ops", ", ".join(name for name in encoding.op_names if "+" not in name)),
         text.field(
             "MACs", f"{macs[0] / 1e6:,.1f} to {macs[1] / 1e6:,.1f} million at {found.input_shape}"
         ),
@@ -84,8 +60,8 @@ def show_space(name: str, lut: str | None, data: str | None, **flags: Any) -> Ou
     try:
         if table:
             table.check_fits(found)
-            range_ms = table.range_ms(layout)
-            span = " to ".join(map(text.ms, range_ms))
+            range_ms = table.range_ms(encoding)
+            span = " to ".join(map(ms_text, range_ms))
             lines.append(text.field("Latency", f"{span} with {table.conditions}"))
     except DensenasError as error:
         if lut:
@@ -168,7 +144,7 @@ def _data_as_argument(command: Callable[..., Output]) -> Callable[..., Output]:
 @options.data
 def check(data: str | None) -> Output:
     """Read every image, and report the layout, classes, sizes, copies and unreadable files."""
-    from densenas.core.progress import log
+    from densenas.core.errors import log
     from densenas.search import check_data, load_data
 
     if data is None:
@@ -185,10 +161,10 @@ def check(data: str | None) -> Output:
 @click.command(cls=Command)
 def doctor() -> Output:
     """Which backends work here, how quickly, and how to mend those that do not."""
-    from densenas.core.devices import torch_problem
+    from densenas.core.networks.devices import torch_problem
     from densenas.latency import check_backends
     from densenas.latency.doctor import TIMED_NETWORK, TIMED_PX
-    from densenas.latency.gpu.cards import list_cards
+    from densenas.latency.timing.gpu.cards import list_cards
 
     checks, cards = check_backends(), list_cards()
     problem = torch_problem(0) if cards else None
@@ -212,7 +188,7 @@ def doctor() -> Output:
         *text.columns(
             [
                 "",
-                text.ms(ms),
+                ms_text(ms),
                 f"--backend {name} --precision {precision}" + f" --gpu {gpu}" * (gpu is not None),
             ]
             for ms, name, gpu, precision in times

@@ -6,6 +6,7 @@ import click
 
 from densenas.cli import next_steps, options, text
 from densenas.cli.command import Group, Output
+from densenas.core.progress import ms_text
 
 _LISTED_CHANGES = 20
 
@@ -16,7 +17,7 @@ def latency() -> None:
 
 
 def _summary(table: Any, path: str) -> Output:
-    from densenas.core.layout import Layout
+    from densenas.core.spaces.encoding import Encoding
 
     shown = {
         "space",
@@ -32,9 +33,9 @@ def _summary(table: Any, path: str) -> Output:
     values |= {"entries": len(table.entries), "hash": table.content_hash, "doubts": table.doubts}
     lines = [text.field("Table", path), *text.table(table)]
     if table.complete:
-        layout = Layout(table.space)
-        low, high = values["range_ms"] = table.range_ms(layout)
-        lines.append(text.field("Range", f"{text.ms(low)} to {text.ms(high)}"))
+        encoding = Encoding(table.space)
+        low, high = values["range_ms"] = table.range_ms(encoding)
+        lines.append(text.field("Range", f"{ms_text(low)} to {ms_text(high)}"))
     return Output(values, lines)
 
 
@@ -77,19 +78,19 @@ def build_lut(
 def predict(arch: str, lut: str | None, input_size: tuple[int, int] | None) -> Output:
     """Predict a network's latency, layer by layer."""
     from densenas.cli import resolving
-    from densenas.core.run import find_source
+    from densenas.core.sources.finding import find_source
     from densenas.latency import predict
-    from densenas.latency.table import size_for
+    from densenas.latency.tables.table import size_for
 
     found, table = find_source(arch), resolving.table(lut, arch)
     architecture = size_for(found, table, input_size).architecture
     table.warn_if_unreliable()
     result = predict(architecture, table)
-    rows = [[part.layer, text.ms(part.ms), f"{part.share:.1%}"] for part in result.layers]
-    interval = f" ({' to '.join(map(text.ms, result.interval_ms))})" if result.interval_ms else ""
+    rows = [[part.layer, ms_text(part.ms), f"{part.share:.1%}"] for part in result.layers]
+    interval = f" ({' to '.join(map(ms_text, result.interval_ms))})" if result.interval_ms else ""
     lines = [
         *text.columns(rows),
-        text.field("Predicted", text.ms(result.predicted_ms) + interval),
+        text.field("Predicted", ms_text(result.predicted_ms) + interval),
         text.field("For", table.conditions),
     ]
     named = ["--lut", lut] if lut else []
@@ -129,7 +130,7 @@ def validate(
 
     from densenas.cli import resolving
     from densenas.latency import plot_validation, validate
-    from densenas.latency.plots import plot_format
+    from densenas.latency.measuring.plots import plot_format
 
     table = resolving.table(lut)
     plot = plot or f"{Path(lut or resolving.DEFAULT_TABLE).with_suffix('')}-validation.png"
@@ -202,7 +203,7 @@ def diff(old: str, new: str) -> Output:
             text.field("Change", f"median {result.median_change_percent:+.1f}%; {largest}")
         )
         lines += text.columns(
-            [e.key, text.ms(e.old_ms), text.ms(e.new_ms), f"{e.change_percent:+.1f}%"]
+            [e.key, ms_text(e.old_ms), ms_text(e.new_ms), f"{e.change_percent:+.1f}%"]
             for e in result.entries[:_LISTED_CHANGES]
         )
     return Output(result.model_dump(mode="json"), lines)

@@ -1,6 +1,5 @@
 """Commands for the whole pipeline and its report."""
 
-import time
 from typing import Any
 
 import click
@@ -9,22 +8,14 @@ from densenas.cli import options, text
 from densenas.cli.command import Command, Output
 
 _DEMO_SEARCH_EPOCHS, _DEMO_TRAIN_EPOCHS = 10, 12
+_TIMES = "predicted_ms", "measured_ms", "median_ms", "p90_ms"
 
 
 def _summary(result: Any) -> Output:
     found, exported = result.search, result.export
     values = {
         **exported.model_dump(
-            include={
-                "predicted_ms",
-                "measured_ms",
-                "median_ms",
-                "p90_ms",
-                "batch_size",
-                "budget",
-                "budget_note",
-                "exported_top1",
-            }
+            include={*_TIMES, "batch_size", "budget", "budget_note", "exported_top1"}
         ),
         **result.train.model_dump(include={"top1", "top5", "balanced_top1"}),
         "parent": found.parent,
@@ -54,8 +45,8 @@ def _summary(result: Any) -> Output:
 @options.force
 def demo(out: str, force: bool) -> Output:
     """The whole pipeline on the bundled Fashion-MNIST sample, in a few minutes."""
-    from densenas.cli.pipeline import run_pipeline
     from densenas.core import load_space
+    from densenas.pipeline.stages import run_pipeline
     from densenas.search import SearchSettings, TrainSettings, fit_space, load_data
 
     data = load_data("sample")
@@ -85,61 +76,25 @@ def demo(out: str, force: bool) -> Output:
 @options.device
 @click.option("--out", default="run", show_default=True, help="The run's folder.")
 @options.force
-def run(data: str | None, lut: str | None, space: str | None, out: str, **flags: Any) -> Output:
+def run(data: str | None, lut: str | None, out: str, **flags: Any) -> Output:
     """Table, search, train, export and report. Run again, it continues where it stopped."""
-    began_s = time.monotonic()
+    from densenas import pipeline
     from densenas.cli import resolving
-    from densenas.cli.pipeline import (
-        PARENT_SEARCH_SHARE,
-        SEARCH_SHARE,
-        check_given_teacher,
-        run_pipeline,
-    )
-    from densenas.cli.run_space import space_for_run
-    from densenas.core import DensenasError
-    from densenas.core.parent_space import ParentSpace
     from densenas.latency import Table
-    from densenas.search import SearchSettings, TrainSettings, load_data
+    from densenas.search import SearchSettings, TrainSettings
 
     if data is None:
         raise click.UsageError("Give --data: a path, or a name such as sample.")
-    preset, minutes = flags.pop("preset"), flags.pop("max_minutes")
-    common = {
-        key: flags.pop(key)
-        for key in ("augment", "mirror", "crop_fraction", "balance", "seed", "accumulate")
-    }
-    searching = SearchSettings.preset(
-        preset,
-        target=flags.pop("target_ms"),
-        epochs=flags.pop("search_epochs"),
-        max_classes=flags.pop("max_classes"),
-        max_minutes=minutes and SEARCH_SHARE * minutes,
-        **common,
+    shared = ("augment", "mirror", "crop_fraction", "balance", "seed", "accumulate")
+    preset, common = flags.pop("preset"), {key: flags.pop(key) for key in shared}
+    flags["search_settings"] = SearchSettings.preset(
+        preset, epochs=flags.pop("search_epochs"), max_classes=flags.pop("max_classes"), **common
     )
-    training = TrainSettings.preset(
-        preset,
-        epochs=flags.pop("epochs"),
-        max_minutes=minutes and (1 - SEARCH_SHARE) * minutes,
-        **common,
-    )
-    images, table = load_data(data), Table.load(lut) if lut else None
-    check_given_teacher(flags["teacher"], images)
-    backend, more = resolving.backend(flags, table, shared=True)
-    if table:
-        shape = {key: flags.pop(key) for key in ("input_size", "channels", "classes")}
-        clashes = [key for key, value in {"space": space, **shape}.items() if value]
-        clashes += [k for k, v in backend or () if k != "gpu" and v != getattr(table.settings, k)]
-        if clashes:
-            named = " and ".join(f"--{key.replace('_', '-')}" for key in clashes)
-            raise DensenasError(
-                f"--lut already sets the space and the backend. Remove {named}, or remove --lut."
-            )
-    costs = table or space_for_run(space, images, flags, searching, backend, out)
-    if minutes and isinstance(table.space if table else costs, ParentSpace):
-        searching = searching.replace(max_minutes=PARENT_SEARCH_SHARE * minutes)
-    flags["deadline_s"] = minutes and began_s + 60 * minutes
+    flags["train_settings"] = TrainSettings.preset(preset, epochs=flags.pop("epochs"), **common)
+    table = Table.load(lut) if lut else None
+    backend, flags["more_gpus"] = resolving.backend(flags, table, shared=True)
     flags |= {"measure": not flags.pop("no_measure"), "margin_percent": flags.pop("margin")}
-    result = run_pipeline(costs, images, out, searching, training, backend, more_gpus=more, **flags)
+    result = pipeline.run(data, out=out, table=table, backend=backend, **flags)
     summary = _summary(result)
     searched = result.search.supernet_top1 is not None
     return Output(summary.values, summary.lines, ["search", "compare" if searched else "eval", out])
@@ -149,7 +104,7 @@ def run(data: str | None, lut: str | None, space: str | None, out: str, **flags:
 @click.argument("run", default="run")
 def report(run: str) -> Output:
     """Write RUN/report.html: one file that can be handed on."""
-    from densenas.cli.report.page import write_report
+    from densenas.pipeline.report.page import write_report
 
     path = str(write_report(run))
     return Output({"path": path}, [text.field("Written", path)])

@@ -8,6 +8,7 @@ import click
 
 from densenas.cli import next_steps, options, text
 from densenas.cli.command import Group, Output
+from densenas.core.progress import ms_text
 
 
 @click.group(cls=Group)
@@ -44,7 +45,7 @@ def run(
     """Search the table's space. Run again, it continues where it stopped."""
     from densenas.cli import resolving
     from densenas.core import DensenasError
-    from densenas.core.space import AnySpace
+    from densenas.core.spaces.kinds import AnySpace
     from densenas.latency import Table
     from densenas.search import SearchSettings, load_data, search
 
@@ -87,10 +88,10 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
     """Another network from a finished search, or with a range, the accuracy and latency front."""
     from densenas.cli import resolving
     from densenas.core import DensenasError
-    from densenas.core.run import RunFolder
+    from densenas.core.storage.run_folder import RunFolder
     from densenas.latency import Table
     from densenas.search import derive, derive_front
-    from densenas.search.derivation.deriving import searched_target
+    from densenas.search.deriving import searched_target
 
     table, searched = Table.load(lut) if lut else None, searched_target(run)
     target = resolving.target(flags, bool(table) or RunFolder(run).table.exists())
@@ -115,7 +116,7 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
     rows = [
         [
             f"{p.target:g}",
-            *map(text.ms, (p.predicted_ms, p.measured_ms)),
+            *map(ms_text, (p.predicted_ms, p.measured_ms)),
             f"{p.inherited_top1:.1f}%",
             p.path,
         ]
@@ -141,7 +142,7 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
 def train(source: str | None, data: str | None, out: str | None, **flags: Any) -> Output:
     """Train a network, or fine-tune a pretrained one. Run again, it continues where it stopped."""
     from densenas.cli import resolving
-    from densenas.cli.report.summary import warn_of_doubts
+    from densenas.pipeline.report.summary import warn_of_doubts
     from densenas.search import TrainSettings, train
 
     how = {
@@ -217,7 +218,7 @@ def compare(run: str, data: str | None, **flags: Any) -> Output:
 
     rows = [
         [
-            *(one.name, text.ms(one.predicted_ms), text.ms(one.measured_ms)),
+            *(one.name, ms_text(one.predicted_ms), ms_text(one.measured_ms)),
             *(f"{one.macs / 1e6:.1f}", spread(one.top1), spread(one.balanced_top1)),
         ]
         for one in result.contenders

@@ -1,4 +1,4 @@
-"""Runtimes that graphs are timed on."""
+"""Runtimes that graphs are timed on. Each has a folder."""
 
 from importlib.util import find_spec
 
@@ -10,14 +10,16 @@ from densenas.latency.backends.torch import TorchBackend
 from densenas.latency.conditions import BackendSettings
 
 BACKENDS: dict[str, type[Backend]] = {
-    "torch": TorchBackend,
-    "onnxruntime": OnnxRuntimeBackend,
-    "tensorrt": TensorRTBackend,
-    "openvino": OpenVinoBackend,
+    kind.name: kind for kind in (TorchBackend, OnnxRuntimeBackend, TensorRTBackend, OpenVinoBackend)
 }
+
+
+def preferred_backend(settings: BackendSettings) -> type[Backend]:
+    """The one that was asked for, or else the best for that kind of device."""
+    return BACKENDS[settings.backend or ("onnxruntime" if settings.gpu is None else "tensorrt")]
 
 
 def open_backend(settings: BackendSettings) -> Backend:
     """The backend that was asked for, or else the best installed. One never stands in."""
-    preferred = "onnxruntime" if settings.gpu is None else "tensorrt"
-    return BACKENDS[settings.backend or (preferred if find_spec(preferred) else "torch")](settings)
+    kind = preferred_backend(settings)
+    return (kind if settings.backend or find_spec(kind.LIBRARY) else BACKENDS["torch"])(settings)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from densenas.core.model import Model
-from densenas.core.network import to_device
-from densenas.core.onnx_graph import build_graph
-from densenas.latency.measurement import measure_under
-from densenas.latency.table import Table
-from densenas.search.comparison.contenders import Contender
+from densenas.core.graphs.onnx_writer import build_graph
+from densenas.core.networks.model import Model
+from densenas.core.networks.modules import to_device
+from densenas.latency.measuring.measurement import measure_under
+from densenas.latency.tables.table import Table
+from densenas.search.comparison.records import Contender
 from densenas.search.data.dataset import Data
 from densenas.search.data.feed import Feed
 from densenas.search.engine.distributed import Distributed
@@ -25,7 +25,7 @@ def in_int8(
     for path in models:
         images = RunImages(Path(path).parent, data, str(ranks.device), ranks.workers)
         networks.append(network := images.quantized(model := Model.load(path), form))
-        to_device(network, ranks.device, ranks.layout)
+        to_device(network, ranks.device, ranks.memory_format)
         feed = Feed(data.test, model.preprocessing, ranks)
         batch_size = evaluation_batch_size(model.architecture.input_size)
         scores.append(score_network(network, feed, model.class_names, batch_size))
@@ -42,5 +42,5 @@ def in_int8(
             table.conditions.batch_size,
             int8=slowest.quantization,
         ).SerializeToString()
-        measured_ms = measure_under(table, None, lambda b: b.load_onnx(graph), None).measured_ms
+        measured_ms = measure_under(table, None, lambda b: b.load_graph(graph), None).measured_ms
     return one.replace(predicted_ms=None, measured_ms=measured_ms)

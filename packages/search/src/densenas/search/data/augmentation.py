@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from densenas.core.layout import Array
+from densenas.core.spaces.encoding import Array
 from densenas.search.data.decoding import Box
 
 Augment = Literal["none", "light", "photo", "paper"]

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from densenas.core.files import Record, StrPath
+from densenas.core.storage.records import Record
+from densenas.core.storage.writing import StrPath
 from densenas.search.data.dataset import Data
 from densenas.search.data.decoding import UnreadableImageError
 from densenas.search.data.depth import FULL_16_BITS, describe_range

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import Record, added, what_changed
+from densenas.core.storage.records import Record, added, what_changed
 from densenas.search.data.depth import FULL_16_BITS, PixelRange, range_for
 from densenas.search.data.images import Images, copies_in
 from densenas.search.data.reading import ReadingSettings

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from densenas.core.model import Preprocessing
+from densenas.core.sources.model_header import Preprocessing
 from densenas.search.data.augmentation import LEAST_AREA, random_crop
 from densenas.search.data.decoding import UnreadableImageError, evaluation_box, resized
 from densenas.search.data.image_cache import ImageCache

@@ -1,7 +1,6 @@
 """From an image file to the pixels that a network sees."""
 
 import warnings
-from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -11,10 +10,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
-from torch import Tensor
 
 from densenas.core.errors import DensenasError
-from densenas.core.model import Preprocessing
+from densenas.core.sources.model_header import Preprocessing
 from densenas.search.data.depth import PixelRange, deep_values, to_8_bits
 
 MAX_PIXELS = 160_000_000
@@ -57,7 +55,7 @@ def decode(
             if at_least_px:
                 # A JPEG decodes several times faster at a half, a quarter or an eighth.
                 image.draft(None, (at_least_px, at_least_px))
-            found = plain(image, pixel_range, lambda: Image.open(file))
+            found = plain(image, pixel_range, file)
             found.getexif()[_ORIENTATION] = turn = image.getexif().get(_ORIENTATION, 1)
             ImageOps.exif_transpose(found, in_place=True)
             found.info[STORED_SIZE] = size[::-1] if turn in (5, 6, 7, 8) else size
@@ -65,7 +63,7 @@ def decode(
     except Image.DecompressionBombError:
         limit = f"{MAX_PIXELS // 10**6} megapixels"
         raise UnreadableImageError(f"{name} is over the limit of {limit}. Shrink it.") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         odd = name.lower().endswith((".tif", ".tiff"))
         cause = getattr(error, "strerror", None) or (
             _ODD_TIFF if odd else "it is damaged, or not an image"
@@ -76,10 +74,10 @@ def decode(
 def plain(
     image: Image.Image,
     pixel_range: PixelRange | None = None,
-    reopen: Callable[[], Image.Image] | None = None,
+    file: Path | IO[bytes] | None = None,
 ) -> Image.Image:
     """8-bit grey or RGB, with anything transparent laid on white."""
-    if (values := deep_values(image, reopen)) is not None:
+    if (values := deep_values(image, file)) is not None:
         return to_8_bits(values, pixel_range)
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
@@ -91,7 +89,7 @@ def in_memory(image: Any, name: str, pixel_range: PixelRange | None = None) -> I
     """A PIL image, an HWC array or a CHW tensor, upright and in 8-bit grey or RGB."""
     if isinstance(image, Image.Image):
         return plain(ImageOps.exif_transpose(image), pixel_range)
-    if isinstance(image, Tensor):
+    if hasattr(image, "movedim"):  # A tensor. Asking torch would import it.
         image = (image.movedim(0, -1) if image.dim() == 3 else image).numpy(force=True)
     image = np.asarray(image)
     if image.size and image.dtype.kind == "f" and image.min() >= 0 and image.max() <= 1:

@@ -1,11 +1,16 @@
 """Images with more than 8 bits a value, and the range of values that becomes black to white."""
 
-from collections.abc import Callable
-from typing import Any
+import io
+from pathlib import Path
+from typing import IO, Any
 
+import imagecodecs
 import numpy as np
+import tifffile
 from numpy.typing import NDArray
 from PIL import Image
+from PIL.PngImagePlugin import PngImageFile
+from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 PixelRange = tuple[float, float]
 FULL_16_BITS: PixelRange = (0, 2**16 - 1)
@@ -14,34 +19,30 @@ STORED_RANGE = "densenas-stored-range"
 _USUAL_BITS = (8, 10, 12, 14, 16)
 # Values that fill less of a usual range than this, as a thermal camera's do, get their own.
 _LEAST_FILL = 0.2
-_OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B"}
 
 
-def _raw_mode(tile: Any) -> str:
-    arguments = tile[3]
-    return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
-
-
-def deep_values(
-    image: Image.Image, reopen: Callable[[], Image.Image] | None = None
-) -> NDArray[Any] | None:
-    """None for an image of 8 bits. Colour needs an `image` that is not loaded yet, and `reopen`."""
+def deep_values(image: Image.Image, file: Path | IO[bytes] | None = None) -> NDArray[Any] | None:
+    """None for an image of 8 bits. Pillow cuts colour to those, so that is read from its `file`."""
     if image.mode[0] in "IF":
         return np.asarray(image)
-    tiles = getattr(image, "tile", [])
-    raw_mode = _raw_mode(tiles[0]) if tiles else ""
-    if not (reopen and raw_mode.startswith("RGB") and raw_mode[-4:] in _OTHER_BYTE):
+    if file is None or not image.mode.startswith("RGB"):
         return None
-    # Pillow keeps only each value's high byte. Told the other byte order, it keeps the low one.
-    swapped = raw_mode[:-4] + _OTHER_BYTE[raw_mode[-4:]]
-    high = np.asarray(image).astype(np.uint16)
-    with reopen() as low:
-        vars(low)["tile"] = [
-            t._replace(args=swapped if t.args == raw_mode else (swapped, *t.args[1:]))
-            for t in tiles
-        ]
-        values: NDArray[np.uint16] = high << 8 | np.asarray(low)
-    return values[..., :3]
+    if isinstance(image, TiffImageFile) and max(image.tag_v2[BITSPERSAMPLE]) > 8:
+        with tifffile.TiffFile(io.BytesIO(_content(file))) as tiff:
+            page = tiff.pages.first
+            return np.moveaxis(page.asarray(), page.axes.index("S"), -1)[..., :3]
+    if isinstance(image, PngImageFile) and str(image.tile[0].args).startswith(
+        ("RGB;16", "RGBA;16")
+    ):
+        return imagecodecs.png_decode(_content(file))[..., :3]
+    return None
+
+
+def _content(file: Path | IO[bytes]) -> bytes:
+    if isinstance(file, Path):
+        return file.read_bytes()
+    file.seek(0)
+    return file.read()
 
 
 def to_8_bits(values: NDArray[Any], pixel_range: PixelRange | None) -> Image.Image:

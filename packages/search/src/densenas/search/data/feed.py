@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densenas.core.errors import DensenasError
-from densenas.core.model import Preprocessing
-from densenas.core.primitives import Shape
-from densenas.core.progress import log
+from densenas.core.errors import DensenasError, log
+from densenas.core.ops.primitives import Shape
+from densenas.core.sources.model_header import Preprocessing
 from densenas.search.data.augmentation import Augmentation, augment_batch
 from densenas.search.data.decoder import Decoder, Order
 from densenas.search.data.decoding import resized
@@ -166,4 +165,4 @@ class Feed(Generic[ShardT]):
 
     def _laid_out(self, images: Tensor) -> Tensor:
         # `contiguous` would leave a single channel's strides as they are, and the layout ambiguous.
-        return torch.empty_like(images, memory_format=self.ranks.layout).copy_(images)
+        return torch.empty_like(images, memory_format=self.ranks.memory_format).copy_(images)

@@ -11,7 +11,7 @@ from typing import IO
 
 import numpy as np
 
-from densenas.core.files import cache_folder
+from densenas.core.storage.cache import cache_folder
 from densenas.search.data.stores import Pixels
 
 MEMORY_BYTES = 2**30

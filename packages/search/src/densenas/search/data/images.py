@@ -1,6 +1,7 @@
 """Labelled images, wherever they are kept."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -170,3 +171,15 @@ def count_similar(test: Images, train: Images) -> int:
     if train.named_groups is not None and test.named_groups is not None:
         found[~trained] |= np.isin(test.named_groups, train.named_groups)
     return int(found[~trained].sum())
+
+
+def usual_size(images: Images) -> tuple[int, int]:
+    """A height and a width with the median proportions, and the median number of pixels."""
+    sizes = images.survey["size"] if images.store.encoded else np.zeros((0, 2))
+    if not len(sizes := sizes[sizes[:, 0] > 0]):
+        sizes = np.array([image.size for image in images.probe()])
+    widths, heights = np.log(sizes).T
+    area, aspect = np.median(widths + heights), np.median(widths - heights)
+    return max(1, round(math.exp((area - aspect) / 2))), max(
+        1, round(math.exp((area + aspect) / 2))
+    )

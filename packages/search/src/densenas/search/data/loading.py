@@ -3,13 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from densenas.core.errors import DensenasError
-from densenas.core.files import StrPath
-from densenas.core.parent_space import DEFAULT_SIDES_PX, ParentSpace
-from densenas.core.progress import log
-from densenas.core.space import AnySpace, preset_names
+from densenas.core.errors import DensenasError, log
+from densenas.core.spaces.dense import SMALL_PX
+from densenas.core.spaces.kinds import AnySpace
+from densenas.core.storage.writing import StrPath
 from densenas.search.data.dataset import Data
-from densenas.search.data.proportions import rising_sizes, shaped_like, usual_size
+from densenas.search.data.images import usual_size
 from densenas.search.data.readers.cifar import holds_cifar, read_cifar
 from densenas.search.data.readers.folders import NoLabelsError, read_folders
 from densenas.search.data.readers.idx import holds_idx, read_idx
@@ -20,8 +19,6 @@ from densenas.search.data.readers.parquet import parquet_files, read_parquet
 from densenas.search.data.readers.reader import Reader, some
 from densenas.search.data.readers.tree import Folder
 from densenas.search.data.reading import ReadingSettings
-
-_SMALL_PX = 64
 
 
 def load_data(source: StrPath | Data, reading: ReadingSettings | None = None) -> Data:
@@ -123,20 +120,15 @@ def fit_space(space: AnySpace, data: Data) -> AnySpace:
         The space with the data's classes and channels, and its size if that is uniform and small.
         Otherwise the square input of a preset or a pretrained space takes the images' proportions.
     """
-    if isinstance(space, ParentSpace):
-        if space.input_sizes == tuple((side, side) for side in DEFAULT_SIDES_PX):
-            space = space.at_sizes(rising_sizes(usual_size(data.train), DEFAULT_SIDES_PX))
-        return space.adapt(classes=len(data.class_names))
     sizes, modes = zip(*(((i.height, i.width), i.mode) for i in data.train.probe()), strict=True)
-    keep = len(set(sizes)) == 1 and max(sizes[0]) <= max(_SMALL_PX, *space.input_size)
-    channels = 1 if set(modes) == {"L"} else 3
-    size, (height, width) = sizes[0] if keep else None, space.input_size
-    if not keep and height == width and space.name in preset_names():
-        size = shaped_like(usual_size(data.train), height)
-    return space.adapt(size, channels, len(data.class_names))
+    uniform = len(set(sizes)) == 1
+    fitted = space.for_images(
+        sizes[0] if uniform else usual_size(data.train), uniform, {*modes} == {"L"}
+    )
+    return fitted.adapt(classes=len(data.class_names))
 
 
 def suitable_space(data: Data) -> str:
     """The preset for images of this size."""
-    small = all(max(image.size) <= _SMALL_PX for image in data.train.probe())
+    small = all(max(image.size) <= SMALL_PX for image in data.train.probe())
     return "small" if small else "mobile"

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from densenas.core.files import Record, added
+from densenas.core.storage.records import Record, added
 
 
 class ReadingSettings(Record):
@@ -31,6 +31,15 @@ class ReadingSettings(Record):
     @property
     def names_groups(self) -> bool:
         return bool(self.group_column or self.group_pattern)
+
+    @property
+    def flags(self) -> list[str]:
+        """The words that say the same on a command line."""
+        words = []
+        for key, value in self.model_dump(exclude_defaults=True).items():
+            shown = ":".join(map(str, value)) if isinstance(value, tuple) else str(value)
+            words += [f"--{key.replace('_', '-')}", *([] if value is True else [shown])]
+        return words
 
     @model_validator(mode="after")
     def _check(self) -> Self:

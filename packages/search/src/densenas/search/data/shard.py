@@ -17,4 +17,4 @@ class Shard:
     size: int = 1
     local_size: int = 1
     workers: int | None = None
-    layout: torch.memory_format = torch.channels_last
+    memory_format: torch.memory_format = torch.channels_last

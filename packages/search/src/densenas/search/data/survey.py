@@ -13,8 +13,9 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import cache_folder, write_atomic
 from densenas.core.progress import Progress
+from densenas.core.storage.cache import cache_folder
+from densenas.core.storage.writing import write_atomic
 from densenas.search.data.decoding import STORED_SIZE, UnreadableImageError
 from densenas.search.data.depth import STORED_RANGE, range_for
 from densenas.search.data.stores import DIGEST, Digests, Indices, Store

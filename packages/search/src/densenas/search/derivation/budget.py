@@ -4,26 +4,19 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from densenas.core.distribution import Distribution
-from densenas.core.errors import DensenasError
-from densenas.core.layout import Choice
-from densenas.core.parent_space import ParentSpace
-from densenas.core.progress import log
-from densenas.latency.measurement import Measurement, measure, seconds_for_measuring
+from densenas.core.errors import DensenasError, log
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Choice
+from densenas.latency.measuring.measurement import Measurement, measure, seconds_for_measuring
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.ranking import Ranker
 from densenas.search.derivation.records import Derived
 from densenas.search.derivation.viterbi import WINDOW, Limits, best_within, dearest_below, viterbi
 from densenas.search.engine.scoring import Evaluation
-from densenas.search.supernet.parent_trainer import routes_for
-from densenas.search.supernet.preparing import whole_choice
 
 _WIDENINGS = 3
 _NARROWINGS = 3
 _USED_SHARE = 0.9
-# Less damage always costs more, so a parent's best part lies at the very edge of a budget. The next
-# measurement of it would be over as often as not.
-_HEADROOM = 0.02
 
 
 @dataclass
@@ -62,12 +55,8 @@ class Deriver:
 
         The network comes with its inherited weights.
         """
-        layout, table = self.pricing.layout, self.pricing.table
-        aim = target
-        if target and self.measuring and isinstance(layout.space, ParentSpace):
-            aim = min(
-                target, max((1 - _HEADROOM) * target, self.pricing.lowest / (1 - margin / 100))
-            )
+        encoding, table = self.pricing.encoding, self.pricing.table
+        aim = target and self._aim(target, margin)
         winner = self._winner(aim, margin, limits)
         if aim is not None and winner.exceeds(aim):
             winner = self._brought_under(winner, aim, limits)
@@ -76,11 +65,11 @@ class Deriver:
                 f"The network measures {winner.ms:.4g} ms, which is over the target. Check "
                 "the table with `latency validate`, or derive with a larger --margin."
             )
-        architecture = layout.architecture(winner.choice)
+        architecture = encoding.architecture(winner.choice)
         network, scores = self.ranker.inherited(winner.choice)
         derived = Derived(
             architecture=architecture,
-            blocks=tuple(layout.edges[edge][0] for edge in winner.choice.edges),
+            blocks=tuple(encoding.edges[edge][0] for edge in winner.choice.edges),
             macs=architecture.macs,
             params=architecture.params,
             target=target,
@@ -92,7 +81,7 @@ class Deriver:
             measured_ms=winner.measurement.measured_ms if winner.measurement else None,
             measurement=winner.measurement,
             warnings=tuple(winner.warnings),
-            parent=layout.space.name if isinstance(layout.space, ParentSpace) else None,
+            parent=encoding.space.parent_name,
         )
         return derived, scores, network
 
@@ -100,7 +89,7 @@ class Deriver:
         pricing = self.pricing
         found, warnings = self._candidates(target, margin_percent, limits)
         choice = self.ranker.best(found)
-        architecture = pricing.layout.architecture(choice)
+        architecture = pricing.encoding.architecture(choice)
         measurement = None
         if self.measuring:
             seconds = seconds_for_measuring(self.deadline_s)
@@ -136,21 +125,13 @@ class Deriver:
                 under, best = winner.margin_percent, max(best, winner, key=lambda each: each.ms)
         return best
 
-    def _on_each_route(self, high: float, limits: Limits) -> list[Choice]:
-        """α cannot compare sizes or exits, so each route's best goes on to be ranked."""
-        layout, costs = self.pricing.layout, self.pricing.near(high)
-        low, limits = 0 if limits else WINDOW * high, [*limits, *self.pricing.beyond(costs, high)]
-        routes, found = routes_for(layout, costs, high), []
-        for route in routes:
-            whole = whole_choice(layout, route)
-            if all(each.of(whole) <= most for each, most in ((costs, high), *limits)):
-                found.append(whole)
-            else:
-                count = max(1, self.candidates // len(routes))
-                found += best_within(
-                    self.distribution.along(route), costs, low, high, count, limits
-                )
-        return found
+    def _aim(self, target: float, margin_percent: float) -> float:
+        """What the winner should measure at most."""
+        return target
+
+    def _favourites(self, high: float, limits: Limits) -> list[Choice]:
+        """Candidates up to that cost, if a method has a better way to them than Viterbi's."""
+        return []
 
     def _candidates(
         self, target: float | None, margin_percent: float, limits: Limits
@@ -160,9 +141,7 @@ class Deriver:
         pricing = self.pricing
 
         high = target * (1 - margin_percent / 100) if target else 2 * pricing.highest
-        if isinstance(pricing.layout.space, ParentSpace) and (
-            found := self._on_each_route(high, limits)
-        ):
+        if found := self._favourites(high, limits):
             return found, []
         costs = pricing.near(target)
         limits = [*limits, *pricing.beyond(costs, high)]
@@ -172,7 +151,7 @@ class Deriver:
 
         if found := within(WINDOW * high if target else 0.0, high):
             return found, []
-        cost = dearest_below(pricing.layout, costs, high, limits)
+        cost = dearest_below(pricing.encoding, costs, high, limits)
         found = within(cost * (1 - 1e-9), cost * (1 + 1e-9)) if cost else []
         if not found:
             raise DensenasError(

@@ -2,12 +2,11 @@
 
 import math
 
-from densenas.core.distribution import Distribution
 from densenas.core.errors import DensenasError
-from densenas.core.layout import Choice, Costs, Layout
-from densenas.core.parent_space import ParentSpace
-from densenas.latency.measurement import at_hand
-from densenas.latency.table import Table
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Choice, Costs, Encoding
+from densenas.latency.measuring.measurement import at_hand
+from densenas.latency.tables.table import Table
 from densenas.search.derivation.viterbi import WINDOW, Limits
 
 _MAX_MARGIN_PERCENT = 50.0
@@ -16,17 +15,19 @@ _MAX_MARGIN_PERCENT = 50.0
 class Pricing:
     """A space's costs: a table's milliseconds, or else millions of MACs."""
 
-    def __init__(self, layout: Layout, table: Table | None) -> None:
+    def __init__(self, encoding: Encoding, table: Table | None) -> None:
         if table:
-            table.check_fits(layout.space)
+            table.check_fits(encoding.space)
             table.warn_if_unreliable()
-        self.layout, self.table = layout, table
+        self.encoding, self.table = encoding, table
         self._lines = (
-            table.linear_costs(layout) if table else [layout.costs(lambda part: part.macs / 1e6)]
+            table.linear_costs(encoding)
+            if table
+            else [encoding.costs(lambda part: part.macs / 1e6)]
         )
         self.unit = f"ms at batch {table.conditions.batch_size}" if table else "million MACs"
         self.lowest, self.highest = (
-            table.range_ms(layout) if table else layout.cost_range(self._lines[0])
+            table.range_ms(encoding) if table else encoding.cost_range(self._lines[0])
         )
 
     def of(self, choice: Choice) -> float:
@@ -34,7 +35,7 @@ class Pricing:
 
     def near(self, target: float | None) -> Costs:
         """Additive costs that are exact for most networks near `target`, and too low for others."""
-        typical, first = Distribution(self.layout), self._lines[0]
+        typical, first = Distribution(self.encoding), self._lines[0]
         if target and self._lines[1:]:
             typical = typical.tilt(first, typical.strength_for(first, target))
         return max(self._lines, key=typical.mean)
@@ -45,8 +46,7 @@ class Pricing:
 
     def check_target(self, target: float, margin_percent: float = 0.0) -> None:
         lowest = self.lowest / (1 - margin_percent / 100)
-        # The whole parent is a good answer to any budget above it.
-        highest = math.inf if isinstance(self.layout.space, ParentSpace) else self.highest / WINDOW
+        highest = math.inf if self.encoding.space.OPEN_ENDED else self.highest / WINDOW
         if not lowest <= target <= highest:
             margin = f" (with a margin of {margin_percent:.1f}%)" if margin_percent else ""
             raise DensenasError(
@@ -70,4 +70,4 @@ class Pricing:
 
     def limits(self, max_macs: float | None, max_params: float | None) -> list[tuple[Costs, float]]:
         counts = [(lambda part: part.macs, max_macs), (lambda part: part.params, max_params)]
-        return [(self.layout.costs(count), most) for count, most in counts if most is not None]
+        return [(self.encoding.costs(count), most) for count, most in counts if most is not None]

@@ -4,27 +4,23 @@ import math
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
 from torch import nn
 
-from densenas.core.distribution import Distribution
-from densenas.core.layout import Choice
-from densenas.core.network import recompute_norm_statistics, to_device
+from densenas.core.networks.modules import recompute_norm_statistics, to_device
 from densenas.core.progress import Progress
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Choice
 from densenas.search.engine.distributed import RankFeed
 from densenas.search.engine.optimizer import cross_entropy
 from densenas.search.engine.scoring import Evaluation, evaluation_batch_size, score_network
-from densenas.search.supernet.parent_model import AnySupernet, ParentSupernet
+from densenas.search.supernet.model import Supernet
 
 _SURVIVORS = 1 / 3
 _NORM_BATCHES = 8
-# Pretrained candidates differ by less than the noise of a small batch's statistics.
-_PARENT_BATCH = 64
-# Their classifiers differ in confidence, which training evens out. Each counts at its best scale.
-_LOGIT_SCALES = (1.0, 1.25, 1.5, 1.8, 2.2, 2.7)
 # Ranking may look at this many images for each one that the search trained on.
 _RANKING_SHARE = 0.4
 _MAX_RANKING_IMAGES = 200_000
@@ -39,7 +35,10 @@ class Ranker(Protocol):
 
 @dataclass
 class CandidateRanker:
-    supernet: AnySupernet
+    LEAST_BATCH: ClassVar[int] = 1
+    LOGIT_SCALES: ClassVar[tuple[float, ...]] = (1.0,)
+
+    supernet: Supernet
     training: RankFeed
     validation: RankFeed
     class_names: tuple[str, ...]
@@ -47,8 +46,10 @@ class CandidateRanker:
 
     @property
     def _batch_size(self) -> int:
-        size = evaluation_batch_size(self.supernet.layout.space.input_size)
-        return max(size, _PARENT_BATCH) if isinstance(self.supernet, ParentSupernet) else size
+        return max(evaluation_batch_size(self.supernet.encoding.space.input_size), self.LEAST_BATCH)
+
+    def _allowed_batches(self, size: int, candidates: int) -> float:
+        return min(_RANKING_SHARE * self.searched_images, _MAX_RANKING_IMAGES) / size
 
     @torch.no_grad()
     def best(self, candidates: list[Choice]) -> Choice:
@@ -57,13 +58,10 @@ class CandidateRanker:
         Norms use each batch's own statistics, so they are those of the candidate.
         """
         size = min(self._batch_size, max(len(self.validation.images), 2))
-        allowed = min(_RANKING_SHARE * self.searched_images, _MAX_RANKING_IMAGES) / size
-        if isinstance(self.supernet, ParentSupernet):
-            allowed = 3 * max(allowed, len(candidates))  # No route may go unseen.
+        allowed, scales = self._allowed_batches(size, len(candidates)), self.LOGIT_SCALES
         rounds = max(1, math.ceil(math.log(len(candidates), 1 / _SURVIVORS)) - 1)
         # A very short search cannot afford them all, and keeps the likeliest.
         alive = list(range(min(len(candidates), max(2, int(allowed / rounds)))))
-        scales = _LOGIT_SCALES if isinstance(self.supernet, ParentSupernet) else (1.0,)
         losses, batches = (
             np.zeros((len(candidates), len(scales))),
             self.validation.shuffled(size, 0),
@@ -85,7 +83,7 @@ class CandidateRanker:
     def inherited(self, choice: Choice) -> tuple[nn.Sequential, Evaluation]:
         """On the whole validation split, with norm statistics from training images."""
         network, ranks = self.supernet.inherit(choice), self.training.ranks
-        to_device(network, ranks.device, ranks.layout)
+        to_device(network, ranks.device, ranks.memory_format)
         sized = partial(self.supernet.sized, choice=choice)
         batches = islice(self.training.shuffled(self._batch_size, 0), _NORM_BATCHES)
         recompute_norm_statistics(network, (sized(images) for images, _ in batches))

@@ -4,10 +4,11 @@ from typing import Any, ClassVar
 
 from pydantic import model_validator
 
-from densenas.core.arch import Architecture, Size
-from densenas.core.files import Document, Record
-from densenas.core.run import RunFolder
-from densenas.latency.measurement import Measurement
+from densenas.core.spaces.architecture import Architecture, Size
+from densenas.core.storage.documents import Document
+from densenas.core.storage.records import Record
+from densenas.core.storage.run_folder import RunFolder
+from densenas.latency.measuring.measurement import Measurement
 
 
 class Derived(Record):

@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from densenas.core.distribution import Distribution
-from densenas.core.layout import Array, Choice, Costs, Layout
-from densenas.core.parent_space import ParentSpace
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Array, Choice, Costs, Encoding
 
 WINDOW = 0.95
 _BINS = 4096
@@ -23,14 +22,14 @@ Limits = Sequence[tuple[Costs, float]]
 
 def viterbi(distribution: Distribution) -> Choice:
     """The path with the largest product of p, and the likeliest op in each layer on it."""
-    layout = distribution.layout
-    totals = distribution.log_p + layout.fold(distribution.log_p, max)[layout.targets]
+    encoding = distribution.encoding
+    totals = distribution.log_p + encoding.fold(distribution.log_p, max)[encoding.targets]
     block, edges = 0, []
-    while block != layout.tail:
-        edges.append(max(layout.leaving[block], key=lambda edge: totals[edge]))
-        block = layout.edges[edges[-1]][1]
+    while block != encoding.tail:
+        edges.append(max(encoding.leaving[block], key=lambda edge: totals[edge]))
+        block = encoding.edges[edges[-1]][1]
     best = distribution.log_w.argmax(1).tolist()
-    ops = tuple((layer, best[layer]) for edge in edges for layer in layout.layers_of[edge])
+    ops = tuple((layer, best[layer]) for edge in edges for layer in encoding.layers_of[edge])
     return Choice(tuple(edges), ops)
 
 
@@ -48,7 +47,7 @@ def best_within(
     limits: Limits = (),
 ) -> list[Choice]:
     """The `count` best distinct architectures that cost from `low` to `high`, best first."""
-    return _Programme(distribution.layout, scores(distribution), costs, low, high, limits).best(
+    return _Programme(distribution.encoding, scores(distribution), costs, low, high, limits).best(
         count
     )
 
@@ -59,9 +58,11 @@ def likeliest(distribution: Distribution, costs: Costs, target: float | None) ->
     return found[0] if found else viterbi(distribution)
 
 
-def dearest_below(layout: Layout, costs: Costs, high: float, limits: Limits = ()) -> float | None:
+def dearest_below(
+    encoding: Encoding, costs: Costs, high: float, limits: Limits = ()
+) -> float | None:
     """The highest cost of any architecture that is at most `high`."""
-    found = _Programme(layout, costs, costs, 0.0, high, limits).best(1)
+    found = _Programme(encoding, costs, costs, 0.0, high, limits).best(1)
     return costs.of(found[0]) if found else None
 
 
@@ -80,38 +81,37 @@ class _Move:
         return float(on_edge + (costs.ops[self.op] if self.op else 0.0))
 
 
-def _moves(layout: Layout) -> list[_Move]:
+def _moves(encoding: Encoding) -> list[_Move]:
     """Over positions numbered in running order: before each stacking layer, and after the last."""
-    first = np.cumsum([0, *(len(stack) + 1 for stack in layout.stacks)]).tolist()
+    first = np.cumsum([0, *(len(stack) + 1 for stack in encoding.stacks)]).tolist()
     tokens: dict[object, int] = {}
-    # In a pretrained space, equal layers have other weights, and an edge may be all that differs.
-    placed = isinstance(layout.space, ParentSpace)
+    placed = encoding.space.PLACES_MATTER  # Then an edge may be all that differs, too.
 
     def token(layer: int, op: int) -> int:
         part = (
-            (layer if placed else layer < len(layout.heads), layout.candidates[layer][op])
-            if op < layout.skip
+            (layer if placed else layer < len(encoding.heads), encoding.candidates[layer][op])
+            if op < encoding.skip
             else None
         )
         return tokens.setdefault(part, len(tokens) + 1) if part else 0
 
     moves = []
-    for block in range(layout.tail):
-        for at, layer in enumerate(layout.stacks[block], first[block]):
+    for block in range(encoding.tail):
+        for at, layer in enumerate(encoding.stacks[block], first[block]):
             moves += [
                 _Move(at, at + 1, None, (layer, op), token(layer, op))
-                for op in np.flatnonzero(layout.allowed[layer]).tolist()
+                for op in np.flatnonzero(encoding.allowed[layer]).tolist()
             ]
-        for edge in layout.leaving[block]:
-            ends = first[block + 1] - 1, first[layout.edges[edge][1]]
-            if (head := layout.heads.get(edge)) is None:
+        for edge in encoding.leaving[block]:
+            ends = first[block + 1] - 1, first[encoding.edges[edge][1]]
+            if (head := encoding.heads.get(edge)) is None:
                 moves.append(
                     _Move(*ends, edge, None, placed * tokens.setdefault(edge, len(tokens) + 1))
                 )
             else:
                 moves += [
                     _Move(*ends, edge, (head, op), token(head, op))
-                    for op in np.flatnonzero(layout.allowed[head]).tolist()
+                    for op in np.flatnonzero(encoding.allowed[head]).tolist()
                 ]
     return moves
 
@@ -124,14 +124,20 @@ class _Programme:
     """
 
     def __init__(
-        self, layout: Layout, gains: Costs, costs: Costs, low: float, high: float, limits: Limits
+        self,
+        encoding: Encoding,
+        gains: Costs,
+        costs: Costs,
+        low: float,
+        high: float,
+        limits: Limits,
     ) -> None:
         # A table's cache term can make the constant negative, and bins begin at zero.
         lift = max(0.0, -costs.fixed)
         costs, low, high = replace(costs, fixed=costs.fixed + lift), low + lift, high + lift
-        self.moves = _moves(layout)
+        self.moves = _moves(encoding)
         self.end = max(move.target for move in self.moves)
-        self.low, self.high = low, min(high, layout.cost_range(costs)[1] * (1 + _TIE))
+        self.low, self.high = low, min(high, encoding.cost_range(costs)[1] * (1 + _TIE))
         self.bin_size = self.high / (_BINS - 1)
         # Columns: the gain, the cost, and each limited cost.
         columns = [gains, costs, *(limited for limited, _ in limits)]

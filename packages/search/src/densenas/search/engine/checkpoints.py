@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import check_format, write_atomic
+from densenas.core.storage.documents import check_format
+from densenas.core.storage.writing import write_atomic
 
 _FORMAT, _VERSION = "densenas-checkpoint", 1
 

@@ -12,11 +12,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from densenas.core.devices import torch_problem
-from densenas.core.errors import DensenasError
-from densenas.core.memory_layout import FORMATS, quickest_layout
-from densenas.core.progress import log
-from densenas.latency.gpu.cards import list_cards
+from densenas.core.errors import DensenasError, log
+from densenas.core.networks.devices import torch_problem
+from densenas.core.networks.memory_format import FORMATS, quickest_format
+from densenas.latency.timing.gpu.cards import list_cards
 from densenas.search.data.feed import Feed
 from densenas.search.data.shard import Shard
 
@@ -89,8 +88,8 @@ class Distributed(Shard):
             raise DensenasError(f"Several ranks were given {device}. Use --device cuda.")
         dtype = mixed_dtype(device) or torch.float32
         # One rank chooses, since DistributedDataParallel wants the same strides on all.
-        layout = ranks.decide(lambda: quickest_layout(device, dtype, _PROBE_BATCH, True))
-        return replace(ranks, layout=FORMATS[layout])
+        memory_format = ranks.decide(lambda: quickest_format(device, dtype, _PROBE_BATCH, True))
+        return replace(ranks, memory_format=FORMATS[memory_format])
 
     @property
     def leads(self) -> bool:

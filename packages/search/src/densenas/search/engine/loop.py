@@ -12,9 +12,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from densenas.core.devices import float32_math
-from densenas.core.errors import DensenasError, require
-from densenas.core.progress import Progress, duration, log
+from densenas.core.errors import DensenasError, log, require
+from densenas.core.networks.devices import float32_math
+from densenas.core.progress import Progress, duration
 from densenas.search.engine.checkpoints import read_checkpoint, save_checkpoint
 from densenas.search.engine.distributed import Distributed, RankFeed
 from densenas.search.engine.failures import NOT_FINITE

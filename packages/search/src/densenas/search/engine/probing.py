@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from densenas.core.model import Model
-from densenas.core.network import Backbone, to_device
+from densenas.core.networks.model import Model
+from densenas.core.networks.modules import Backbone, to_device
 from densenas.search.data.shard import Shard
 from densenas.search.data.splitting import Mask
 from densenas.search.data.stores import Indices
@@ -29,7 +29,7 @@ def _pooled(maps: Tensor, cells: int) -> Tensor:
 def trained_features(model: Model, ranks: Shard) -> Features:
     """Of a trained network: its later maps, and what its classifier reads."""
     network = copy.deepcopy(model.network).eval()
-    to_device(network, ranks.device, ranks.layout)
+    to_device(network, ranks.device, ranks.memory_format)
     backbone = Backbone(model.architecture, network)
 
     def features(images: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, PositiveInt
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import Record, added
+from densenas.core.storage.records import Record, added
 from densenas.search.data.augmentation import CROP_FRACTION, Augment, Augmentation, Mirror
 
 # What the images are like decides these, so they go wherever a run's network goes.

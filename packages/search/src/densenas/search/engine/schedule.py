@@ -4,12 +4,10 @@ import time
 from collections.abc import Callable
 from itertools import islice
 
+from densenas.core.time_limits import SCHEDULE_SHARE
 from densenas.search.engine.distributed import Distributed, RankFeed
 from densenas.search.engine.loop import Task
 from densenas.search.engine.recipe import Recipe
-
-# The rest of the time is left for selection and evaluation, and for a machine that slows down.
-_SCHEDULE_SHARE = 0.8
 
 
 def end_of(recipe: Recipe, deadline_s: float | None) -> float | None:
@@ -29,7 +27,7 @@ def steps_that_fit(make_task: Callable[[int], Task], ranks: Distributed, end_s: 
         trial_s, left_s = ranks.decide(lambda: (now_s - began_s, end_s - now_s))  # noqa: B023
         if trial_s > 0.02 * left_s:
             break
-    return max(1, int(_SCHEDULE_SHARE * left_s * trial_steps / trial_s))
+    return max(1, int(SCHEDULE_SHARE * left_s * trial_steps / trial_s))
 
 
 def wanted_steps(recipe: Recipe, feed: RankFeed) -> int:

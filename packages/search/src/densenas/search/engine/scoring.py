@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import Record, added
+from densenas.core.storage.records import Record, added
 from densenas.search.data.decoder import UNREADABLE
 from densenas.search.data.stores import Indices
 from densenas.search.engine.distributed import RankFeed

@@ -11,10 +11,13 @@ from typing import Any, TypeVar
 
 from pydantic import Field
 
-from densenas.core.errors import DensenasError
-from densenas.core.files import Document, StrPath, added, exclusive, read_json, what_changed
-from densenas.core.progress import log
-from densenas.core.run import RunFolder
+from densenas.core.errors import DensenasError, log
+from densenas.core.storage.documents import Document
+from densenas.core.storage.locks import exclusive
+from densenas.core.storage.reading import read_json
+from densenas.core.storage.records import added, what_changed
+from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.writing import StrPath
 from densenas.search.data.dataset import Data, DataRecord
 from densenas.search.data.loading import load_data
 from densenas.search.engine.distributed import Distributed

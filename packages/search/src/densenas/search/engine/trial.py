@@ -12,9 +12,12 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from densenas.core.errors import DensenasError
-from densenas.core.model import Model, Preprocessing
-from densenas.core.progress import Progress, log
+from densenas.core.errors import DensenasError, log
+from densenas.core.networks.model import Model
+from densenas.core.progress import Progress
+from densenas.core.sources.model_header import Preprocessing
+from densenas.core.spaces.dense import SMALL_PX
+from densenas.core.time_limits import TRIAL_SHARE, end_of_share
 from densenas.search.data.augmentation import Augmentation, Mirror, augment_batch, resized_batch
 from densenas.search.data.decoder import UNREADABLE
 from densenas.search.data.feed import Feed
@@ -32,10 +35,9 @@ from densenas.search.engine.recipe import Recipe
 
 R = TypeVar("R", bound=Recipe)
 _IMAGES, _FEWEST_IMAGES, _CLASSES, _BATCH = 768, 192, 100, 32
-_TRAINED_PX, _RANDOM_PX, _SMALL_PX = 160, 32, 64
+_TRAINED_PX, _RANDOM_PX = 160, 32
 # Crops are cut from images this much larger than the probe's, so that they stay sharp.
 _CROP_MARGIN = 1.4
-_SHARE_OF_TIME = 0.1
 # The share of its lead over chance that a classifier must keep.
 _KEPT_IN_CROPS, _KEPT_MIRRORED = 0.85, 0.9
 # Crops are a little harder in any case. They may cause this many times the errors.
@@ -180,11 +182,8 @@ def settle_augmentation(
         return settings.completed(), None
 
     def tried() -> tuple[Augmentation, str]:
-        now_s = time.monotonic()
-        until_s = math.inf if end_s is None else now_s + _SHARE_OF_TIME * (end_s - now_s)
-        crops = bool(model and model.parent) and any(
-            max(i.size) > _SMALL_PX for i in images.probe()
-        )
+        until_s = end_of_share(TRIAL_SHARE, end_s) or math.inf
+        crops = bool(model and model.parent) and any(max(i.size) > SMALL_PX for i in images.probe())
         return _decide(_try(images, seen, model, crops, ranks.alone, until_s), settings.mirror)
 
     chosen, said = ranks.decide(tried)

@@ -10,23 +10,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from densenas.core.distribution import Distribution
-from densenas.core.layout import Array, Costs, Layout
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Array, Costs, Encoding
 
 _BETAS, _EPS = (0.5, 0.999), 1e-8
 Mask = NDArray[np.bool_]
 
 
 class ArchParams:
-    def __init__(self, layout: Layout, lr: float, weight_decay: float) -> None:
-        self.layout, self.lr, self.weight_decay = layout, lr, weight_decay
+    def __init__(self, encoding: Encoding, lr: float, weight_decay: float) -> None:
+        self.encoding, self.lr, self.weight_decay = encoding, lr, weight_decay
         # Rows: the logits, α then β; Adam's two moments; each logit's number of updates.
-        self.state = np.zeros((4, layout.allowed.size + len(layout.edges)))
-        self.alpha = self.state[0, : layout.allowed.size].reshape(layout.allowed.shape)
-        self.beta = self.state[0, layout.allowed.size :]
+        self.state = np.zeros((4, encoding.allowed.size + len(encoding.edges)))
+        self.alpha = self.state[0, : encoding.allowed.size].reshape(encoding.allowed.shape)
+        self.beta = self.state[0, encoding.allowed.size :]
 
     def distribution(self) -> Distribution:
-        return Distribution(self.layout, self.alpha, self.beta)
+        return Distribution(self.encoding, self.alpha, self.beta)
 
     def leaves(self) -> tuple[Tensor, Tensor]:
         return tuple(torch.tensor(v, requires_grad=True) for v in (self.alpha, self.beta))  # type: ignore[return-value]
@@ -35,7 +35,7 @@ class ArchParams:
         """Two ops for each layer, from w without replacement. A lone op is paired with itself."""
         keys = self.distribution().log_w + rng.gumbel(size=self.alpha.shape)
         pairs = np.argsort(-keys, axis=1)[:, :2]
-        return np.where(np.take_along_axis(self.layout.allowed, pairs, 1), pairs, pairs[:, :1])
+        return np.where(np.take_along_axis(self.encoding.allowed, pairs, 1), pairs, pairs[:, :1])
 
     def update(self, alpha_grad: Array, beta_grad: Array, ops: Mask, edges: Mask) -> None:
         """An Adam step on the sampled `ops` and `edges` alone.
@@ -69,7 +69,7 @@ class ArchParams:
         """
         now = self.distribution()
         steered = now.tilt(costs, now.strength_for(costs, target))
-        self.alpha[:] = np.where(self.layout.allowed, steered.log_w, 0)
+        self.alpha[:] = np.where(self.encoding.allowed, steered.log_w, 0)
         self.beta[:] = steered.log_p
 
 
@@ -80,12 +80,12 @@ def scaled_lr(architecture_steps: int) -> float:
 
 def decidedness(distribution: Distribution) -> tuple[float, float]:
     """For α and for β: 0 when uniform, 1 when certain. Choices count as often as they are met."""
-    layout, usage = distribution.layout, distribution.edge_usage()
-    visits = usage @ layout.incidence
-    op_entropy = -(distribution.w * np.where(layout.allowed, distribution.log_w, 0)).sum(1)
-    fan_out = np.bincount(layout.sources)[layout.sources]
+    encoding, usage = distribution.encoding, distribution.edge_usage()
+    visits = usage @ encoding.incidence
+    op_entropy = -(distribution.w * np.where(encoding.allowed, distribution.log_w, 0)).sum(1)
+    fan_out = np.bincount(encoding.sources)[encoding.sources]
     pairs = [
-        (visits @ op_entropy, visits @ np.log(layout.allowed.sum(1))),
+        (visits @ op_entropy, visits @ np.log(encoding.allowed.sum(1))),
         (-usage @ distribution.log_p, usage @ np.log(fan_out)),
     ]
     of_ops, of_edges = (float(1 - entropy / most) if most > 0 else 1.0 for entropy, most in pairs)

@@ -1,91 +1,24 @@
-"""The supernet: every block, connection and candidate op of a space, with their weights."""
+"""What a search needs from a supernet."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from densenas.core.layers import Layer
-from densenas.core.layout import Choice, Layout
-from densenas.core.space import Space
-from densenas.search.supernet.settings import SearchSettings
-from densenas.search.supernet.shared_weights import SharedWeights, network_from
+from densenas.core.spaces.encoding import Choice, Encoding
+from densenas.search.supernet.shared_weights import SharedWeights
 
 # For each layer that runs, one op column or a pair.
 Ops = Mapping[int, Sequence[int]]
 
 
-class Supernet(nn.Module):
-    """When one path runs at a time, blocks that differ only in width share their weights too.
+class Supernet(nn.Module, ABC):
+    encoding: Encoding
 
-    Otherwise a path that is drawn more often is better trained, wins, and is drawn more often
-    still. A path's n-th block at a resolution takes that resolution's n-th set of weights.
-    """
-
-    def __init__(self, layout: Layout, settings: SearchSettings) -> None:
-        super().__init__()
-        self.layout, space = layout, layout.space
-        assert isinstance(space, Space)
-        self._space = space
-        self._nested = settings.share_weights and settings.paths == "sampled"
-        self._reductions = [0, *(block.reduction for block in space.blocks)]
-        self._fixed = [(f"fixed{n}", layer) for n, layer in enumerate(space.fixed_segment.layers)]
-        self._closing: dict[int, list[tuple[str, Layer]]] = {}
-        users: dict[str, list[Layer]] = defaultdict(list)
-        visits: dict[int, set[int]] = defaultdict(set, {0: {-1}})
-        for edge, (source, target) in enumerate(layout.edges):
-            if target == layout.tail:
-                tail, last = (
-                    part.layers[0] for part in space.closing_segments(space.shape(source))
-                )
-                place = self._reductions[source] if self._nested else source
-                self._closing[source] = [
-                    (f"tail{place}", tail),
-                    (f"classifier{last.in_channels}", last),
-                ]
-                continue
-            for visit in {self._next_visit(edge, before) for before in visits[source]}:
-                visits[target].add(visit)
-                for layer, name in self._weight_names(edge, visit):
-                    users[name] += [part.layers[0] for part in layout.candidates[layer]]
-        for name, one in (
-            *self._fixed,
-            *(pair for pairs in self._closing.values() for pair in pairs),
-        ):
-            users[name].append(one)
-        how = settings.share_weights, settings.affine_norm, space.norm_eps
-        self._weights = {
-            name: SharedWeights(dict.fromkeys(users[name]), *how) for name in sorted(users)
-        }
-        # Stored supernets hold their tensors under this name.
-        self.banks = nn.ModuleDict(self._weights)
-
-    def _next_visit(self, edge: int, visit: int) -> int:
-        return 0 if self._space.stride(*self.layout.edges[edge]) == 2 else visit + 1
-
-    def _weight_names(self, edge: int, visit: int) -> Iterator[tuple[int, str]]:
-        layout = self.layout
-        reduction = self._reductions[layout.edges[edge][1]]
-        for slot, layer in enumerate(layout.layers_of[edge]):
-            part = layout.candidates[layer][0]
-            # A residual branch starts at zero, so it cannot serve as a plain head.
-            kind = "same" if part.input == part.output else "new"
-            yield layer, f"{reduction}-{visit}-{slot}-{kind}" if self._nested else f"layer{layer}"
-
-    def _weights_along(self, edges: Sequence[int]) -> dict[int, SharedWeights]:
-        found: dict[int, SharedWeights] = {}
-        visit = -1
-        for edge in edges:
-            if edge in self.layout.heads:
-                visit = self._next_visit(edge, visit)
-                found |= {
-                    layer: self._weights[name] for layer, name in self._weight_names(edge, visit)
-                }
-        return found
-
+    @abstractmethod
     def forward(
         self,
         images: Tensor,
@@ -98,71 +31,25 @@ class Supernet(nn.Module):
 
         `mix` [layer] is the weight of the first op in each layer's pair.
         """
-        layout, shared = self.layout, self._weights_along(edges)
-        firsts, edge_weights = (() if t is None else t.unbind() for t in (mix, p))
 
-        def run(layer: int, x: Tensor) -> Tensor:
-            return run_candidates(layout, shared[layer], layer, ops, firsts, x)
-
-        def run_given(use: tuple[str, Layer], x: Tensor) -> Tensor:
-            result: Tensor = self._weights[use[0]](x, use[1])
-            return result
-
-        x, block = images, 0
-        for use in self._fixed:
-            x = run_given(use, x)
-        # What has arrived at a block, or at a classifier.
-        arriving: dict[int | tuple[str, Layer], Tensor] = {}
-        for edge in edges:
-            source, target = layout.edges[edge]
-            if source != block:
-                x, block = arriving.pop(source), source
-                for index in layout.stacks[source]:
-                    x = run(index, x)
-            ends = target == layout.tail
-            y = run_given(self._closing[source][0], x) if ends else run(layout.heads[edge], x)
-            # p is normalised at the source and applied at the destination.
-            y = y * edge_weights[edge] if edge_weights else y
-            key = self._closing[source][1] if ends else target
-            arriving[key] = arriving[key] + y if key in arriving else y
-        first, *others = (run_given(k, y) for k, y in arriving.items() if isinstance(k, tuple))
-        return sum(others, first)
-
-    @contextmanager
-    def either_end(self, rng: np.random.Generator) -> Iterator[None]:
-        """Let narrow candidates train either end of the shared channels, at random.
-
-        If they always took the first, those would be the best trained, and narrow ops would win.
-        """
-        shared = self._weights.values()
-        for weights, from_end in zip(shared, (rng.random(len(shared)) < 0.5).tolist(), strict=True):
-            weights.from_end = from_end
-        yield
-        for weights in shared:
-            weights.from_end = False
-
-    def run_choice(self, images: Tensor, choice: Choice) -> Tensor:
-        return self.forward(images, choice.edges, {layer: (op,) for layer, op in choice.ops})
-
-    @torch.no_grad()
+    @abstractmethod
     def inherit(self, choice: Choice) -> nn.Sequential:
         """The chosen network with the supernet's weights. Its norm statistics are still unset."""
-        layout, shared = self.layout, self._weights_along(choice.edges)
-        architecture = layout.architecture(choice)
-        donors = [
-            *(self._weights[name] for name, _ in self._fixed),
-            *(shared[layer] for layer, op in choice.ops if op != layout.skip),
-            *(self._weights[name] for name, _ in self._closing[layout.edges[choice.edges[-1]][0]]),
-        ]
-        return network_from(donors, architecture)
+
+    def either_end(self, rng: np.random.Generator) -> AbstractContextManager[None]:
+        """While it is open, narrow candidates may take other channels than the first."""
+        return nullcontext()
 
     def sized(self, images: Tensor, choice: Choice) -> Tensor:
         """The images as the chosen network takes them."""
         return images
 
+    def run_choice(self, images: Tensor, choice: Choice) -> Tensor:
+        return self.forward(images, choice.edges, {layer: (op,) for layer, op in choice.ops})
+
 
 def run_candidates(
-    layout: Layout,
+    encoding: Encoding,
     weights: SharedWeights,
     layer: int,
     ops: Ops,
@@ -171,7 +58,7 @@ def run_candidates(
 ) -> Tensor:
     """One op of a searched layer, or a pair, of which the first has the weight `firsts[layer]`."""
     outputs: list[Tensor] = [
-        x if op == layout.skip else weights(x, layout.candidates[layer][op].layers[0])
+        x if op == encoding.skip else weights(x, encoding.candidates[layer][op].layers[0])
         for op in ops[layer]
     ]
     if len(outputs) == 1:

@@ -3,11 +3,11 @@
 from typing import ClassVar, Self
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import Document, added
-from densenas.core.model import Preprocessing
-from densenas.core.parent_space import ParentSpace
-from densenas.core.run import RunFolder
-from densenas.core.space import AnySpace
+from densenas.core.sources.model_header import Preprocessing
+from densenas.core.spaces.kinds import AnySpace
+from densenas.core.storage.documents import Document
+from densenas.core.storage.records import added
+from densenas.core.storage.run_folder import RunFolder
 from densenas.search.engine.stages import Plan
 from densenas.search.supernet.settings import SearchSettings
 
@@ -24,7 +24,7 @@ class SearchPlan(Plan):
     @classmethod
     def from_dict(cls, values: object, source: str) -> Self:
         plan = super().from_dict(values, source)
-        preset = "pretrained" if isinstance(plan.space, ParentSpace) else None
+        preset = "pretrained" if plan.space.parent_name else None
         return plan.replace(settings=plan.settings.upgraded(preset))
 
 

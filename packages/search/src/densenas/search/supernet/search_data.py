@@ -1,8 +1,8 @@
 """The images that a supernet is trained and validated on."""
 
-from densenas.core.layout import Layout
-from densenas.core.model import Preprocessing
-from densenas.core.space import AnySpace
+from densenas.core.sources.model_header import Preprocessing
+from densenas.core.spaces.encoding import Encoding
+from densenas.core.spaces.kinds import AnySpace
 from densenas.search.data.dataset import Data, DataRecord
 from densenas.search.data.feed import Feed
 from densenas.search.data.validation import split_for_search
@@ -28,7 +28,7 @@ class SearchData:
         by_copies = started is None or started.content_fingerprint is not None
         data = data.first_classes(settings.max_classes) if settings.max_classes else data
         self.settings, self.class_names = settings, data.class_names
-        self.layout = Layout(space.adapt(classes=len(data.class_names)))
+        self.encoding = Encoding(space.adapt(classes=len(data.class_names)))
         self.by_groups, fraction = data.by_groups, settings.validation_fraction
         self.training, self.validation = (
             split_for_search(data.train, fraction)

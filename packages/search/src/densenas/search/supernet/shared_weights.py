@@ -8,26 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from densenas.core.arch import Architecture
-from densenas.core.convolution import convolve
-from densenas.core.layers import Layer
-from densenas.core.network import build_network, run_nodes
-from densenas.core.ops import find_op
-from densenas.core.primitives import INPUT, Conv, Linear, Node
+from densenas.core.networks.convolution import convolve
+from densenas.core.networks.modules import build_network, run_nodes
+from densenas.core.ops.channels import tied_channels
+from densenas.core.ops.layers import Layer
+from densenas.core.ops.names import parse_op
+from densenas.core.ops.primitives import INPUT, Conv, Linear, Node
+from densenas.core.spaces.architecture import Architecture
 
 
 @cache
 def _outer_nodes(layer: Layer) -> frozenset[str]:
     """The nodes whose channels are those of the layer's input or output."""
-    tied = [
-        {node.name, *node.inputs}
-        for node in layer.nodes
-        if isinstance(spec := node.primitive, str) or (isinstance(spec, Conv) and spec.depthwise)
-    ]
-    outer = {INPUT, layer.nodes[-1].name}
-    for _ in tied:
-        outer = outer.union(*(group for group in tied if group & outer))
-    return frozenset(outer)
+    ends = {INPUT, f"0.{layer.nodes[-1].name}"}
+    outer = (tied.values for tied in tied_channels([layer]) if ends & tied.values.keys())
+    return frozenset(path.removeprefix("0.") for values in outer for path in values)
 
 
 class SharedWeights(nn.Module):
@@ -57,7 +52,7 @@ class SharedWeights(nn.Module):
                 self._add(f"{name}-scale", torch.full(shape[:1], 0.0 if spec.ends_branch else 1.0))
 
     def _name(self, layer: Layer, node: Node) -> str:
-        return f"{find_op(layer.op).family if self.share else layer.op}-{node.name}"
+        return f"{parse_op(layer.op).family if self.share else layer.op}-{node.name}"
 
     def _add(self, name: str, values: Tensor) -> None:
         self.register_parameter(name, nn.Parameter(values))

@@ -1,18 +1,19 @@
 """The search itself: weight steps, and after the first third, architecture steps between them."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from densenas.core.distribution import Distribution, chained_cost
 from densenas.core.errors import DensenasError
-from densenas.core.layout import Choice, Costs, Layout
-from densenas.core.network import to_device
+from densenas.core.networks.modules import to_device
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Choice, Costs, Encoding
 from densenas.search.data.feed import Batch
 from densenas.search.engine.distributed import RankFeed
 from densenas.search.engine.failures import NOT_FINITE
@@ -20,23 +21,32 @@ from densenas.search.engine.optimizer import WeightOptimizer
 from densenas.search.engine.scoring import evaluation_batch_size
 from densenas.search.supernet.arch_params import ArchParams, decidedness, scaled_lr
 from densenas.search.supernet.model import Ops, Supernet
-from densenas.search.supernet.objective import cost_loss, local_cost, log_probabilities
-from densenas.search.supernet.parent_model import AnySupernet
+from densenas.search.supernet.objective import (
+    chained_cost,
+    cost_loss,
+    local_cost,
+    log_probabilities,
+)
 from densenas.search.supernet.settings import SearchSettings
 
 # Two ops a layer, without weight gradients, in units of one weight step.
 _ARCHITECTURE_STEP_WORK = 1.4
 
 
-class Search:
+class SupernetTrainer(ABC):
     """`target` is the resolved (low, high) cost, or None under a fixed λ.
 
     `likeliest` derives the network, for a cost, whose progress the history records.
     """
 
+    # Whether α knows nothing at first, so that a search in which it hardly moves has failed.
+    STARTS_UNDECIDED: ClassVar[bool] = True
+    # A pretrained network's channels, in the order that they have in the supernet.
+    channel_order: dict[str, list[int]] | None = None
+
     def __init__(
         self,
-        layout: Layout,
+        encoding: Encoding,
         costs: Costs,
         feeds: tuple[RankFeed, RankFeed],
         settings: SearchSettings,
@@ -45,25 +55,26 @@ class Search:
         likeliest: Callable[[Distribution, Costs, float | None], Choice],
     ) -> None:
         self._likeliest = likeliest
-        self.layout, self.costs, self.settings, self.target = layout, costs, settings, target
+        self.encoding, self.costs, self.settings, self.target = encoding, costs, settings, target
         self.feed, self.validation = feeds
         self.ranks, self.total_steps = self.feed.ranks, total_steps
         self.steps_per_epoch = self.feed.steps_per_epoch(settings.batch_size)
         architecture_steps = self._architecture_steps_before(total_steps)
         lr = settings.arch_lr or scaled_lr(architecture_steps)
-        self.arch_params = ArchParams(layout, lr, settings.arch_weight_decay)
+        self.arch_params = ArchParams(encoding, lr, settings.arch_weight_decay)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
             self.supernet = self._start()
-        to_device(self.supernet, self.ranks.device, self.ranks.layout)
+        to_device(self.supernet, self.ranks.device, self.ranks.memory_format)
         self.optimizer = WeightOptimizer(self.supernet, settings, self.ranks)
         # How far the data and the cost have each pulled on α, for the diagnosis.
-        self.pulls = np.zeros((2, *layout.allowed.shape))
+        self.pulls = np.zeros((2, *encoding.allowed.shape))
         self._steer()
         self._decided_at_start = np.array(decidedness(self.arch_params.distribution()))
 
-    def _start(self) -> AnySupernet:
-        return Supernet(self.layout, self.settings)
+    @abstractmethod
+    def _start(self) -> Supernet:
+        """The supernet with its first weights. This may set α and β too."""
 
     def work_before(self, step: int) -> float:
         return step + _ARCHITECTURE_STEP_WORK * self._architecture_steps_before(step)
@@ -136,9 +147,9 @@ class Search:
 
     def architecture_step(self, batch: Batch, rng: np.random.Generator) -> None:
         """Two ops a layer, mixed by a softmax over the pair, on validation images."""
-        layout, settings = self.layout, self.settings
+        encoding, settings = self.encoding, self.settings
         alpha, beta = self.arch_params.leaves()
-        log_w, log_p = log_probabilities(layout, alpha, beta)
+        log_w, log_p = log_probabilities(encoding, alpha, beta)
         pairs = self.arch_params.draw_pairs(rng)
         mix = alpha.gather(1, torch.from_numpy(pairs)).softmax(1)[:, 0]
         dense = settings.paths == "all"
@@ -161,19 +172,19 @@ class Search:
         ]
 
         taken = sorted({edge for route in routes for edge in route})
-        sampled = np.zeros_like(layout.allowed)
-        for layer in np.flatnonzero(layout.incidence[taken].any(0)):
+        sampled = np.zeros_like(encoding.allowed)
+        for layer in np.flatnonzero(encoding.incidence[taken].any(0)):
             sampled[layer, pairs[layer]] = True
         if settings.cost_weight:
             cost_of = chained_cost if settings.cost_model == "chained" else local_cost
-            cost = cost_of(layout, self.costs, log_w.exp(), log_p.exp())
+            cost = cost_of(encoding, self.costs, log_w.exp(), log_p.exp())
             penalty = cost_loss(cost, settings.cost_weight, settings.cost_base)
             cost_grads = [g.numpy() for g in torch.autograd.grad(penalty, [alpha, beta])]
             self.pulls += sampled * np.stack([grads[0], cost_grads[0]])
             grads = [data + cost for data, cost in zip(grads, cost_grads, strict=True)]
         before = self.arch_params.distribution().w
         self.arch_params.update(
-            grads[0], grads[1], sampled, np.isin(layout.sources, layout.sources[taken])
+            grads[0], grads[1], sampled, np.isin(encoding.sources, encoding.sources[taken])
         )
         if self.target:
             between = self.arch_params.distribution().w
@@ -196,7 +207,7 @@ class Search:
                     if loss.requires_grad:
                         (loss * scale).backward()
         mix_grad = torch.zeros_like(mix) if mix.grad is None else mix.grad
-        p_grad = mix.new_zeros(len(self.layout.edges)) if p is None or p.grad is None else p.grad
+        p_grad = mix.new_zeros(len(self.encoding.edges)) if p is None or p.grad is None else p.grad
         found = torch.cat([torch.cat([mix_grad, p_grad]) / (scale * len(routes)), losses])
         self.ranks.average([found])
         return found
@@ -237,7 +248,7 @@ class Search:
 
     @cached_property
     def _probe(self) -> Batch:
-        size = evaluation_batch_size(self.layout.space.input_size) * self.ranks.size
+        size = evaluation_batch_size(self.encoding.space.input_size) * self.ranks.size
         return next(self.validation.shuffled(size, self.settings.seed + 2))
 
     def state_dict(self) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from densenas.core.model import Model
-from densenas.core.run import RunFolder
+from densenas.core.networks.model import Model
+from densenas.core.storage.run_folder import RunFolder
 from densenas.search.data.dataset import Data
 from densenas.search.data.feed import Feed
 from densenas.search.data.images import Images, count_similar

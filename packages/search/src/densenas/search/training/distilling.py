@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from densenas.core.errors import DensenasError
-from densenas.core.model import Model, Preprocessing
-from densenas.core.network import to_device
+from densenas.core.networks.model import Model
+from densenas.core.networks.modules import to_device
+from densenas.core.sources.model_header import Preprocessing
 from densenas.search.data.augmentation import resized_batch
 from densenas.search.engine.distributed import Distributed
 from densenas.search.training.settings import TrainSettings
@@ -31,7 +32,7 @@ class Teacher:
         self, model: Model, fed: Preprocessing, settings: TrainSettings, ranks: Distributed
     ) -> None:
         self._network, self._settings = copy.deepcopy(model.network).eval(), settings
-        to_device(self._network, ranks.device, ranks.layout)
+        to_device(self._network, ranks.device, ranks.memory_format)
         own, self._size = model.preprocessing, model.preprocessing.input_size
         mean, std, own_mean, own_std = (
             torch.tensor(v, device=ranks.device).view(1, -1, 1, 1)
@@ -41,7 +42,7 @@ class Teacher:
         self._alike = (fed.mean, fed.std) == (own.mean, own.std)
 
     def loss(self, images: Tensor, logits: Tensor, on_labels: Tensor) -> Tensor:
-        weight, temperature = self._settings.teacher_weight, self._settings.temperature
+        weight, temperature = self._settings.teacher_weight, self._settings.teacher_temperature
         with torch.no_grad():
             x = resized_batch(images, self._size)
             answers = self._network(x if self._alike else x * self._scale + self._shift)

@@ -8,11 +8,12 @@ from csv import QUOTE_NONNUMERIC, writer
 
 import numpy as np
 
-from densenas.core.files import StrPath, write_new
-from densenas.core.model import Model
-from densenas.core.network import to_device
-from densenas.core.progress import log
-from densenas.core.run import find_source, load_model
+from densenas.core.errors import log
+from densenas.core.networks.loading import load_model
+from densenas.core.networks.model import Model
+from densenas.core.networks.modules import to_device
+from densenas.core.sources.finding import find_source
+from densenas.core.storage.writing import StrPath, write_new
 from densenas.search.data.dataset import Data
 from densenas.search.data.feed import Feed
 from densenas.search.data.images import Images, count_similar
@@ -67,7 +68,7 @@ def evaluate(
     log.info("%s", scored.description)
     ranks = Distributed.join(device, workers)
     network = copy.deepcopy(model.network).eval()
-    to_device(network, ranks.device, ranks.layout)
+    to_device(network, ranks.device, ranks.memory_format)
     batch_size = evaluation_batch_size(model.preprocessing.input_size)
     with explained_failures():
         feed = Feed(test, model.preprocessing, ranks)

@@ -12,9 +12,10 @@ from PIL import Image
 from torch import Tensor
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import Record, StrPath
-from densenas.core.model import Model
-from densenas.core.run import load_model
+from densenas.core.networks.loading import load_model
+from densenas.core.networks.model import Model
+from densenas.core.storage.records import Record
+from densenas.core.storage.writing import StrPath
 from densenas.search.data.decoding import (
     UnreadableImageError,
     decode,
@@ -24,7 +25,7 @@ from densenas.search.data.decoding import (
 )
 from densenas.search.data.readers.tree import Folder
 
-Source = StrPath | Image.Image | NDArray[np.generic] | Tensor
+AnyImage = StrPath | Image.Image | NDArray[np.generic] | Tensor
 
 
 class Classified(Record):
@@ -36,11 +37,11 @@ class Classified(Record):
     error: str | None = None
 
 
-def _each(images: Source | Iterable[Source]) -> Iterator[tuple[str, Source]]:
+def _each(images: AnyImage | Iterable[AnyImage]) -> Iterator[tuple[str, AnyImage]]:
     """Each image, with the name that its answer gets."""
     one_array = isinstance(images, np.ndarray | Tensor) and images.ndim < 4
     alone = one_array or isinstance(images, str | os.PathLike | Image.Image)
-    for number, source in enumerate(cast(Iterable[Source], [images] if alone else images)):
+    for number, source in enumerate(cast(Iterable[AnyImage], [images] if alone else images)):
         if not isinstance(source, str | os.PathLike):
             yield f"image {number}", source
         elif not (root := Path(source)).is_dir():
@@ -53,7 +54,7 @@ def _each(images: Source | Iterable[Source]) -> Iterator[tuple[str, Source]]:
 
 @torch.no_grad()
 def classify(
-    model: Model | StrPath, images: Source | Iterable[Source], top: int = 5
+    model: Model | StrPath, images: AnyImage | Iterable[AnyImage], top: int = 5
 ) -> list[Classified]:
     """Classify images.
 

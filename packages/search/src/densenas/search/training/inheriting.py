@@ -1,7 +1,7 @@
 """What a training takes over from the run that its network comes from."""
 
-from densenas.core.progress import log
-from densenas.core.run import RunFolder
+from densenas.core.errors import log
+from densenas.core.storage.run_folder import RunFolder
 from densenas.search.data.dataset import Data
 from densenas.search.data.loading import suitable_space
 from densenas.search.data.readers.reader import some
@@ -10,7 +10,7 @@ from densenas.search.engine.stages import data_records
 from densenas.search.supernet.records import SearchPlan
 from densenas.search.training.records import TrainPlan
 from densenas.search.training.settings import TrainSettings
-from densenas.search.training.starting import Start
+from densenas.search.training.start import Start
 
 _LENGTH = {"epochs", "steps"}
 _NEVER_KEPT = {"seed", "max_minutes"}

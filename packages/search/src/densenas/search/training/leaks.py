@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from densenas.core.model import Model
-from densenas.core.progress import log
+from densenas.core.errors import log
+from densenas.core.networks.model import Model
 from densenas.search.data.dataset import Data
 from densenas.search.data.images import Images
 from densenas.search.data.stores import DIGEST

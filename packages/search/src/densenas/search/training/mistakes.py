@@ -7,8 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from densenas.core.files import Document, Record
-from densenas.core.model import Model
+from densenas.core.networks.model import Model
+from densenas.core.storage.documents import Document
+from densenas.core.storage.records import Record
 from densenas.search.data.images import Images
 from densenas.search.engine.scoring import Predictions
 

@@ -3,23 +3,30 @@
 import copy
 from itertools import islice
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from densenas.core.int8_network import Int8Network
-from densenas.core.model import Model
-from densenas.core.network import to_device
-from densenas.core.progress import Progress, log
-from densenas.core.quantization import Int8Form
+from densenas.core.errors import log
+from densenas.core.graphs.quantization import Int8Form
+from densenas.core.networks.int8 import Int8Network
+from densenas.core.networks.model import Model
+from densenas.core.networks.modules import to_device
+from densenas.core.progress import Progress
+from densenas.search.data.dataset import Data
 from densenas.search.data.decoder import UNREADABLE
-from densenas.search.engine.distributed import RankFeed
+from densenas.search.data.feed import Feed
+from densenas.search.data.validation import TELLING_GROUPS, split_for_training
+from densenas.search.engine.distributed import Distributed, RankFeed
+from densenas.search.engine.recipe import Recipe
 
 _BATCH, _CALIBRATION_BATCHES, _STEPS = 32, 8, 300
 # What may be lost in the end, and what fine-tuning can be expected to make up for.
 _MAX_LOSS_POINTS, _RECOVERABLE_POINTS = 1.0, 5.0
 # Folded weights differ widely in size, so each tensor's rate is this share of its own.
 _RELATIVE_LR = 1e-3
+_STAND_IN_IMAGES = 256
 
 
 @torch.no_grad()
@@ -86,7 +93,7 @@ def quantize(
     floats, ranks = copy.deepcopy(model.network).eval(), training.ranks
     rounded = Int8Network(model.architecture, floats, form)
     for module in (floats, rounded):
-        to_device(module, ranks.device, ranks.layout)
+        to_device(module, ranks.device, ranks.memory_format)
     batches = [x for x, _ in islice(training.shuffled(_BATCH, 0), _CALIBRATION_BATCHES)]
     rounded.calibrate(batches)
 
@@ -113,3 +120,23 @@ def quantize(
             *(len(rounded.floats), len(rounded.layers)),
         )
     return rounded.cpu(), max(lost, 0)
+
+
+def quantize_on(
+    model: Model, form: Int8Form, data: Data, recipe: Recipe | None, ranks: Distributed
+) -> Int8Network:
+    """On the data's training images, cropped as in the `recipe` that the model was trained with."""
+    known, how = data.train.where(data.train.labels < len(model.class_names)), model.preprocessing
+    training, validation = split_for_training(known, None, model.trained_on, data.by_groups)
+    stand_ins = training.take(np.arange(len(training))[:: 1 + len(training) // _STAND_IN_IMAGES])
+    crops = recipe.augmentation if recipe and recipe.augmentation.least_area else None
+    feeds = Feed(training, how, ranks, crops), Feed(validation or stand_ins, how, ranks)
+    network, lost = quantize(model, form, *feeds)
+    if validation and validation.group_count >= TELLING_GROUPS:
+        log.info("INT8 loses %.1f points on %d validation images.", lost, len(validation))
+    else:
+        log.info(
+            "There are too few validation images to tell what INT8 loses. Go by the file's "
+            "accuracy on the test images."
+        )
+    return network

@@ -2,9 +2,10 @@
 
 from typing import ClassVar, Self
 
-from densenas.core.arch import Architecture, Size
-from densenas.core.files import Document, added
-from densenas.core.model import Parent
+from densenas.core.sources.model_header import Parent
+from densenas.core.spaces.architecture import Architecture, Size
+from densenas.core.storage.documents import Document
+from densenas.core.storage.records import added
 from densenas.search.engine.scoring import Evaluation
 from densenas.search.engine.stages import Plan
 from densenas.search.training.settings import TrainSettings

@@ -1,44 +1,30 @@
 """The images of a run, at the service of its export."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from densenas.core.deployment import ScoredOn
-from densenas.core.errors import DensenasError
-from densenas.core.files import Document, StrPath, write_atomic
-from densenas.core.int8_network import Int8Network
-from densenas.core.model import Model
-from densenas.core.onnx_graph import Floats
-from densenas.core.progress import log
-from densenas.core.quantization import Int8Form, Range
-from densenas.core.run import home_of
-from densenas.core.tensor_files import load_tensors, tensor_bytes
+from densenas.core.errors import DensenasError, log
+from densenas.core.graphs.quantization import Int8Form
+from densenas.core.graphs.weights import Floats
+from densenas.core.networks.int8 import Int8Network
+from densenas.core.networks.model import Model
+from densenas.core.networks.model_images import ScoredOn
+from densenas.core.sources.finding import home_of
+from densenas.core.storage.writing import StrPath
 from densenas.search.data.dataset import Data
 from densenas.search.data.feed import Feed
-from densenas.search.data.validation import TELLING_GROUPS, split_for_training
 from densenas.search.engine.distributed import Distributed, choose_device
 from densenas.search.engine.failures import explained_failures
 from densenas.search.engine.scoring import evaluation_batch_size, score_network
 from densenas.search.engine.stages import data_for
 from densenas.search.training.inheriting import recipe_of
-from densenas.search.training.quantizing import quantize
+from densenas.search.training.int8_file import load_int8, save_int8
+from densenas.search.training.quantizing import quantize_on
 from densenas.search.training.scored_images import ScoredImages
-
-_STAND_IN_IMAGES = 256
-
-
-class Int8Header(Document):
-    FORMAT: ClassVar[str] = "densenas-int8"
-
-    model_sha256: str
-    ranges: dict[str, Range]
-    floats: tuple[int, ...]
 
 
 @dataclass
@@ -78,49 +64,21 @@ class RunImages:
 
         One that is calibrated on other images is kept apart, under their fingerprint.
         """
-        home, sha256 = home_of(self.source), hashlib.sha256(model.to_bytes()).hexdigest()
-        found, suffix = self._images(model), ""
+        home, found, suffix = home_of(self.source), self._images(model), ""
         if isinstance(found, ScoredImages) and not found.own:
             suffix = f"-{found.fingerprint(found.data.train)}"
         kept = home and home.path / f"int8-{form}{suffix}.safetensors"
-        if kept and kept.exists() and (self.data is None or isinstance(found, ScoredImages)):
-            header, tensors = load_tensors(kept, Int8Header)
-            if header.model_sha256 == sha256:
-                network = Int8Network(model.architecture, model.network, form)
-                network.load_state_dict(tensors)
-                network.ranges, network.floats = header.ranges, frozenset(header.floats)
-                return network
+        usable = self.data is None or isinstance(found, ScoredImages)
+        if usable and kept and kept.exists() and (network := load_int8(kept, model, form)):
+            return network
         if isinstance(found, DensenasError):
             raise DensenasError(f"INT8 is calibrated on the model's training images. {found}")
-        known = found.data.train.where(found.data.train.labels < len(model.class_names))
-        training, validation = split_for_training(
-            known, None, model.trained_on, found.data.by_groups
-        )
-        stand_ins = training.take(
-            np.arange(len(training))[:: 1 + len(training) // _STAND_IN_IMAGES]
-        )
-        recipe = recipe_of(home) if home else None
         # Under torchrun, one rank exports while the others wait.
-        how, ranks = (
-            model.preprocessing,
-            Distributed(choose_device(self.device, 0), workers=self.workers),
-        )
+        ranks = Distributed(choose_device(self.device, 0), workers=self.workers)
         with explained_failures():
-            crops = recipe and recipe.augmentation.least_area
-            feed = Feed(training, how, ranks, recipe.augmentation if recipe and crops else None)
-            network, lost = quantize(model, form, feed, Feed(validation or stand_ins, how, ranks))
-        if validation and validation.group_count >= TELLING_GROUPS:
-            log.info("INT8 loses %.1f points on %d validation images.", lost, len(validation))
-        else:
-            log.info(
-                "There are too few validation images to tell what INT8 loses. Go by the file's "
-                "accuracy on the test images."
-            )
+            network = quantize_on(model, form, found.data, recipe_of(home) if home else None, ranks)
         if kept:
-            header = Int8Header(
-                model_sha256=sha256, ranges=network.ranges, floats=sorted(network.floats)
-            )
-            write_atomic(kept, tensor_bytes(header, network.state_dict()))
+            save_int8(kept, model, network)
         return network
 
     def top1(

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from densenas.core.errors import DensenasError
-from densenas.core.model import Model
-from densenas.core.progress import log
-from densenas.core.run import RunFolder
+from densenas.core.errors import DensenasError, log
+from densenas.core.networks.model import Model
+from densenas.core.storage.run_folder import RunFolder
 from densenas.search.data.dataset import Data
 from densenas.search.data.images import Images
 from densenas.search.engine.stages import data_records

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from densenas.search.engine.recipe import PAPER_OPTIMIZER, PRETRAINED_OPTIMIZER, Recipe
 
@@ -36,5 +36,12 @@ class TrainSettings(Recipe):
     """
     teacher_weight: float = Field(default=0.7, ge=0, le=1)
     """With a teacher, the share of the loss that is on its answers and not on the labels."""
-    temperature: float = Field(default=2.0, gt=0)
-    """How far the teacher's and the student's logits are softened."""
+    temperature: float = Field(
+        default=2.0, gt=0, validation_alias=AliasChoices("teacher_temperature", "temperature")
+    )
+    """How far the teacher's and the student's logits are softened. Also `teacher_temperature`."""
+
+    @property
+    def teacher_temperature(self) -> float:
+        """The stored name is older than a model's own temperature, which calibrates it."""
+        return self.temperature

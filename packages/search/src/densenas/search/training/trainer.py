@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from densenas.core.arch import Architecture
-from densenas.core.network import build_network, recompute_norm_statistics, to_device
+from densenas.core.networks.modules import build_network, recompute_norm_statistics, to_device
+from densenas.core.spaces.architecture import Architecture
 from densenas.search.data.augmentation import resized_batch
 from densenas.search.engine.distributed import RankFeed
 from densenas.search.engine.optimizer import WeightOptimizer
@@ -19,7 +19,7 @@ from densenas.search.training.settings import TrainSettings
 _NORM_BATCHES = 32
 
 
-class Training:
+class Trainer:
     def __init__(
         self,
         architecture: Architecture,
@@ -42,7 +42,7 @@ class Training:
             reduction <= settings.frozen_reduction for reduction in accumulate(strides, mul)
         )
         self.network[: frozen if initial else 0].requires_grad_(False)
-        to_device(self.network, feed.ranks.device, feed.ranks.layout)
+        to_device(self.network, feed.ranks.device, feed.ranks.memory_format)
         self._forward: nn.Module = self.network
         if feed.ranks.size > 1:
             self._forward = nn.parallel.DistributedDataParallel(

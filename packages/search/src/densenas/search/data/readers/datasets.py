@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from densenas.core.errors import DensenasError
-from densenas.core.progress import log
+from densenas.core.errors import DensenasError, log
 from densenas.search.data.dataset import Data
 from densenas.search.data.decoding import UnreadableImageError, in_memory, plain
 from densenas.search.data.depth import PixelRange

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import read_text
+from densenas.core.storage.reading import read_text
 from densenas.search.data.dataset import Data
 from densenas.search.data.readers.columns import NoLabelColumnError, find_columns, is_header
 from densenas.search.data.readers.listing import Listing, from_listing

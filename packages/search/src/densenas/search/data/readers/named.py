@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from densenas.core.errors import DensenasError
-from densenas.core.files import cache_folder, write_atomic
 from densenas.core.progress import Progress
+from densenas.core.storage.cache import cache_folder
+from densenas.core.storage.writing import write_atomic
 from densenas.search.data.dataset import Data
 from densenas.search.data.readers.cifar import read_cifar
 from densenas.search.data.readers.idx import holds_idx, read_idx

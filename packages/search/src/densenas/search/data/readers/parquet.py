@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from densenas.core.errors import DensenasError, require
-from densenas.core.files import cache_folder
+from densenas.core.storage.cache import cache_folder
 from densenas.search.data.dataset import Data
 from densenas.search.data.decoding import decode
 from densenas.search.data.depth import PixelRange

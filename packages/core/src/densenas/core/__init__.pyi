@@ -1,0 +1,11 @@
+from .errors import DensenasError as DensenasError
+from .networks.conversion import convert as convert
+from .networks.loading import load_model as load_model
+from .networks.model import Model as Model
+from .networks.modules import Backbone as Backbone
+from .networks.modules import build_network as build_network
+from .sources.finding import load_architecture as load_architecture
+from .sources.spaces import load_space as load_space
+from .spaces.architecture import Architecture as Architecture
+from .spaces.dense import Space as Space
+from .spaces.toml_file import write_space as write_space

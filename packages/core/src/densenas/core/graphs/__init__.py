@@ -1,0 +1,1 @@
+"""Networks as graphs for a runtime, and INT8's forms."""

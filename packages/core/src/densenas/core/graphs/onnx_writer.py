@@ -1,0 +1,184 @@
+"""The ONNX graph of a description, with batch norm folded into the convolutions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, NDArray
+from onnx import helper, numpy_helper
+
+from densenas.core.graphs.quantization import (
+    IMAGES,
+    Grid,
+    Quantization,
+    fuses_activations,
+    gained_nodes,
+    grid_for,
+    weight_levels,
+)
+from densenas.core.graphs.weights import Floats, Weights
+from densenas.core.ops.layers import Segment
+from densenas.core.ops.primitives import INPUT, Linear, Primitive
+
+# The newest pair that TensorRT 8.6 reads.
+OPSET, IR_VERSION = 17, 8
+INPUT_NAME, OUTPUT_NAME = "images", "logits"
+
+
+_OP_TYPES = {
+    "relu": "Relu",
+    "relu6": "Clip",
+    "hswish": "HardSwish",
+    "silu": "Mul",
+    "sigmoid": "Sigmoid",
+    "hsigmoid": "HardSigmoid",
+    "maxpool": "MaxPool",
+    "pool": "GlobalAveragePool",
+    "add": "Add",
+    "multiply": "Mul",
+}
+
+_ATTRIBUTES: dict[str, dict[str, object]] = {
+    "hsigmoid": {"alpha": 1 / 6},
+    "maxpool": {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4},
+}
+
+
+class _Writer:
+    """Collects a graph's nodes and constants."""
+
+    def __init__(self, half: bool, int8: Quantization | None) -> None:
+        self.half, self.int8 = half, int8
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: dict[str, onnx.TensorProto] = {}
+        self.grids: dict[str, Grid] = {}
+
+    def constant(self, name: str, values: ArrayLike, dtype: type | None = None) -> str:
+        array: NDArray[Any] = np.asarray(values, dtype or (np.float16 if self.half else np.float32))
+        self.constants[name] = numpy_helper.from_array(array, name)
+        return name
+
+    def emit(self, op_type: str, inputs: list[str], name: str, **attributes: object) -> str:
+        self.nodes.append(
+            helper.make_node(op_type, inputs, [name], name, None, None, None, **attributes)
+        )
+        return name
+
+    def _through_integers(
+        self, name: str, scale: Floats | float, zero: NDArray[Any] | int, dtype: type, **axis: int
+    ) -> str:
+        how = [self.constant(f"{name}.scale", scale), self.constant(f"{name}.zero", zero, dtype)]
+        integers = self.emit("QuantizeLinear", [name, *how], f"{name}.int8", **axis)
+        return self.emit("DequantizeLinear", [integers, *how], f"{name}.rounded", **axis)
+
+    def rounded(self, name: str, grid: Grid | None) -> str:
+        if grid is None:
+            return name
+        name = self._through_integers(
+            name, grid.scale, grid.zero, np.int8 if grid.least else np.uint8
+        )
+        self.grids[name] = grid
+        return name
+
+    def _integers(self, name: str, values: Floats, scale: Floats, dtype: type) -> str:
+        integers = np.rint(values.T / scale).T.clip(-(2**30), 2**30)
+        how = self.constant(f"{name}.scale", scale), self.constant(f"{name}.zero", 0 * scale, dtype)
+        inputs = [self.constant(name, integers, dtype), *how]
+        return self.emit("DequantizeLinear", inputs, f"{name}.rounded", axis=0)
+
+    def parameters(self, path: str, source: str, weight: Floats, bias: Floats) -> list[str]:
+        names = f"{path}.weight", f"{path}.bias"
+        if self.int8 is None:
+            return [*map(self.constant, names, (weight, bias))]
+        step, largest = self.grids[source].scale, np.abs(weight).reshape(len(weight), -1).max(1)
+        # A dead channel's tiny weights must leave its bias room in 32 bits.
+        scale = np.maximum(
+            largest / weight_levels(self.int8.form), np.abs(bias) / step / 2**30 + 1e-12
+        )
+        if self.int8.form == "signed":  # TensorRT 8.6 takes constants only as floats.
+            rounded = self._through_integers(
+                self.constant(names[0], weight), scale, 0 * scale, np.int8, axis=0
+            )
+            return [rounded, self.constant(names[1], bias)]
+        return [
+            self._integers(names[0], weight, scale, np.int8),
+            self._integers(names[1], bias, scale * np.float32(step), np.int32),
+        ]
+
+    def node(self, path: str, spec: Primitive, inputs: list[str], weights: Weights) -> str:
+        if isinstance(spec, str):
+            if spec == "relu6":
+                inputs += [self.constant("zero", 0), self.constant("six", 6)]
+            elif spec == "silu":
+                unsigned = self.int8 and not fuses_activations(self.int8.form)
+                gate = self.emit("Sigmoid", inputs, f"{path}.gate")
+                inputs += [self.rounded(gate, grid_for((0, 1), "unsigned") if unsigned else None)]
+            return self.emit(_OP_TYPES[spec], inputs, path, **_ATTRIBUTES.get(spec, {}))
+        tensors = self.parameters(path, inputs[0], *weights(path, spec))
+        if isinstance(spec, Linear):
+            flat = self.emit("Flatten", inputs, f"{path}.flat")
+            flat = self.rounded(flat, self.grids[inputs[0]] if self.int8 else None)
+            return self.emit("Gemm", [flat, *tensors], path, transB=1)
+        return self.emit(
+            "Conv",
+            inputs + tensors,
+            path,
+            kernel_shape=[spec.kernel] * 2,
+            strides=[spec.stride] * 2,
+            pads=[spec.kernel // 2] * 4,
+            group=spec.groups,
+        )
+
+
+def build_graph(
+    segment: Segment,
+    weights: Weights,
+    batch_size: int | None,
+    *,
+    half: bool = False,
+    int8: Quantization | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> onnx.ModelProto:
+    """A `batch_size` of None is dynamic. The input and the output are always float32."""
+    writer = _Writer(half, int8)
+    last = writer.rounded(INPUT_NAME, int8.grid(IMAGES) if int8 and 0 not in int8.floats else None)
+    if half:
+        last = writer.emit("Cast", [last], "to_half", to=onnx.TensorProto.FLOAT16)
+    for index, layer in enumerate(segment.layers):
+        names, writer.int8 = {INPUT: last}, None if int8 and index in int8.floats else int8
+        for node in layer.nodes:
+            path, inputs = f"{index}.{node.name}", [names[name] for name in node.inputs]
+            last = writer.node(path, node.primitive, list(inputs), weights)
+            if int8 and (channels := gained_nodes(layer, int8.form).get(node.name)):
+                gain = writer.constant(f"{path}.gain", int8.gain(path, channels))
+                last = writer.emit("Mul", [last, gain], f"{path}.gained")
+            if int8 and int8.rounds(index, layer, node.name):
+                same = writer.grids.get(inputs[0]) if node.primitive == "maxpool" else None
+                last = writer.rounded(
+                    last, same or int8.grid(path, node.primitive in ("relu", "relu6"))
+                )
+            names[node.name] = last
+    if half:
+        writer.emit("Cast", [last], "to_float", to=onnx.TensorProto.FLOAT)
+    writer.nodes[-1].output[0] = OUTPUT_NAME
+
+    def declare(name: str, dims: tuple[int, ...]) -> list[onnx.ValueInfoProto]:
+        shape = [batch_size or "batch", *dims]
+        return [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)]
+
+    graph = helper.make_graph(
+        writer.nodes,
+        "densenas",
+        declare(INPUT_NAME, segment.input),
+        declare(OUTPUT_NAME, segment.output_dims),
+        list(writer.constants.values()),
+    )
+    model = helper.make_model(
+        graph,
+        producer_name="densenas",
+        ir_version=IR_VERSION,
+        opset_imports=[helper.make_opsetid("", OPSET)],
+    )
+    helper.set_model_props(model, dict(metadata or {}))
+    return model

@@ -1,0 +1,104 @@
+"""INT8: which values are rounded, and onto which grid. The graph and its simulation share this."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from densenas.core.ops.layers import Layer
+from densenas.core.ops.primitives import Conv, Linear
+
+# Of the activations. CPUs are quickest with unsigned ones, and TensorRT takes only signed,
+# symmetric ones. Without VNNI, an x86 sum of products overflows unless the weights have 7 bits.
+# A fused form is unsigned, for a runtime that does all that follows a convolution in one pass.
+Int8Form = Literal["unsigned", "unsigned-7-bit", "fused", "fused-7-bit", "signed"]
+Range = tuple[float, float]
+IMAGES = "images"
+
+
+class Grid(NamedTuple):
+    """A value is `scale` × (an integer from `least` to `most` − `zero`)."""
+
+    scale: float
+    zero: int
+    least: int
+    most: int
+
+
+def grid_for(values: Range, form: Int8Form) -> Grid:
+    low, high = min(values[0], 0), max(values[1], 1e-6)
+    if form == "signed":
+        return Grid(max(-low, high) / 127, 0, -128, 127)
+    return Grid((high - low) / 255, round(255 * -low / (high - low)), 0, 255)
+
+
+def weight_levels(form: Int8Form) -> int:
+    return 63 if form.endswith("7-bit") else 127
+
+
+def fuses_activations(form: Int8Form) -> bool:
+    """All of them, and not only ReLU and ReLU6."""
+    return not form.startswith("unsigned")
+
+
+def has_gains(form: Int8Form) -> bool:
+    return form.startswith("fused")
+
+
+@cache
+def gained_nodes(layer: Layer, form: Int8Form) -> dict[str, int]:
+    """Activations that are followed by a gain for each channel, and their widths.
+
+    ReLU needs none: its gains go into the weights before it.
+    """
+    specs = {node.name: node.primitive for node in layer.nodes}
+    return {
+        node.name: before.out_channels
+        for node in layer.nodes
+        if has_gains(form)
+        and node.primitive in ("relu6", "hswish", "silu")
+        and isinstance(before := specs.get(node.inputs[0]), Conv)
+    }
+
+
+@cache
+def rounded_nodes(layer: Layer, form: Int8Form) -> frozenset[str]:
+    """All but the logits, the inputs of fused activations, and gates that need no rounding."""
+    gates = ("sigmoid", "hsigmoid")
+    fused = ("relu", "relu6", *(("hswish", "silu", *gates) if fuses_activations(form) else ()))
+    inside = {node.inputs[0] for node in layer.nodes if node.primitive in fused}
+    inside |= {node.name for node in layer.nodes if node.primitive in gates and has_gains(form)}
+    return frozenset(n.name for n in layer.nodes if not isinstance(n.primitive, Linear)) - inside
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """`range_of` and `gain_of` take "LAYER.NAME" or `IMAGES`. Their defaults serve only for timing.
+
+    The layers numbered in `floats` round nothing, apart from an output that an INT8 layer reads.
+    """
+
+    form: Int8Form
+    range_of: Callable[[str], Range] | None = None
+    floats: frozenset[int] = frozenset()
+    gain_of: Callable[[str], ArrayLike] | None = None
+
+    def rounds(self, index: int, layer: Layer, name: str) -> bool:
+        if name == layer.nodes[-1].name:
+            # A runtime only fuses an INT8 convolution whose output is rounded too.
+            wanted = not {index, index + 1} <= self.floats
+        else:
+            wanted = index not in self.floats
+        return wanted and name in rounded_nodes(layer, self.form)
+
+    def grid(self, path: str, rectified: bool = False) -> Grid:
+        values = self.range_of(path) if self.range_of else (0 if rectified else -4, 4)
+        return grid_for(values, self.form)
+
+    def gain(self, path: str, channels: int) -> ArrayLike:
+        # Equal gains would be optimised away.
+        values = self.gain_of(path) if self.gain_of else np.linspace(1, 1.25, channels)
+        return np.reshape(values, (1, channels, 1, 1))

@@ -1,0 +1,1 @@
+"""All that needs torch: modules, models and the simulation of INT8."""

@@ -1,0 +1,27 @@
+"""A network's weights for a graph, with each norm folded into its convolution."""
+
+import torch
+from torch import nn
+
+from densenas.core.graphs.weights import Floats, Weights
+from densenas.core.ops.primitives import Conv, Linear
+
+
+def folded_weights(network: nn.Module) -> Weights:
+    """A network's weights, as it computes in evaluation mode."""
+
+    @torch.no_grad()
+    def fold(path: str, spec: Conv | Linear) -> tuple[Floats, Floats]:
+        module = network.get_submodule(f"{path}.conv" if isinstance(spec, Conv) else path)
+        weight = module.get_parameter("weight").double()
+        if isinstance(spec, Conv) and spec.norm:
+            norm = network.get_submodule(f"{path}.norm")
+            variance = norm.get_buffer("running_var").double() + norm.eps  # type: ignore[operator]
+            scale = norm.get_parameter("weight") / variance.sqrt()
+            weight = weight * scale.view(-1, 1, 1, 1)
+            bias = norm.get_parameter("bias") - norm.get_buffer("running_mean") * scale
+        else:
+            bias = module.get_parameter("bias")
+        return weight.float().cpu().numpy(), bias.detach().float().cpu().numpy()
+
+    return fold

@@ -1,0 +1,1 @@
+"""What an op is made of, and what it is called."""

@@ -1,0 +1,1 @@
+"""Finding what a name or a path means, without running it."""

@@ -1,0 +1,70 @@
+"""A space as a commented TOML file, for the user to edit."""
+
+import json
+
+from densenas.core.errors import DensenasError
+from densenas.core.ops.names import SPELLINGS
+from densenas.core.spaces.kinds import AnySpace
+from densenas.core.storage.records import Record
+from densenas.core.storage.writing import StrPath, write_new
+
+_COMMENTS = {
+    "input_size": "Height and width. --data and the flags of the same names override these three.",
+    "norm_eps": "The batch norms' epsilon.",
+    "max_jump": "A block connects to the next max_jump blocks, if the reduction stays or doubles.",
+    "tail_width": "The 1x1 convolution before pooling. Remove the line to pool straight away.",
+    "tail_op": "tail, tail_ACT, or tail_eE[_norm]_ACT for a head after the pooling.",
+    "ops": f"The candidates, with kernel K and expansion T. Skip is implied.\n# {SPELLINGS}",
+    "fixed": "The first layers, which are not searched.",
+    "blocks": (
+        "In order. `reduction` is how many times smaller than the input a block's maps are, and\n"
+        "# `stacking` how many layers may follow its head. With `stage` on every block, a\n"
+        "# connection spans one stage at most. A block's own `ops` replace those above."
+    ),
+}
+_ORDER = (
+    "input_size",
+    "channels",
+    "classes",
+    "norm_eps",
+    "max_jump",
+    "tail_width",
+    "tail_op",
+    "ops",
+    "fixed",
+    "blocks",
+)
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, Record):
+        pairs = (f"{key} = {json.dumps(item)}" for key, item in value if item is not None)
+        return f"{{ {', '.join(pairs)} }}"
+    if isinstance(value, tuple) and not isinstance(value[0], int):
+        return "[\n" + "".join(f"    {_toml(item)},\n" for item in value) + "]"
+    return json.dumps(value)
+
+
+def write_space(space: AnySpace, out: StrPath, *, force: bool = False) -> None:
+    """Write a space as commented TOML, for editing.
+
+    Args:
+        space: The space.
+        out: The file to write.
+        force: Replace an earlier result.
+
+    Raises:
+        DensenasError: `out` holds something else.
+    """
+    if space.parent_name:
+        raise DensenasError(
+            "A pretrained network's space follows from its layers, and cannot be edited. "
+            "Give its name to --space."
+        )
+    lines = []
+    for key in _ORDER:
+        if key in _COMMENTS:
+            lines.append(f"\n# {_COMMENTS[key]}")
+        value = getattr(space, key)
+        lines.append(f"# {key} = 1024" if value is None else f"{key} = {_toml(value)}")
+    write_new(out, ("\n".join(lines).lstrip() + "\n").encode(), force)

@@ -1,0 +1,1 @@
+"""Records, the files that hold them, and a run's folder."""

@@ -1,0 +1,43 @@
+"""Reading text files, with errors that name the cause."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from densenas.core.errors import DensenasError
+from densenas.core.storage.writing import StrPath
+
+MAX_TEXT_BYTES = 64 * 2**20
+
+
+def read_text(path: StrPath, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    try:
+        if Path(path).stat().st_size > max_bytes:
+            raise DensenasError(f"{path} is over the limit of {max_bytes >> 20} MB.")
+        return Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise DensenasError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise DensenasError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_json(path: StrPath) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise DensenasError(
+            f"{path} is truncated or is not JSON ({error}). Restore it, or make it again."
+        ) from None
+
+
+def read_toml(path: StrPath) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise DensenasError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes, and a Windows path "
+            "single ones."
+        ) from None
+    except RecursionError:
+        raise DensenasError(f"{path} is nested too deeply. Check its brackets.") from None

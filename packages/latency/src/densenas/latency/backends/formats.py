@@ -1,0 +1,66 @@
+"""The interface of a file format for graphs, and the one that most runtimes read."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from densenas.core.graphs.onnx_writer import INPUT_NAME, build_graph
+from densenas.core.graphs.quantization import Quantization
+from densenas.core.graphs.weights import Floats, Weights
+from densenas.core.ops.layers import Segment
+
+
+class GraphFormat(ABC):
+    name: ClassVar[str]
+    suffix: ClassVar[str]
+
+    @abstractmethod
+    def write(
+        self,
+        segment: Segment,
+        weights: Weights,
+        batch_size: int | None,
+        *,
+        half: bool = False,
+        int8: Quantization | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> bytes:
+        """A `batch_size` of None is dynamic."""
+
+    @abstractmethod
+    def precisions_in(self, path: Path) -> set[str] | None:
+        """Those of the file's weights. None if it is damaged, or of another format."""
+
+    @abstractmethod
+    def reference(self, graph: bytes) -> tuple[str, Callable[[Floats], Floats]]:
+        """What computes the graph where none of its runtimes is installed, and that one's name."""
+
+
+class Onnx(GraphFormat):
+    name, suffix = "ONNX", ".onnx"
+
+    def write(
+        self, segment: Segment, weights: Weights, batch_size: int | None, **how: Any
+    ) -> bytes:
+        content: bytes = build_graph(segment, weights, batch_size, **how).SerializeToString()
+        return content
+
+    def precisions_in(self, path: Path) -> set[str] | None:
+        try:
+            model = onnx.load(path, "protobuf", load_external_data=False)
+        except DecodeError:
+            return None
+        kinds = onnx.TensorProto
+        names: dict[int, str] = {kinds.FLOAT16: "fp16", kinds.INT8: "int8", kinds.UINT8: "int8"}
+        found = {names.get(weights.data_type, "fp32") for weights in model.graph.initializer}
+        return found if model.graph.node and model.opset_import else None
+
+    def reference(self, graph: bytes) -> tuple[str, Callable[[Floats], Floats]]:
+        from onnx.reference import ReferenceEvaluator  # Slow to import.
+
+        run: Any = ReferenceEvaluator(onnx.load_from_string(graph)).run
+        return "ONNX's reference evaluator", lambda images: run(None, {INPUT_NAME: images})[0]

@@ -1,0 +1,191 @@
+"""Building and loading TensorRT engines, on 8.6, 10 and 11.
+
+The versions differ in `_network_flags`, `_set_precision` and `check_supported`, and nowhere else.
+"""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import sys
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from densenas.core.errors import DensenasError, UnavailableError
+from densenas.core.storage.writing import write_atomic
+from densenas.latency.backends.tensorrt.engine_cache import keep_engine, read_engine
+from densenas.latency.backends.tensorrt.messages import logger_for, show_warnings
+from densenas.latency.timing.gpu.cards import Card
+from densenas.latency.timing.gpu.streams import MEMORY_FIX, ran_out_of_memory
+from densenas.latency.timing.inputs import fixed_dims
+from densenas.latency.timing.runtime import RuntimeSettings
+
+_QUOTED_LINES = 8
+PASCAL_TENSORRT = "Install TensorRT 8.6, with the [pascal] extra on Python 3.11."
+
+
+def check_supported(version: str, card: Card) -> None:
+    release = tuple(int(part) for part in version.split(".")[:2])
+    if release < (8, 6):
+        raise UnavailableError(f"TensorRT {version} is too old. Install 8.6 or later.")
+    oldest = (7, 5) if release >= (10, 5) else (7, 0) if release >= (10, 0) else (0, 0)
+    if card.capability < oldest:
+        raise UnavailableError(
+            f"TensorRT {version} does not support the {card.name}. {PASCAL_TENSORRT}"
+        )
+
+
+def _network_flags(trt: Any) -> int:
+    """From 10 on, the graph's own types set the precision. 8.6 has no such mode."""
+    flags = trt.NetworkDefinitionCreationFlag
+    typed = hasattr(flags, "STRONGLY_TYPED")
+    return 1 << int(flags.STRONGLY_TYPED if typed else flags.EXPLICIT_BATCH)
+
+
+def _set_precision(trt: Any, config: Any, precision: str) -> None:
+    # TF32 is on unless it is cleared.
+    (config.set_flag if precision == "tf32" else config.clear_flag)(trt.BuilderFlag.TF32)
+    typed = hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
+    if precision == "fp16" and not typed:
+        config.set_flag(trt.BuilderFlag.FP16)
+    if precision == "int8" and not typed:
+        config.set_flag(trt.BuilderFlag.INT8)
+
+
+@dataclass
+class _Shared:
+    """What all of a process's builds for one card share.
+
+    TensorRT loads its kernels when a builder is made and unloads them with the last one, which
+    takes about 5 s on 8.6.
+    """
+
+    builder: Any = None
+    runtime: Any = None
+    timings: Any = None
+    first_config: Any = None  # It made `timings`.
+    # Timings that were taken while tactics were skipped must not outlive the process.
+    tainted: bool = False
+
+
+@lru_cache(maxsize=None)
+def _shared(trt: Any, gpu: int | None, timing_cache: Path) -> _Shared:
+    return _Shared()
+
+
+@dataclass
+class Engines:
+    """`trt` is the imported module, and `timing_cache` a file that outlives the process."""
+
+    trt: Any
+    settings: RuntimeSettings
+    timing_cache: Path
+
+    @property
+    def _shared(self) -> _Shared:
+        return _shared(self.trt, self.settings.gpu, self.timing_cache)
+
+    @property
+    def skipped_tactics(self) -> bool:
+        return self._shared.tainted
+
+    def checked(self, result: Any, action: str, fix: str = "") -> Any:
+        """TensorRT reports a failure as None or False, and only logs the reason."""
+        if result is not None and result is not False:
+            return result
+        logger = logger_for(self.trt)
+        logged, logger.lines = " | ".join(logger.lines[-_QUOTED_LINES:]) or "(empty)", []
+        fix = MEMORY_FIX if ran_out_of_memory(logged) else fix
+        raise DensenasError(f"TensorRT could not {action}. Its log: {logged} {fix}".strip())
+
+    def _start(self, kind: Any) -> Any:
+        try:
+            started = kind(logger_for(self.trt))
+        except TypeError:  # How the bindings report a null object.
+            started = None
+        return self.checked(started, "start", "Install the TensorRT for this driver's CUDA.")
+
+    def parse(self, builder: Any, model: bytes | Path) -> tuple[Any, Any]:
+        """The network, and its parser, which holds the weights until the build is done."""
+        network = self.checked(builder.create_network(_network_flags(self.trt)), "make a network")
+        logger = logger_for(self.trt)
+        parser = self.trt.OnnxParser(network, logger)
+        # Weights kept beside a file are only found through its path.
+        if not (
+            parser.parse_from_file(str(model)) if isinstance(model, Path) else parser.parse(model)
+        ):
+            logger.lines += [str(parser.get_error(index)) for index in range(parser.num_errors)]
+            self.checked(None, "read the graph", "Check that it is a whole, valid ONNX file.")
+        return network, parser
+
+    def configure(self, builder: Any, network: Any, batch_range: tuple[int, int] | None) -> Any:
+        trt, settings = self.trt, self.settings
+        config = self.checked(builder.create_builder_config(), "make a configuration")
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace_mb << 20)
+        config.builder_optimization_level = settings.optimization_level
+        _set_precision(trt, config, settings.precision)
+        profile = None
+        for tensor in map(network.get_input, range(network.num_inputs)):
+            best = fixed_dims(tensor.name, list(tensor.shape), settings.batch_size)
+            if best != tuple(tensor.shape):
+                if profile is None:
+                    profile = self.checked(builder.create_optimization_profile(), "make a profile")
+                least, most = batch_range or (best[0], best[0])
+                profile.set_shape(tensor.name, (least, *best[1:]), best, (most, *best[1:]))
+        if profile is not None:
+            self.checked(config.add_optimization_profile(profile) >= 0, "use the batch range")
+        return config
+
+    def build(self, model: bytes | Path, batch_range: tuple[int, int] | None = None) -> bytes:
+        """A serialised engine, tuned for the settings' batch size."""
+        shared = self._shared
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            # TensorRT skips the tactics that do not fit beside what torch holds in reserve.
+            gc.collect()
+            torch.cuda.empty_cache()
+        if shared.builder is None:
+            shared.builder = self._start(self.trt.Builder)
+        builder = shared.builder
+        network, _parser = self.parse(builder, model)
+        config = self.configure(builder, network, batch_range)
+        stale = f"Delete {self.timing_cache}."
+        if shared.timings is None:
+            stored = self.timing_cache.read_bytes() if self.timing_cache.exists() else b""
+            made = self.checked(config.create_timing_cache(stored), "read its timing cache", stale)
+            shared.timings, shared.first_config = made, config
+        timings = shared.timings
+        self.checked(config.set_timing_cache(timings, False), "use its timing cache", stale)
+        engine = self.checked(
+            builder.build_serialized_network(network, config),
+            "build the engine",
+            "If no tactic fitted, raise --workspace-mb.",
+        )
+        shared.tainted |= show_warnings(self.trt)
+        if not shared.tainted:
+            grown = self.checked(timings.serialize(), "save its timing cache")
+            write_atomic(self.timing_cache, bytes(grown))
+        return bytes(engine)
+
+    def built(self, model: bytes) -> bytes:
+        """The engine from an earlier build of this graph with these settings, or else a new one."""
+        names = "batch_size", "precision", "workspace_mb", "optimization_level"
+        key = hashlib.sha256(repr([getattr(self.settings, n) for n in names]).encode() + model)
+        path = self.timing_cache.with_suffix(".engines") / f"{key.hexdigest()[:32]}.engine"
+        if (engine := read_engine(path)) is None:
+            engine = self.build(model)
+            if not self.skipped_tactics:
+                keep_engine(path, engine)
+        return engine
+
+    def load(self, serialised: bytes) -> Any:
+        if self._shared.runtime is None:
+            self._shared.runtime = self._start(self.trt.Runtime)
+        runtime = self._shared.runtime
+        return self.checked(
+            runtime.deserialize_cuda_engine(serialised),
+            "load the engine",
+            "An engine only works on the TensorRT version and the kind of card that built it: "
+            "build it here with `densenas export trt --force`.",
+        )

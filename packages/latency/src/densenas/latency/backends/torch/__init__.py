@@ -1,0 +1,23 @@
+"""Eager torch. It runs modules, and no files."""
+
+from typing import TYPE_CHECKING, cast
+
+from densenas.core.ops.layers import Segment
+from densenas.latency.backends.base import Backend
+from densenas.latency.timing.runtime import Runner
+
+if TYPE_CHECKING:
+    from densenas.latency.backends.torch.runtime import TorchRuntime
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    LIBRARY = "torch"
+    RUNTIME = f"{__name__}.runtime:TorchRuntime"
+    RUNS_FILES = False
+
+    def load(self, segment: Segment, in_floats: bool = False) -> Runner:
+        return cast("TorchRuntime", self.runtime).load_layers(segment)
+
+    def load_exported(self, graph: bytes, segment: Segment) -> Runner:
+        return self.load(segment)

@@ -1,0 +1,97 @@
+"""Eager torch, in inference mode."""
+
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from densenas.core.errors import DensenasError, UnavailableError
+from densenas.core.graphs.weights import Floats
+from densenas.core.networks.allocator import keeping_freed_memory
+from densenas.core.networks.devices import float32_math, torch_problem
+from densenas.core.networks.memory_format import FORMATS, quickest_format
+from densenas.core.networks.modules import build_layers, to_device
+from densenas.core.ops.layers import Segment
+from densenas.latency.timing.gpu.streams import device_errors
+from densenas.latency.timing.gpu.torch_stream import TorchStream
+from densenas.latency.timing.inputs import timing_input
+from densenas.latency.timing.runtime import Runner, Runtime, RuntimeSettings
+
+
+class TorchRuntime(Runtime):
+    def __init__(self, settings: RuntimeSettings) -> None:
+        super().__init__(settings)
+        self.stream: TorchStream | None = None
+        if self.card:
+            if problem := torch_problem(self.card.index):
+                raise UnavailableError(problem)
+            self.stream = self.resources.enter_context(TorchStream(self.card.index))
+            self.resources.enter_context(float32_math(tf32=settings.precision == "tf32"))
+        self._keeps_memory = not self.card and self.resources.enter_context(keeping_freed_memory())
+        self.resources.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(settings.threads)
+        self._device = self.stream.device if self.stream else torch.device("cpu")
+        self._dtype = torch.float16 if settings.precision == "fp16" else torch.float32
+        with device_errors():
+            self._format = settings.layout or quickest_format(
+                self._device, self._dtype, min(settings.batch_size, 32), False
+            )
+
+    def describe(self) -> tuple[dict[str, str], dict[str, bool | int | str]]:
+        versions = {"torch": str(torch.__version__)}
+        options: dict[str, bool | int | str] = {"layout": self._format}
+        if self.card:
+            versions["cudnn"] = str(torch.backends.cudnn.version())
+            options["cudnn_benchmark"] = True
+        else:
+            options["keeps_freed_memory"] = self._keeps_memory
+        return versions, options
+
+    def load(self, graph: bytes | Path, for_timing: bool) -> Runner:
+        raise DensenasError(
+            "The torch backend cannot run ONNX files. Use a table or --backend of onnxruntime "
+            "or tensorrt."
+        )
+
+    def load_layers(self, segment: Segment) -> Runner:
+        with torch.random.fork_rng(devices=[]):
+            module = build_layers(segment.layers).eval().requires_grad_(False)
+        for norm in module.modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                # Activations must not fade into denormals, which are slow.
+                nn.init.ones_(norm.weight)
+                nn.init.constant_(norm.bias, 0.1)
+        images = timing_input((self.settings.batch_size, *segment.input))
+        with device_errors():
+            memory_format = FORMATS[self._format]
+            to_device(module.to(self._dtype), self._device, memory_format)
+            placed = torch.from_numpy(images).to(
+                self._device, self._dtype, memory_format=memory_format
+            )
+            return _TorchRunner(module, placed, self.stream, self.settings.cuda_graphs)
+
+
+class _TorchRunner(Runner):
+    def __init__(
+        self, module: nn.Module, images: torch.Tensor, stream: TorchStream | None, graphs: bool
+    ) -> None:
+        self._module, self._images, self._stream = module, images, stream
+        self._replay = stream.capture(self._forward) if stream and graphs else None
+
+    @torch.inference_mode()
+    def _forward(self) -> torch.Tensor:
+        output: torch.Tensor = self._module(self._images)
+        return output
+
+    def time_ms(self) -> float:
+        if self._stream:
+            with device_errors():
+                return self._stream.time_ms(self._replay or self._forward)
+        start = time.perf_counter()
+        self._forward()
+        return (time.perf_counter() - start) * 1e3
+
+    def infer(self, images: Floats) -> Floats:
+        self._images.copy_(torch.from_numpy(images))
+        return self._forward().float().cpu().numpy()

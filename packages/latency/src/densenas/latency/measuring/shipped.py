@@ -1,0 +1,68 @@
+"""Exported files: finding the one that a run ships, checking one, and loading it."""
+
+import hashlib
+from pathlib import Path
+
+from densenas.core.errors import DensenasError, log
+from densenas.core.storage.run_folder import RunFolder, export_record, record_path
+from densenas.core.storage.tensor_headers import stored_identity
+from densenas.latency.backends import BACKENDS
+from densenas.latency.backends.base import Backend
+from densenas.latency.conditions import Conditions
+from densenas.latency.timing.runtime import Runner
+
+
+def is_exported(path: Path) -> bool:
+    return any(path.suffix.lower() in kind.suffixes() for kind in BACKENDS.values())
+
+
+def shipped_int8(run: RunFolder, backend: str | None, batch_size: int) -> Path | None:
+    """The INT8 export of the run's present model for that backend, if the run holds one."""
+    for path, stored in run.export_records.items():
+        made_for = Conditions.parse(stored["conditions"], str(record_path(path)))
+        if (
+            path.exists()
+            and stored.get("model_identity") == stored_identity(run.model)
+            and (made_for.precision, made_for.batch_size) == ("int8", batch_size)
+            and backend in (None, made_for.backend)
+        ):
+            return path
+    return None
+
+
+def check_whole(path: Path) -> None:
+    """Runtimes run a file with zeroed weights, and report a cut one in their own jargon."""
+    graph = {kind.FORMAT.suffix: kind.FORMAT for kind in BACKENDS.values()}.get(path.suffix.lower())
+    if graph and graph.precisions_in(path) is None:
+        raise DensenasError(f"{path} is truncated, damaged or not {graph.name}. Export it again.")
+    stored = export_record(path)
+    if stored and stored.get("sha256") != hashlib.sha256(path.read_bytes()).hexdigest():
+        log.warning(
+            "%s is damaged or was edited: it does not match the checksum in %s. Unless you changed "
+            "it, export it again with --force.",
+            *(path, record_path(path).name),
+        )
+
+
+def load_file(path: Path, backend: Backend) -> Runner:
+    suffix, precision = path.suffix.lower(), backend.settings.precision
+    if suffix not in backend.suffixes():
+        flags = (
+            f"--backend {kind.name}" + " --gpu 0" * ("CPU" not in kind.DEVICES)
+            for kind in BACKENDS.values()
+            if suffix in kind.suffixes()
+        )
+        raise DensenasError(
+            f"The {backend.name} backend cannot run {path}. Add {', or '.join(flags)}."
+        )
+    if suffix == backend.ENGINE_SUFFIX:
+        return backend.runtime.load_engine(path.read_bytes())
+    if precision in ("fp16", "int8") and precision not in (
+        backend.FORMAT.precisions_in(path) or ()
+    ):
+        name = precision.upper()
+        raise DensenasError(
+            f"{path} has no {name} weights, so it would not run in {name}. Export it in {name}, or "
+            "add --precision fp32."
+        )
+    return backend.load_graph(path)

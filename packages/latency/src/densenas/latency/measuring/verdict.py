@@ -1,0 +1,106 @@
+"""Whether a measurement shows that a budget is met."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
+
+from densenas.core.errors import DensenasError
+from densenas.core.sources.finding import home_of
+from densenas.core.spaces.architecture import Architecture
+from densenas.core.storage.documents import Document
+from densenas.core.storage.reading import read_json
+from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.writing import StrPath
+from densenas.latency.conditions import Conditions
+from densenas.latency.tables.table import table_of
+
+Budget = Literal["met", "not met", "not confirmed"]
+# The plain median lies a little above the corrected figure even on a quiet machine.
+_MAX_MEDIAN_RATIO = 1.1
+_MEASURE_AGAIN = "Stop other work on the device, and run `latency measure` again."
+
+
+class Target(NamedTuple):
+    """A budget for one batch, and the conditions that it was set for, if any."""
+
+    ms: float
+    conditions: Conditions | None = None
+
+
+class KeptBudget(Document):
+    """The budget of the run that a fine-tuned or derived network came from."""
+
+    FORMAT: ClassVar[str] = "densenas-budget"
+
+    target_ms: float
+    conditions: Conditions | None
+
+
+def target_of(source: StrPath | Architecture, given_ms: float | None) -> Target | None:
+    """The budget that was given, or else the one that a run's network was derived for."""
+    if given_ms is not None:
+        if not 0 < given_ms < math.inf:
+            raise DensenasError("The target must be a positive number of milliseconds.")
+        return Target(given_ms)
+    if isinstance(source, Architecture) or not (run := home_of(source)):
+        return None
+    return target_in(run, Path(source))
+
+
+def target_in(run: RunFolder, path: Path) -> Target | None:
+    """The budget of the run itself, of its model, or of a network in its `derived` folder."""
+    if path.parent.resolve() == run.derived.resolve():
+        record = path.with_name(f"{path.stem}.result.json")
+    elif not (path.is_dir() or path.stem in (run.model.stem, run.architecture.stem)):
+        return None
+    elif run.budget.exists() and not run.search_result.exists():
+        kept = KeptBudget.load(run.budget)
+        return Target(kept.target_ms, kept.conditions)
+    else:
+        record = run.search_result
+    stored = read_json(record) if record.exists() else {}
+    # Without a batch size, the search was on MACs.
+    if not (stored.get("target") and stored.get("batch_size")):
+        return None
+    if stored["measurement"]:
+        return Target(
+            stored["target"], Conditions.parse(stored["measurement"]["conditions"], str(record))
+        )
+    own = table_of(run) if record == run.search_result else None
+    return Target(stored["target"], own.conditions if own else None)
+
+
+def judge(
+    target: Target,
+    measured_ms: float | None,
+    median_ms: float | None,
+    conditions: Conditions,
+    doubts: Sequence[str],
+) -> tuple[Budget, str]:
+    """The verdict, and sentences that give its reason and what to do next."""
+    if measured_ms is None or median_ms is None:
+        return "not confirmed", (
+            "The latency is predicted only. Run `latency measure` on the table's device."
+        )
+    if changes := target.conditions.differences(conditions) if target.conditions else []:
+        return "not confirmed", (
+            f"The budget was set for other conditions: {'; '.join(changes)}. Measure under those, "
+            "or give --target-ms for these."
+        )
+    times = f"The network measures {measured_ms:.4g} ms, with a plain median of {median_ms:.4g} ms"
+    times += f", against a budget of {target.ms:.4g} ms."
+    if min(measured_ms, median_ms) > target.ms:
+        return (
+            "not met",
+            f"{times} Derive a faster one with `search derive --margin`, or use a smaller "
+            "--input-size.",
+        )
+    if measured_ms > target.ms or median_ms > max(target.ms, _MAX_MEDIAN_RATIO * measured_ms):
+        return "not confirmed", f"{times} The two disagree. {_MEASURE_AGAIN}"
+    if doubts:
+        return "not confirmed", (
+            f"{times} But the table is unreliable: {'; '.join(doubts)}. Build it again on a quiet "
+            "device with `latency build-lut --force`, and measure with that --lut."
+        )
+    return "met", times

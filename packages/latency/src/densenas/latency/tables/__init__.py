@@ -1,0 +1,1 @@
+"""Latency tables: planning, building and calibrating one, and predicting from it."""

@@ -1,0 +1,266 @@
+"""The latency table: what each op of a space takes on one device, and the evidence for it."""
+
+import copy
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, PrivateAttr
+
+from densenas.core.errors import DensenasError, log
+from densenas.core.ops.layers import Segment, place
+from densenas.core.sources.finding import Source
+from densenas.core.spaces.architecture import Architecture, FixedParts, InputSize
+from densenas.core.spaces.encoding import Costs, Encoding
+from densenas.core.spaces.kinds import AnySpace
+from densenas.core.storage.documents import Document, check_format
+from densenas.core.storage.records import Record, added
+from densenas.core.storage.run_folder import RunFolder
+from densenas.latency.conditions import BackendSettings, Conditions
+from densenas.latency.timer import Scale
+
+# A calibrated entry never falls below this share of the measured one.
+MIN_SHARE = 0.25
+_MAX_NOISY_SHARE = 0.1
+_MAX_ERROR_PERCENT = 5.0
+# The key in `environment` for the share of ops whose time was that of launching them.
+LAUNCH_BOUND = "launch_bound_share"
+_MAX_LAUNCH_BOUND_SHARE = 0.25
+# And for how many times as long the reference networks of an INT8 table take in FP32.
+INT8_SPEED_UP = "int8_speed_up"
+_LEAST_INT8_SPEED_UP = 1.05
+
+
+class Entry(Record):
+    """`quiet` is false when the machine was disturbed whenever this op was timed."""
+
+    ms: float = Field(ge=0)
+    spread_ms: float = Field(ge=0)
+    samples: int = Field(ge=1)
+    quiet: bool = True
+
+
+class TimedNetwork(Record):
+    architecture: Architecture
+    ms: float = Field(gt=0)
+    held_out: bool
+
+
+class Calibration(Record):
+    """An entry costs the sum of its features, each times its coefficient here."""
+
+    raw: float = 1.0
+    per_network_ms: float = 0.0
+    per_layer_ms: float = 0.0
+    per_param_ms: float = 0.0
+    per_mac_ms: float = 0.0
+    per_activation_ms: float = 0.0
+    per_output_ms: float = 0.0
+
+    @staticmethod
+    def features(segment: Segment, raw_ms: float, first: bool) -> list[float]:
+        counts = [segment.params, segment.macs, segment.activations, math.prod(segment.output)]
+        return [raw_ms, first, len(segment.layers), *counts]
+
+    def apply(self, segment: Segment, raw_ms: float, first: bool) -> float:
+        terms = zip(self.features(segment, raw_ms, first), dict(self).values(), strict=True)
+        return max(float(sum(value * weight for value, weight in terms)), MIN_SHARE * raw_ms)
+
+
+class CacheTerm(Record):
+    """Weights that outgrow the processor's cache are fetched again in every call."""
+
+    knee_params: float = Field(ge=0)
+    per_param_ms: float = Field(gt=0)
+
+    def ms(self, params: int) -> float:
+        return self.per_param_ms * max(0, params - self.knee_params)
+
+
+class StatedError(Record):
+    """On networks that took no part in the fit. About 95% lie within `bound_percent`."""
+
+    networks: int = Field(ge=1)
+    mean_percent: float = Field(ge=0)
+    bound_percent: float = Field(ge=0)
+
+
+class Table(Document):
+    FORMAT: ClassVar[str] = "densenas-table"
+
+    space: AnySpace
+    conditions: Conditions
+    created: str
+    gpu_index: int | None = None
+    environment: dict[str, float] = Field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    complete: bool = True
+    error: StatedError | None = None
+    calibration: Calibration = Calibration()
+    cache_term: CacheTerm | None = added(None)
+    scale: Scale | None = None
+    references: tuple[Architecture, ...] = ()
+    networks: tuple[TimedNetwork, ...] = ()
+    entries: dict[str, Entry]
+    # A loaded table keeps what its file held. Dumping it anew would add the fields of later
+    # releases, and change the hash by which runs know it.
+    _stored: dict[str, Any] | None = PrivateAttr(default=None)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Table) and dict(self) == dict(other)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        copied = super().model_copy(update=update, deep=deep)
+        copied._stored = None if update else self._stored
+        return copied
+
+    @property
+    def content_hash(self) -> str:
+        return str((self._stored or self.to_dict())["hash"])
+
+    @property
+    def settings(self) -> BackendSettings:
+        return self.conditions.settings(self.gpu_index or 0)
+
+    def to_dict(self) -> dict[str, Any]:
+        if self._stored:
+            return copy.deepcopy(self._stored)
+        values = super().to_dict()
+        return {**values, "hash": _hash(values)}
+
+    @classmethod
+    def from_dict(cls, values: Any, source: str) -> Self:
+        fields = check_format(values, cls.FORMAT, cls.VERSION, source)
+        stated = fields.pop("hash", None)
+        fix = "Restore it, or measure again with `latency build-lut --force`."
+        try:
+            table = cls.parse(fields, source)
+        except DensenasError as error:
+            raise DensenasError(f"{error}. {fix}") from None
+        if stated != _hash({key: value for key, value in values.items() if key != "hash"}):
+            raise DensenasError(f"{source} was edited: its content does not match its hash. {fix}")
+        table._stored = copy.deepcopy(values)
+        return table
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why the table is unreliable; empty when it is sound."""
+        found = list(self.warnings)
+        noisy = sum(not entry.quiet for entry in self.entries.values())
+        if noisy > _MAX_NOISY_SHARE * len(self.entries):
+            found.append(f"the machine was never quiet for {noisy} of {len(self.entries)} entries")
+        if self.error and self.error.mean_percent > _MAX_ERROR_PERCENT:
+            found.append(f"its mean error on held-out networks is {self.error.mean_percent:.1f}%")
+        return found
+
+    @property
+    def launch_notice(self) -> str | None:
+        """No doubt in itself: the stated error shows how far the calibration makes up for it."""
+        share = self.environment.get(LAUNCH_BOUND, 0.0)
+        if share <= _MAX_LAUNCH_BOUND_SHARE:
+            return None
+        graphs = "" if self.conditions.options.get("cuda_graphs") else "--cuda-graphs or "
+        return (
+            f"For {share:.0%} of the ops, the card was waiting for the host to launch them, so the "
+            "table says more about the number of layers than about their size. Build it with "
+            f"{graphs}a larger --batch-size, if you can deploy that way."
+        )
+
+    @property
+    def int8_notice(self) -> str | None:
+        if (gain := self.environment.get(INT8_SPEED_UP, math.inf)) > _LEAST_INT8_SPEED_UP:
+            return None
+        return (
+            f"INT8 is no faster than FP32 here: this space's networks take {1 / gain:.2f} times as "
+            "long in it. Use --precision fp32, or see `densenas doctor` for another backend."
+        )
+
+    def warn_if_unreliable(self) -> None:
+        if self.doubts:
+            log.warning(
+                "This table is unreliable: %s. Stop other work on the device and run `latency "
+                "build-lut --force`, perhaps with a larger --max-seconds.",
+                "; ".join(self.doubts),
+            )
+
+    def check_fits(self, user: FixedParts) -> None:
+        """Refuse a network or space that this table cannot price."""
+        mine = self.space
+        if not self.complete:
+            raise DensenasError(
+                "The table is unfinished. Run the same `latency build-lut` again to continue it."
+            )
+        if not set(user.input_shapes) <= set(mine.input_shapes):
+            height, width = user.input_size
+            raise DensenasError(
+                f"The table was built for {mine.inputs} input, and this needs "
+                f"{user.input_shape}. Build one with `latency build-lut --input-size "
+                f"{height}x{width} --channels {user.channels}`."
+            )
+        if user.classes != mine.classes:
+            log.info(
+                "The table's classifier has %d classes; its time is used for %d.",
+                *(mine.classes, user.classes),
+            )
+
+    def _priced_as(self, segment: Segment) -> Segment:
+        if segment.layers[0].op == "classifier" and segment.key not in self.entries:
+            segment = place("classifier", segment.input, self.space.classes)
+        if segment.key not in self.entries:
+            raise DensenasError(
+                f"The table (space '{self.space.name}') has no entry for '{segment.key}'. Add the "
+                "op to the space and run `latency build-lut` again, or time the whole network with "
+                "`latency measure`."
+            )
+        return segment
+
+    def raw_ms(self, segment: Segment) -> float:
+        return self.entries[self._priced_as(segment).key].ms
+
+    def cost_ms(self, segment: Segment) -> float:
+        """The calibrated time. A network takes the sum over its segments, and the cache term."""
+        priced = self._priced_as(segment)
+        first = self.space.begins_with(priced)
+        return self.calibration.apply(priced, self.entries[priced.key].ms, first)
+
+    def total_ms(self, architecture: Architecture) -> float:
+        return sum(map(self.cost_ms, architecture.segments)) + self.cache_ms(architecture)
+
+    def cache_ms(self, architecture: Architecture) -> float:
+        if self.cache_term is None:
+            return 0.0
+        return self.cache_term.ms(sum(self._priced_as(p).params for p in architecture.segments))
+
+    def linear_costs(self, encoding: Encoding) -> list[Costs]:
+        """Below the cache term's knee and above it. A network costs the larger of the two."""
+        below, term = encoding.costs(self.cost_ms), self.cache_term
+        if term is None:
+            return [below]
+        above = encoding.costs(
+            lambda p: self.cost_ms(p) + term.per_param_ms * self._priced_as(p).params
+        )
+        return [below, replace(above, fixed=above.fixed - term.per_param_ms * term.knee_params)]
+
+    def range_ms(self, encoding: Encoding) -> tuple[float, float]:
+        lows, highs = zip(*map(encoding.cost_range, self.linear_costs(encoding)), strict=True)
+        return max(lows), max(highs)
+
+
+def table_of(run: RunFolder | None) -> Table | None:
+    """The copy that a run keeps of the table it used."""
+    return Table.load(run.table) if run and run.table.exists() else None
+
+
+def _hash(values: dict[str, Any]) -> str:
+    text = json.dumps(values, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def size_for(found: Source, table: Table | None, given: InputSize) -> Source:
+    """A pretrained network runs at any size, so by default it takes the table's."""
+    if given is None and table and found.pretrained:
+        given = table.space.input_size
+    return found.at_size(given)

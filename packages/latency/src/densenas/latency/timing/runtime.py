@@ -1,0 +1,142 @@
+"""The interface of a runtime: it loads graphs, and times them in rounds."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from densenas.core.errors import DensenasError
+from densenas.latency.timing.gpu.cards import check_precision, find_card
+from densenas.latency.timing.gpu.sensors import CardSensors, Reading
+from densenas.latency.timing.gpu.streams import Stream
+from densenas.latency.timing.machine import cpu_name, sums_overflow
+
+if TYPE_CHECKING:
+    from densenas.core.graphs.weights import Floats
+
+BURST_MS = 4.0
+_MAX_BURST_CALLS, _GAUGE_CALLS = 16, 4
+
+
+@dataclass(frozen=True)
+class RuntimeSettings:
+    """Those of `BackendSettings` that a runtime needs, and the folder for its cache."""
+
+    gpu: int | None
+    batch_size: int
+    precision: str
+    threads: int
+    cuda_graphs: bool
+    workspace_mb: int
+    optimization_level: int
+    layout: Any
+    cache_folder: str
+
+
+class Runner(ABC):
+    """A loaded graph with an input in place. Dropping it frees what it holds."""
+
+    @abstractmethod
+    def time_ms(self) -> float:
+        """Run once and say how long it took, without transfers to or from a GPU."""
+
+    @abstractmethod
+    def infer(self, images: Floats) -> Floats:
+        """The first output for one batch."""
+
+
+class Burst(NamedTuple):
+    """One runner's turn in a round, with the gauge's time on either side of it.
+
+    `launch_ms` is how long the host took to queue the last call on a card.
+    """
+
+    first_ms: float
+    calls_ms: list[float]
+    launch_ms: float
+    gauge_before_ms: float
+    gauge_after_ms: float
+
+
+class Runtime(ABC):
+    stream: Stream | None = None
+
+    def __init__(self, settings: RuntimeSettings) -> None:
+        self.settings, self.resources = settings, ExitStack()
+        self.card = None if settings.gpu is None else find_card(settings.gpu)
+        if self.card:
+            check_precision(self.card, settings.precision)
+        self._sensors = CardSensors(self.card)
+        self.resources.callback(self._sensors.close)
+
+    def close(self) -> None:
+        self.resources.close()
+
+    @abstractmethod
+    def describe(self) -> tuple[dict[str, str], dict[str, bool | int | str]]:
+        """The libraries' versions, and every option of its own that affects time."""
+
+    def facts(self) -> dict[str, Any]:
+        versions, options = self.describe()
+        return {
+            "device": self.card.name if self.card else cpu_name(),
+            "card": asdict(self.card) if self.card else None,
+            "sums_overflow": sums_overflow(),
+            "versions": versions,
+            "options": options,
+        }
+
+    @abstractmethod
+    def load(self, graph: bytes | Path, for_timing: bool) -> Runner:
+        """A graph that is `for_timing` has random weights, and will be asked for again."""
+
+    def build_engine(self, graph: bytes, batch_range: tuple[int, int] | None) -> bytes:
+        raise DensenasError("This backend builds no engines.")
+
+    def load_engine(self, engine: bytes) -> Runner:
+        raise DensenasError("This backend runs no engines.")
+
+    def sense(self) -> Reading | None:
+        return self._sensors.read()
+
+    def warnings(self) -> list[str]:
+        """Why the times taken so far may be off."""
+        return []
+
+    def warm(self, runners: Sequence[Runner]) -> None:
+        """The first calls allocate memory, choose kernels and capture CUDA graphs."""
+        for runner in runners:
+            for _ in range(4 if self.card else 1):
+                runner.time_ms()
+
+    def run_rounds(
+        self, gauge: Runner, runners: Sequence[Runner], number: int, at_least_s: float
+    ) -> list[list[Burst]]:
+        """Round `number`, and those after it until that time has passed."""
+        end_s, rounds = time.perf_counter() + at_least_s, [self._round(gauge, runners, number)]
+        while time.perf_counter() < end_s:
+            rounds.append(self._round(gauge, runners, number + len(rounds)))
+        return rounds
+
+    def _round(self, gauge: Runner, runners: Sequence[Runner], number: int) -> list[Burst]:
+        def read_gauge() -> float:
+            return min(gauge.time_ms() for _ in range(_GAUGE_CALLS))
+
+        bursts, before_ms = {}, read_gauge()
+        # A new order each round, so that nothing always follows the same neighbour.
+        for index in np.random.default_rng(number).permutation(len(runners)).tolist():
+            # The first call refills the caches, and the second often still feels that.
+            first_ms, calls_ms = runners[index].time_ms(), [runners[index].time_ms()]
+            while len(calls_ms) < _MAX_BURST_CALLS and sum(calls_ms) < BURST_MS:
+                calls_ms.append(runners[index].time_ms())
+            launch_ms, after_ms = self.stream.launch_ms if self.stream else 0.0, read_gauge()
+            bursts[index] = Burst(first_ms, calls_ms, launch_ms, before_ms, after_ms)
+            before_ms = after_ms
+        return [bursts[index] for index in range(len(runners))]

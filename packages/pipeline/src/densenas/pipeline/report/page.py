@@ -1,0 +1,82 @@
+"""One self-contained HTML file."""
+
+import json
+import re
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup, escape
+
+from densenas.core.errors import DensenasError
+from densenas.core.progress import ms_text
+from densenas.core.storage.writing import StrPath, write_atomic
+from densenas.latency import Prediction, predict
+from densenas.pipeline.report import charts, summary
+from densenas.pipeline.report.contents import RunContents
+from densenas.pipeline.report.diagram import draw_space
+from densenas.pipeline.report.repeating import commands
+from densenas.pipeline.report.snippet import onnx_snippet
+
+
+def _prediction(contents: RunContents) -> Prediction | None:
+    try:
+        network, table = contents.architecture, contents.table
+        return predict(network, table) if network and table else None
+    except DensenasError:
+        return None  # The network lies outside the table's space.
+
+
+def _prose(sentences: str) -> Markup:
+    """Messages put commands between backticks."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(sentences)))
+
+
+def write_report(run: StrPath = "run") -> Path:
+    """Write `report.html` from whatever a run holds so far.
+
+    Args:
+        run: The run's folder.
+
+    Returns:
+        The report's path.
+
+    Raises:
+        DensenasError: The folder holds no run.
+    """
+    contents = RunContents(run)
+    prediction, distribution = _prediction(contents), contents.distribution
+    plans = {"search": contents.search_plan, "train": contents.train_plan}
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters["ms"] = lambda ms: ms_text(ms).replace(" ", "\N{NO-BREAK SPACE}")
+    environment.filters["prose"] = _prose
+    template = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+    html = environment.from_string(template).render(
+        **vars(contents),
+        name=contents.run.path.resolve().name,
+        verdict=summary.verdict(contents),
+        interval=contents.train and summary.interval(contents.train),
+        confidence=contents.train and summary.confidence(contents.train),
+        twins=contents.train
+        and contents.train_plan
+        and summary.twins(contents.train, contents.train_plan),
+        trial=summary.trial(contents),
+        baseline=summary.baseline(contents),
+        doubts=list(summary.doubts(contents)),
+        snippet=contents.model and onnx_snippet(contents.model.preprocessing),
+        prediction=prediction,
+        diagram=distribution
+        and draw_space(distribution, contents.search.blocks if contents.search else ()),
+        learning=list(charts.learning(contents)),
+        alternatives=list(charts.alternatives(contents)),
+        evidence=list(charts.evidence(contents)),
+        commands=commands(contents),
+        plan=contents.train_plan or contents.search_plan,
+        settings={
+            stage: json.dumps(plan.to_dict(), indent=1, ensure_ascii=False)
+            for stage, plan in plans.items()
+            if plan
+        },
+    )
+    write_atomic(contents.run.report, html.encode(errors="replace"))
+    return contents.run.report

@@ -1,0 +1,176 @@
+"""The top of the report: what the result is worth, in plain words."""
+
+import os
+from collections.abc import Iterator
+from statistics import fmean
+
+from densenas.core.errors import log
+from densenas.core.progress import ms_text
+from densenas.core.storage.writing import StrPath
+from densenas.latency.measuring.measurement import predicted_only
+from densenas.pipeline.report.contents import RunContents
+from densenas.search import TrainResult
+from densenas.search.data.readers.reader import some
+from densenas.search.data.similarity import twins_warning
+from densenas.search.data.validation import TELLING_GROUPS
+from densenas.search.engine.scoring import interval_percent
+from densenas.search.training.records import TrainPlan
+
+_HANDFUL = 10
+_WIDE_INTERVAL = 10.0
+_SHORT_SHARE = 0.7
+_BASELINES = {
+    "parent": "Fine-tuning the whole pretrained network at {size} pixels",
+    "distilled-parent": "The same with distillation",
+    "mobilenet-v2": "The best MobileNetV2 of about this latency",
+}
+
+
+def interval(train: TrainResult) -> tuple[float, float]:
+    return train.top1_interval or interval_percent(
+        round(train.top1 * train.images / 100), train.images
+    )
+
+
+def verdict(contents: RunContents) -> tuple[str, str, str]:
+    """A headline, whether it is good news, bad news or neither, and what to do next."""
+    if contents.architecture is None:
+        return "The search is unfinished.", "open", "Run the same command again to continue it."
+    search, table, target = contents.search, contents.table, contents.target
+    if search and search.target and table is None:
+        if contents.architecture.macs > 1e6 * search.target:
+            return "The budget in MACs is not met.", "bad", "Search with the data's own --classes."
+        return "The budget in MACs is met.", "good", ""
+    measurement = contents.measurement or (predicted_only(table, None) if table else None)
+    if target is None or measurement is None:
+        return "No budget was set.", "open", ""
+    result = measurement.judged(target, table)
+    kind = {"met": "good", "not met": "bad"}.get(result.budget or "", "open")
+    return f"The budget is {result.budget}.", kind, result.budget_note or ""
+
+
+def baseline(contents: RunContents) -> str:
+    if contents.comparison is None:
+        searched = bool(contents.search and contents.distribution)
+        return "No baseline has been trained. `search compare` trains one." * searched
+    found, *others = contents.comparison.contenders
+    said = []
+    for kind, name in _BASELINES.items():
+        if rivals := [one for one in others if one.kind == kind]:
+            best = max(rivals, key=lambda one: fmean(one.top1))
+            size = "{}×{}".format(*best.architecture.input_size)
+            speed = f" in {ms_text(best.measured_ms)}" if best.measured_ms else ""
+            said.append(f"{name.format(size=size)} reached {fmean(best.top1):.1f}%{speed}.")
+    return " ".join([*said, f"In that comparison, this network reached {fmean(found.top1):.1f}%."])
+
+
+def confidence(train: TrainResult) -> str:
+    """How far the model's confidence can be taken for a probability."""
+    if not train.temperature:
+        return "Confidence is not calibrated, as no images were kept out of training for that."
+    fitted = f"logits are divided by {train.temperature}, which was fitted on "
+    fitted += f"{train.validation_images:,} images"
+    if train.validation_groups is None:
+        return f"The model's {fitted}. A teacher may have been trained on those."
+    if train.validation_groups < TELLING_GROUPS:
+        return (
+            f"The model's {fitted} that were kept out of training. Those are too few to calibrate "
+            "it, so do not take its confidence for a probability."
+        )
+    return f"Confidence is calibrated: {fitted} that were kept out of training."
+
+
+def trial(contents: RunContents) -> str | None:
+    """What the trial of crops and mirroring found, if the training went by that."""
+    searched, trained = contents.search_plan, contents.train_plan
+    if searched and trained and searched.settings.augmentation == trained.settings.augmentation:
+        return trained.trial or searched.trial
+    return trained.trial if trained else None
+
+
+def twins(train: TrainResult, plan: TrainPlan) -> str | None:
+    """Why the accuracy may not hold on new parts."""
+    if plan.data.named_groups or train.groups is None:
+        return None
+    ours = plan.data.test_held_out and plan.data.by_groups
+    return twins_warning(train.similar_images or 0, train.images, train.groups, ours)
+
+
+def _of_training(train: TrainResult, plan: TrainPlan) -> Iterator[str]:
+    yield from filter(None, [twins(train, plan)])
+    if copied := max(train.seen_images or 0, train.copied_images or 0):
+        yield (
+            f"{copied:,} of the test images are copies of training images, so the accuracy is too "
+            "high. `densenas data check` names them."
+        )
+    if few := [name for name, (count, _) in (train.counts or {}).items() if count < _HANDFUL]:
+        yield f"These classes have fewer than {_HANDFUL} training images: {some(few)}. Add more."
+    if untested := [name for name, recall in train.recall.items() if recall is None]:
+        yield f"These classes have no test images, so nothing is known of them: {some(untested)}."
+    low, high = interval(train)
+    if high - low > _WIDE_INTERVAL:
+        parts = (
+            f" in {train.groups:,} groups" if train.groups and train.groups < train.images else ""
+        )
+        yield (
+            f"{train.images:,} test images{parts} are too few to tell the accuracy closely. "
+            "Add more."
+        )
+    if low <= train.largest_class_percent:
+        yield (
+            f"Always naming the largest class would score {train.largest_class_percent:.1f}%, "
+            + (
+                "which lies inside the interval."
+                if train.top1 > train.largest_class_percent
+                else "which is no worse."
+            )
+        )
+    if train.unreadable_images:
+        yield f"{train.unreadable_images:,} test images could not be read, and are not counted."
+    settings = plan.settings
+    per_epoch = max(1, (plan.data.train_images - train.validation_images) // settings.batch_size)
+    usual = settings.replace(epochs=None, steps=None).total_steps(per_epoch)
+    if plan.total_steps < _SHORT_SHARE * usual:
+        cause = "--max-minutes" if settings.max_minutes else "its settings"
+        yield (
+            f"Training was cut short by {cause}: it took {plan.total_steps:,} steps, where the "
+            f"default is {usual:,}. A longer one may be more accurate."
+        )
+    yield from train.data_warnings
+
+
+def doubts(contents: RunContents) -> Iterator[str]:
+    """Whatever undermines the figures."""
+    if contents.train and contents.train_plan:
+        yield from _of_training(contents.train, contents.train_plan)
+    for export in contents.exports:
+        if contents.train and (lost := contents.train.top1 - (export.exported_top1 or 0)) > 1:
+            images = contents.train.images
+            if (contents.train.groups or images) < TELLING_GROUPS:
+                yield (
+                    f"{export.path} gets {round(lost * images / 100)} fewer of the {images:,} test "
+                    "images right than the model in FP32. They are too few to tell what it loses."
+                )
+            else:
+                yield f"{export.path} is {lost:.1f} points less accurate than the model in FP32."
+    if contents.notice:
+        yield contents.notice
+    if (plan := contents.search_plan) and 0 < plan.total_steps < _SHORT_SHARE * (
+        plan.wanted_steps or 0
+    ):
+        yield (
+            f"The search was cut short by --max-minutes: it took {plan.total_steps:,} of its "
+            f"{plan.wanted_steps:,} steps. Repeat the command with more minutes for a longer one."
+        )
+    yield from contents.search.warnings if contents.search else ()
+    if table := contents.table:
+        yield from filter(None, (table.launch_notice, table.int8_notice))
+        yield from (f"The table is unreliable: {doubt}." for doubt in table.doubts)
+
+
+def warn_of_doubts(run: StrPath) -> tuple[str, ...]:
+    """Logs the report's warnings, and gives them. Under torchrun, only one rank has the files."""
+    found = () if int(os.environ.get("RANK", 0)) else tuple(doubts(RunContents(run)))
+    for doubt in found:
+        log.warning("%s", doubt)
+    return found

@@ -1,0 +1,109 @@
+"""The space that `densenas run` measures and searches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from densenas.core.errors import UnavailableError, log
+from densenas.core.sources.spaces import PARENTS, load_space
+from densenas.core.spaces.architecture import InputSize
+from densenas.core.spaces.kinds import AnySpace
+from densenas.core.storage.cache import short_hash
+from densenas.core.storage.documents import Document
+from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.writing import StrPath, write_atomic
+from densenas.latency.conditions import BackendSettings
+from densenas.search.data.dataset import Data
+from densenas.search.data.loading import fit_space, suitable_space
+from densenas.search.engine.distributed import Distributed
+from densenas.search.methods import method_for
+from densenas.search.methods.base import Sizing
+from densenas.search.supernet.records import SearchPlan
+from densenas.search.supernet.settings import SearchSettings
+
+_NO_WEIGHTS = "The pretrained weights cannot be had, so this searches from scratch."
+
+
+class ChosenSpace(Document):
+    """A choice rests on timings, which differ the next time. So it is kept, with its question."""
+
+    FORMAT: ClassVar[str] = "densenas-chosen-space"
+
+    asked: str
+    space: AnySpace
+
+
+@dataclass(frozen=True)
+class SpaceRequest:
+    """`name` is what `load_space` takes. `shape` is the input size, channels and classes."""
+
+    name: StrPath | None
+    shape: tuple[InputSize, int | None, int | None]
+    data: Data
+    searching: SearchSettings
+    backend: BackendSettings
+
+    @property
+    def from_scratch(self) -> bool:
+        """The published recipe, and one channel, need a network of their own."""
+        return self.searching.given.get("optimizer") == "sgd" or self.shape[1] == 1
+
+    @property
+    def key(self) -> str:
+        asked = self.name, self.shape, self.searching.target, self.backend, self.from_scratch
+        return short_hash(f"{asked} {self.data.train.fingerprint}")
+
+
+def space_for_run(
+    request: SpaceRequest, run: RunFolder, ranks: Distributed, force: bool
+) -> AnySpace:
+    """What was asked for, or else `pretrained` for photos; at sizes that suit the target.
+
+    A run that has begun keeps its space.
+    """
+    # One that gave way to a search from scratch is asked again, in case the hub is back.
+    if run.chosen_space.exists() and not (force or run.holds_search or run.notice.exists()):
+        kept = ChosenSpace.load(run.chosen_space)
+        if kept.asked == request.key and not (request.name and Path(request.name).is_file()):
+            return kept.space
+    space = _choose(request, None if force else _started(run), run, ranks)
+    ChosenSpace(asked=request.key, space=space).save(run.chosen_space)
+    return space
+
+
+def _started(run: RunFolder) -> AnySpace | None:
+    # An earlier release kept no choice, but its plan has one once the parent is fine-tuned.
+    taught = RunFolder(run.teacher).holds_training and not run.chosen_space.exists()
+    has_one = run.search_settings.exists() and (run.holds_search or taught)
+    return SearchPlan.load(run.search_settings).space if has_one else None
+
+
+def _choose(
+    request: SpaceRequest, started: AnySpace | None, run: RunFolder, ranks: Distributed
+) -> AnySpace:
+    name, data, size = request.name, request.data, request.shape[0]
+    if started and name in (None, "pretrained", started.name):
+        return started.adapt(classes=len(data.class_names)).adapt(*request.shape)
+
+    def sized(source: StrPath, others: Sequence[str]) -> AnySpace:
+        found = fit_space(load_space(source), data).adapt(*request.shape)
+        if started and size is None:
+            return found.at_sizes(started.sizes)
+        if not (target := request.searching.target):
+            return found
+        sizing = Sizing(others, data, target, size, request.backend, ranks)
+        chosen: AnySpace = method_for(found).space_for_budget(sizing)
+        return chosen
+
+    if not started:
+        run.notice.unlink(missing_ok=True)
+    if name and name != "pretrained":
+        return sized(name, ())
+    if name or not (request.from_scratch or suitable_space(data) == "small"):
+        try:
+            return sized("pretrained", PARENTS[1:])
+        except UnavailableError as error:
+            log.warning("%s %s", _NO_WEIGHTS, error)
+            write_atomic(run.notice, f"{_NO_WEIGHTS} {error}".encode())
+    return sized(suitable_space(data), ["small"])

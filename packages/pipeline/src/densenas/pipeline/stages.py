@@ -1,0 +1,190 @@
+"""Table, search, training, export and report, in one folder."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from densenas.core.errors import log
+from densenas.core.networks.loading import load_model
+from densenas.core.spaces.kinds import AnySpace
+from densenas.core.storage.records import Record
+from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.writing import StrPath
+from densenas.core.time_limits import CLOSING_S, DENSE_SEARCH_SHARE, TABLE_SHARE, end_of_share
+from densenas.export import Export
+from densenas.export.engine import export_engine
+from densenas.export.portable import export_graph
+from densenas.export.source import ExportSource
+from densenas.latency import BackendSettings, Table, build_table
+from densenas.latency.backends import BACKENDS, open_backend
+from densenas.latency.measuring.measurement import at_hand, seconds_for_measuring
+from densenas.pipeline.report.page import write_report
+from densenas.pipeline.report.summary import warn_of_doubts
+from densenas.search import (
+    Data,
+    RunImages,
+    SearchResult,
+    SearchSettings,
+    TrainResult,
+    TrainSettings,
+    load_data,
+    search,
+    train,
+)
+from densenas.search.engine.distributed import Distributed
+from densenas.search.methods import method_for
+from densenas.search.training.distilling import check_teacher
+
+
+class PipelineResult(Record):
+    """`export` is the engine if the table's backend builds one and its card is here, or the graph.
+
+    `warnings` are those at the top of the report.
+    """
+
+    search: SearchResult
+    train: TrainResult
+    export: Export
+    files: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+
+
+def check_given_teacher(teacher: StrPath | None, data: Data, channels: int | None = None) -> None:
+    """It is only needed after the search, which is too late to hear of a mistake."""
+    if teacher:
+        model = load_model(teacher)
+        check_teacher(model, teacher, data.class_names, channels or model.architecture.channels)
+
+
+def _set_aside_unused_table(
+    run: RunFolder, space: AnySpace, settings: BackendSettings | None
+) -> None:
+    """A table that no search came to use must not block the command that corrects the mistake."""
+    if not run.own_table.exists() or run.holds_search:
+        return
+    old = Table.load(run.own_table)
+    with open_backend(settings or BackendSettings()) as backend:
+        fits = (old.conditions, old.space.input_shapes) == (backend.conditions, space.input_shapes)
+    if not (fits and old.space.name == space.name):
+        kept = run.own_table.rename(run.own_table.with_stem(f"unused-lut-{old.content_hash[:8]}"))
+        log.info("The table of an earlier attempt does not fit this run. It is kept as %s.", kept)
+
+
+def run_pipeline(
+    costs: Table | AnySpace,
+    data: StrPath | Data,
+    out: StrPath = "run",
+    search_settings: SearchSettings | None = None,
+    train_settings: TrainSettings | None = None,
+    backend: BackendSettings | None = None,
+    *,
+    teacher: StrPath | None = None,
+    more_gpus: Sequence[int] = (),
+    max_seconds: float | None = None,
+    margin_percent: float | None = None,
+    measure: bool = True,
+    device: str | None = None,
+    workers: int | None = None,
+    force: bool = False,
+    deadline_s: float | None = None,
+) -> PipelineResult:
+    """Measure, search, train, export and report. The same call continues an interrupted run.
+
+    Args:
+        costs: A table, or a space to measure first.
+        data: The images, or what `load_data` takes.
+        out: The run's folder.
+        search_settings: The search's target and recipe.
+        train_settings: The training's recipe.
+        backend: What a space is measured with.
+        teacher: A model for the winner to learn from, in place of its fine-tuned parent.
+        more_gpus: Further cards, identical to the first, that share the work.
+        max_seconds: The time to spend on sampling. By default it follows the amount of work.
+        margin_percent: How far under the target to stay. By default 0 when measuring, and
+            otherwise the table's stated error.
+        measure: Time networks if the table's device is at hand.
+        device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        workers: Processes that decode images. By default, their number follows the cores.
+        force: Replace an earlier result.
+        deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
+
+    Returns:
+        Each stage's result, and the files written.
+
+    Raises:
+        DensenasError: A stage refuses its input.
+    """
+    run, data, ranks = RunFolder(out), load_data(data), Distributed.join(device, workers)
+
+    check_given_teacher(
+        teacher, data, (costs.space if isinstance(costs, Table) else costs).channels
+    )
+    stages_end_s = deadline_s and deadline_s - CLOSING_S
+
+    def measured(space: AnySpace) -> Table:
+        _set_aside_unused_table(run, space, backend)
+        # Not the run's copy, which must stay as it is if the search refuses this table.
+        return build_table(
+            space,
+            run.own_table,
+            backend,
+            more_gpus=more_gpus,
+            max_seconds=max_seconds,
+            deadline_s=end_of_share(TABLE_SHARE, stages_end_s),
+            force=force,
+        )
+
+    table = costs if isinstance(costs, Table) else ranks.decide(lambda: measured(costs))
+    found = search(
+        table,
+        data,
+        search_settings,
+        out,
+        measure=measure,
+        margin_percent=margin_percent,
+        device=device,
+        workers=workers,
+        force=force,
+        deadline_s=end_of_share(method_for(table.space).TIME_SHARE, stages_end_s),
+        may_skip=True,
+    )
+    if found.supernet_top1 is None and train_settings and train_settings.max_minutes:
+        whole_minutes = train_settings.max_minutes / (1 - DENSE_SEARCH_SHARE)
+        train_settings = train_settings.replace(max_minutes=whole_minutes)
+    trained = train(
+        out,
+        data,
+        train_settings,
+        teacher=teacher,
+        device=device,
+        workers=workers,
+        force=force,
+        deadline_s=stages_end_s,
+    )
+
+    def finish() -> PipelineResult:
+        images, kind = RunImages(out, data, device, workers), BACKENDS[table.conditions.backend]
+        exporters: list[Callable[..., Export]] = [partial(export_graph, kind.FORMAT)]
+        if kind.ENGINE_SUFFIX and at_hand(table):
+            exporters.append(partial(export_engine, kind))
+        exports = [
+            export(
+                ExportSource(out, None, None, None, images),
+                max_seconds=seconds_for_measuring(deadline_s),
+                measure=measure,
+                force=force,
+            )
+            for export in exporters
+        ]
+        written: list[Path | str] = [run.table, run.architecture, run.model]
+        written += [*(export.path for export in exports), write_report(out)]
+        files = tuple(map(str, written))
+        return PipelineResult(
+            search=found,
+            train=trained,
+            export=exports[-1],
+            files=files,
+            warnings=warn_of_doubts(out),
+        )
+
+    return ranks.decide(finish)

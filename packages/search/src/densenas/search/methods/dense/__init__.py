@@ -1,0 +1,1 @@
+"""Searching a densely connected space from scratch, as DenseNAS was published."""

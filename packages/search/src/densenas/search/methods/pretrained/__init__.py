@@ -1,0 +1,1 @@
+"""Searching inside a pretrained network: every candidate is a part of it."""

@@ -1,0 +1,117 @@
+"""Choosing a pretrained parent, and the input sizes to search, for a budget and some images."""
+
+import numpy as np
+import torch
+
+from densenas.core.errors import UnavailableError, log
+from densenas.core.networks.loading import load_model
+from densenas.core.networks.modules import to_device
+from densenas.core.sources.spaces import load_space
+from densenas.core.spaces.architecture import InputSize
+from densenas.core.spaces.parent import ParentSpace
+from densenas.core.spaces.sizes import largest_that_fits, rising_sizes, shaped_like, side_of
+from densenas.latency.backends import open_backend
+from densenas.latency.timer import Timer
+from densenas.search.data.dataset import Data
+from densenas.search.data.decoder import UNREADABLE
+from densenas.search.data.feed import Feed
+from densenas.search.data.images import usual_size
+from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.probing import Probe, balanced_percent
+from densenas.search.methods.base import Sizing
+
+# A size is known by its side: that of a square with as many pixels.
+_SIDES_PX = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256, 288, 320, 384, 448, 512, 640)
+# Parents were trained at this size, and gain from it even where images must be enlarged.
+_PRETRAINED_PX = 224
+# A heavier parent is only worth fetching when the lighter one fits at this size.
+_ROOMY_PX = 160
+_LARGER_SIZES, _MOST_SIZES = 3, 12
+_PROBE_IMAGES, _PROBE_BATCH = 1024, 64
+_TIMING_S = 0.6
+
+
+def _sides_for(frame: tuple[int, int]) -> list[int]:
+    return [side for side in _SIDES_PX if side <= max(_PRETRAINED_PX, side_of(frame))]
+
+
+def fitting_side(
+    space: ParentSpace, timer: Timer, target_ms: float, frame: tuple[int, int]
+) -> int | None:
+    """The largest at which the whole parent meets the budget, in the frame's proportions."""
+
+    def time_ms(side_px: int) -> float:
+        parent = space.for_int8(timer.backend.int8_form).parent(shaped_like(frame, side_px))
+        return timer.time_ms(parent.whole, _TIMING_S, at_least=1)
+
+    return largest_that_fits(_sides_for(frame), time_ms, target_ms)
+
+
+def _with_sizes(
+    space: ParentSpace, timer: Timer, target: tuple[float, float], frame: tuple[int, int]
+) -> ParentSpace:
+    """From the whole parent's size up to twice that, where a thinner network fits the budget."""
+    low, high = (fitting_side(space, timer, ms, frame) or _SIDES_PX[0] for ms in target)
+    high = max(low, high)
+    # Networks halve their maps five times, so multiples of 32 waste nothing on padding.
+    larger = [s for s in _sides_for(frame) if s % 32 == 0 and low < s <= max(2 * high, 96)]
+    beyond = [side for side in larger if side > high][_LARGER_SIZES:]
+    sizes = rising_sizes(frame, sorted({low, high, *larger} - {*beyond}))
+    return space.at_sizes(sizes[: _MOST_SIZES - 1] + sizes[_MOST_SIZES - 1 :][-1:])
+
+
+@torch.no_grad()
+def probe_top1(space: ParentSpace, side: InputSize, data: Data, ranks: Distributed) -> float:
+    """The balanced validation accuracy of a linear classifier on the parent's own features."""
+    model = load_model(space.name, side)
+    to_device(model.network, ranks.device, ranks.memory_format)
+    some = data.train.take(np.random.default_rng(0).permutation(len(data.train))[:_PROBE_IMAGES])
+    whole_frame = model.preprocessing.replace(crop_fraction=None)
+    feed = Feed(some, whole_frame, ranks)
+    batches = [
+        (model.network[:-1](x).flatten(1).cpu(), y.cpu()) for x, y in feed.once(_PROBE_BATCH)
+    ]
+    features, labels = map(torch.cat, zip(*batches, strict=True))
+    readable = (labels != UNREADABLE).numpy()
+    features, kept = features[readable], labels.numpy()[readable]
+    right = Probe(kept, some.groups[feed.positions][readable]).right([features], features)
+    return balanced_percent(kept, right)
+
+
+def choose_parent(first: ParentSpace, sizing: Sizing) -> ParentSpace:
+    """`first`, or one of the others that the budget has room for and that suits the data better."""
+    data, target, settings = sizing.data, sizing.target_ms, sizing.backend
+    frame = usual_size(data.train)
+    with open_backend(settings) as backend:
+        timer = Timer(backend)
+        sides = {first: fitting_side(first, timer, target[1], frame)}
+        for name in sizing.others:
+            if (list(sides.values())[-1] or 0) < _ROOMY_PX:
+                break
+            try:
+                space = load_space(name).adapt(classes=first.classes)
+            except UnavailableError as error:
+                log.warning("%s is left out. %s", name, error)
+                continue
+            assert isinstance(space, ParentSpace)
+            sides[space] = fitting_side(space, timer, target[1], frame)
+    rivals = {space: shaped_like(frame, side) for space, side in sides.items() if side}
+    scores = {
+        s: probe_top1(s, side, data, sizing.ranks) for s, side in rivals.items() if len(rivals) > 1
+    }
+    for space, top1 in scores.items():
+        log.info(
+            "%s fits at %dx%d px, where its features give %.1f%%.", space.name, *rivals[space], top1
+        )
+    best = max(scores, key=scores.__getitem__, default=first)
+    if sizing.input_size is not None:
+        return best.adapt(sizing.input_size)
+    with open_backend(settings) as backend:
+        best = _with_sizes(best, Timer(backend), target, frame)
+    listed = ", ".join(f"{height}x{width}" for height, width in best.input_sizes)
+    log.info(
+        "The search is inside %s, at %s px. Give --space or --input-size to choose.",
+        best.name,
+        listed,
+    )
+    return best

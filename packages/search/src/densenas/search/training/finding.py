@@ -1,0 +1,125 @@
+"""Finding the network that a training is for, and its weights."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+from densenas.core.errors import DensenasError, log
+from densenas.core.networks.foreign import pretrained_model
+from densenas.core.networks.loading import load_model, model_of
+from densenas.core.networks.model import Model
+from densenas.core.ops.names import parse_op
+from densenas.core.sources.finding import Source, find_source
+from densenas.core.sources.model_header import ModelHeader
+from densenas.core.spaces.architecture import Architecture, InputSize
+from densenas.core.storage.origin import place_in_run
+from densenas.core.storage.reading import read_json
+from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.tensor_headers import load_header
+from densenas.core.storage.writing import StrPath
+from densenas.search.supernet.records import SearchPlan
+from densenas.search.training.start import Start
+
+
+def _from_file(source: Source, donor: Model, path: Path | None) -> Start:
+    ours = path is not None and path.suffix == ".safetensors"
+    content = path.read_bytes() if path and ours else donor.to_bytes(checksum=bool(donor.parent))
+    tuned = bool(donor.trained_on or (ours and not donor.parent))
+    return Start(source, donor, hashlib.sha256(content).hexdigest(), tuned=tuned)
+
+
+def _kept_copy(name: StrPath | Architecture, run: RunFolder) -> Source | None:
+    if isinstance(name, str) and run.initial.exists() and not Path(name).exists():
+        header = load_header(run.initial, ModelHeader)
+        if header.parent and header.parent.name == name and header.trained_on is None:
+            return Source(header.architecture, run.initial)
+    return None
+
+
+def _home_and_place(
+    name: StrPath | Architecture, found: Source
+) -> tuple[RunFolder | None, Path | None]:
+    if isinstance(name, Architecture):
+        return None, None
+    if found.home or not Path(name).is_file():
+        return found.home, found.run.architecture if found.run else Path(name)
+    place = place_in_run(Path(name))
+    record = place.with_name(f"{place.stem}.result.json")
+    stored = read_json(record) if place.parent.name == "derived" and record.exists() else {}
+    # The file may have been edited since, or the run searched again.
+    if stored.get("architecture") == found.architecture.model_dump(mode="json"):
+        return RunFolder(place.parent.parent), place
+    return None, None
+
+
+def _lacks_its_weights(architecture: Architecture, home: RunFolder | None) -> bool:
+    """Whether it was cut from a pretrained network, as its run or else its ops show."""
+    if home and home.search_settings.exists():
+        return bool(SearchPlan.load(home.search_settings).space.parent_name)
+    return any(
+        op.kind == "ds" or (op.inner_width and op.kind != "fused")
+        for b in architecture.blocks
+        for op in map(parse_op, b.ops)
+    )
+
+
+def find_start(
+    source: StrPath | Architecture | None,
+    init: StrPath | None,
+    input_size: InputSize,
+    out: StrPath | None,
+) -> tuple[Start, RunFolder]:
+    """And the folder to train in."""
+    name, run = source or init or "run", RunFolder(out or ("fine-tuned" if init else "run"))
+    kept = _kept_copy(name, run)
+    found = kept or find_source(name)
+    run = found.run if found.run and not (out or init) else run
+    sized = found.at_size(input_size)
+    any_size = input_size is None and bool(kept or found.pretrained)
+    if init:
+        given = find_source(init) if source else found
+        donor = model_of(given) or load_model(init)
+        if given.model_path and given.model_path.resolve() == run.model.resolve():
+            raise DensenasError(
+                f"Fine-tuning would replace {given.model_path} itself. Choose another --out."
+            )
+        if donor.architecture.whole.layers[:-1] != found.architecture.whole.layers[:-1]:
+            raise DensenasError(
+                f"{init} has another architecture. Give --init alone, or another model."
+            )
+        start, (home, place) = (
+            _from_file(sized, donor, given.model_path),
+            _home_and_place(init, given),
+        )
+        return replace(start, home=home, place=place, any_size=any_size), run
+    if found.pretrained:
+        return replace(
+            _from_file(sized, pretrained_model(found.pretrained), None), any_size=any_size
+        ), run
+    home, place = _home_and_place(name, found)
+    holder = run if kept else found.run
+    weights = holder.initial if holder else None
+    if not (holder or isinstance(name, Architecture)) and Path(name).suffix == ".json":
+        in_run = found.home and Path(name).name == found.home.architecture.name
+        weights = (
+            found.home.initial if found.home and in_run else Path(name).with_suffix(".safetensors")
+        )
+    if weights and weights.exists():
+        header = load_header(weights, ModelHeader)
+        # Another network may have been put beside them since.
+        if (
+            header.parent
+            and header.architecture.whole.layers[:-1] == found.architecture.whole.layers[:-1]
+        ):
+            teacher = RunFolder(home.teacher).model if home else None
+            start = _from_file(sized, Model.load(weights), weights)
+            teacher = teacher if teacher and teacher.exists() else None
+            return replace(start, teacher=teacher, home=home, place=place, any_size=any_size), run
+    if weights and _lacks_its_weights(found.architecture, home):
+        log.warning(
+            "%s has the layers of a pretrained network, but %s does not hold their weights. It is "
+            "trained from scratch, which is far less accurate on few images. Restore that file, "
+            "or run `search derive` again.",
+            *(name, weights),
+        )
+    return Start(sized, home=home, place=place), run

@@ -1,0 +1,130 @@
+"""Choosing a parent and its sizes, and what a search inside it must achieve."""
+
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from helpers import array_data, made_up_table, small_parent, write_folders
+
+from densenas.core import load_space
+from densenas.core.spaces.sizes import shaped_like
+from densenas.latency import BackendSettings
+from densenas.latency.timer import Timer
+from densenas.search import SearchSettings, TrainSettings, compare, load_data, search, train
+from densenas.search.engine.distributed import Distributed
+from densenas.search.methods.base import Sizing
+from densenas.search.methods.pretrained import sizing
+from densenas.search.methods.pretrained.sizing import choose_parent, probe_top1
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """On a device that takes a millisecond for a million MACs."""
+    monkeypatch.setattr(Timer, "time_ms", lambda timer, network, *_, **__: network.macs / 1e6)
+
+    def choose(first, side_px, others=(), frame=(90, 90)):
+        """For a budget that the whole of `first` just meets at that side."""
+        data = load_data(write_folders(Path(f"d{frame}{side_px}"), each=6, size=frame))
+        target = 1.01 * first.parent(shaped_like(frame, side_px)).macs / 1e6
+        ranks = Distributed.join("cpu")
+        return choose_parent(
+            first, Sizing(others, data, (target, target), None, BackendSettings(), ranks)
+        )
+
+    return choose
+
+
+def test_sizes_run_from_the_whole_parents_to_twice_that_as_far_as_the_images_allow(choose):
+    parent = load_space(small_parent())
+    assert [h for h, _ in choose(parent, 64).input_sizes] == [64, 96, 128]
+    assert [h for h, _ in choose(parent, 144).input_sizes] == [144, 160, 192, 224]
+    assert choose(parent, 640).input_sizes == ((224, 224),)
+    assert choose(parent, 640, frame=(300, 1200)).input_sizes == ((256, 1024),)
+
+
+def test_another_parent_is_taken_if_there_is_room_and_its_features_are_better(choose, monkeypatch):
+    first, other = load_space(small_parent()), load_space(small_parent("efficientnet_lite0"))
+    for better in (first, other):
+        monkeypatch.setattr(sizing, "probe_top1", lambda s, *_, b=better: s.name == b.name)
+        assert choose(first, 192 if better is first else 224, [other.name]).name == better.name
+    assert choose(first, 96, [other.name]).name == first.name
+
+
+def test_the_probe_tells_features_that_show_the_classes_from_dead_ones():
+    data, ranks = load_data(write_folders(Path("d"), each=30)), Distributed.join("cpu")
+    space = load_space(name := small_parent())
+    assert probe_top1(space, 32, data, ranks) > 90
+    tensors = safetensors.numpy.load_file(path := f"{name}/model.safetensors")
+    safetensors.numpy.save_file(
+        tensors | {"conv_stem.weight": 0 * tensors["conv_stem.weight"]}, path
+    )
+    assert probe_top1(space, 32, data, ranks) < 60
+
+
+def inside_a_parent():
+    space = load_space(small_parent()).at_sizes([32]).adapt(classes=2)
+    (table := made_up_table(space)).save("table.json")
+    target = 0.7 * table.total_ms(space.parent())
+    return table, SearchSettings(target=target, steps=6, batch_size=8, candidates=3, augment="none")
+
+
+KILLED = """
+import child, pkgutil, sys
+from test_parent_search import inside_a_parent
+from densenas.search import search, train, TrainSettings
+child.die_at(int(sys.argv[3]), pkgutil.resolve_name(sys.argv[1]), sys.argv[2])
+table, settings = inside_a_parent()
+search(table, "pets", settings, checkpoint_seconds=0)
+train("run", settings=TrainSettings(steps=6, batch_size=8), checkpoint_seconds=0)
+"""
+
+
+def test_a_search_killed_in_each_stage_ends_as_one_left_alone(monkeypatch):
+    write_folders(Path("pets"), each=20)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    stages = [
+        ("training.trainer:Trainer", "finish", 1),
+        ("methods.pretrained.preparing", "_first_alpha", 1),
+        ("supernet.trainer:SupernetTrainer", "weight_step", 4),
+        ("derivation.ranking:CandidateRanker", "best", 1),
+        ("training.trainer:Trainer", "observe", 4),
+    ]
+    for owner, name, call in stages:
+        command = [sys.executable, "-c", KILLED, f"densenas.search.{owner}", name, str(call)]
+        assert subprocess.run(command).returncode == -signal.SIGKILL
+    table, settings = inside_a_parent()
+    for out in ("run", "alone"):
+        search(table, "pets", settings, out)
+        train(out, settings=TrainSettings(steps=6, batch_size=8))
+    assert len({Path(f, "model.safetensors").read_bytes() for f in ("run", "alone")}) == 1
+
+
+def test_test_images_steer_nothing():
+    data, (table, settings) = load_data(write_folders(Path("pets"), each=20)), inside_a_parent()
+    other = replace(data, test=load_data(write_folders(Path("other"), size=(9, 9))).train)
+    for out, images in (("a", data), ("b", other)):
+        search(table, images, settings.replace(augment="auto"), out)
+    for name in ("teacher/model", "supernet", "initial"):
+        assert len({Path(out, f"{name}.safetensors").read_bytes() for out in "ab"}) == 1
+
+
+def test_the_search_finds_the_only_size_that_shows_the_classes_and_beats_random_parts():
+    """Stripes of one pixel run across or down. At the smaller size, both are plain grey."""
+    rng, stripes = np.random.default_rng(0), np.tile([0, 120], (64, 32))
+    labels = rng.integers(0, 2, 200)
+    pixels = np.stack([stripes.T if label else stripes for label in labels])
+    data = array_data((pixels + rng.integers(0, 60, pixels.shape)).astype(np.uint8), labels)
+    space = load_space(small_parent()).at_sizes([16, 64]).adapt(classes=2)
+    table = made_up_table(space, lambda part: 0.01 + part.macs / 1e8)
+    # The teacher sees the largest size, and the budget admits parts at either.
+    target = 0.8 * table.total_ms(space.parent(16))
+    how = SearchSettings(target=target, steps=30, batch_size=16, candidates=6, augment="none")
+    assert search(table, data, how).input_size == (64, 64)
+    found, *others = compare("run", data, TrainSettings(steps=20, batch_size=16)).contenders
+    randoms = [one.top1[0] for one in others if one.kind == "random"]
+    assert found.top1[0] == 100 and np.mean(randoms) < 90
