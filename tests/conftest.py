@@ -1,10 +1,15 @@
+import importlib.machinery
 import shutil
+import sys
+from pathlib import Path
 
+import fake_gpu
 import pytest
 import torch
-from helpers import TINY_TOML, cli
+from helpers import TINY_TOML, cli, tiny_space
 
 from densenas.latency.measuring import measurement
+from densenas.latency.timing.gpu import cards, streams
 
 
 @pytest.fixture(autouse=True)
@@ -41,3 +46,22 @@ def finished(finished_folder, tmp_path):
     """In the test's folder: a real table in lut.json, and a searched and trained run."""
     shutil.copytree(finished_folder, tmp_path, dirs_exist_ok=True)
     return tmp_path
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """A function that installs the doubles of a card and of a version of TensorRT."""
+    Path("tiny.toml").write_text(TINY_TOML)
+    tiny_space().architecture([(2, ["mbconv_k5_t2"])]).save("arch.json")
+
+    def install(card, version):
+        device = fake_gpu.Device()
+        trt = fake_gpu.tensorrt(device, version)
+        trt.__spec__ = importlib.machinery.ModuleSpec("tensorrt", None)
+        monkeypatch.setitem(sys.modules, "tensorrt", trt)
+        monkeypatch.setitem(sys.modules, "pycuda.driver", fake_gpu.pycuda_driver(device))
+        monkeypatch.setattr(cards, "_query_cards", lambda: [card])
+        monkeypatch.setattr(streams, "_in_torch", lambda card: "No kernels.")
+        return device, trt
+
+    return install

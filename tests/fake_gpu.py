@@ -11,6 +11,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from densenas.latency.timing.gpu.cards import Card
+
 
 class Device:
     def __init__(self):
@@ -113,6 +115,7 @@ class Context:
         if self.session is None or source.bytes is not self.seen:
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads = 1
+            options.add_session_config_entry("session.x64quantprecision", "1")
             self.session = self.session or onnxruntime.InferenceSession(self.engine.model, options)
             images = np.frombuffer(source.bytes, np.float32).reshape(
                 self.get_tensor_shape("images")
@@ -200,6 +203,9 @@ def tensorrt(device, version):
         def build_serialized_network(self, network, config):
             half = any(t.data_type == onnx.TensorProto.FLOAT16 for t in network.graph.initializer)
             assert ("FP16" in {flag.name for flag in config.flags}) == (half and major == 8)
+            rounds = any(node.op_type == "QuantizeLinear" for node in network.graph.node)
+            if major == 8 and rounds != (builder_flag.INT8 in config.flags):
+                return self.logger.log(1, "Calibration failure occurred with no scaling factors")
             builds.append(config)
             for line in device.build_log:
                 self.logger.log(2, line)
@@ -210,6 +216,8 @@ def tensorrt(device, version):
     def parser(network, logger):
         def parse(model):
             network.model, network.graph = model, onnx.load_from_string(model).graph
+            network.num_layers = len(nodes := network.graph.node)
+            network.get_layer = lambda index: SimpleNamespace(type=nodes[index].op_type)
             shape = dims_of(network.graph.input[0])
             network.get_input = lambda index: SimpleNamespace(name="images", shape=shape)
             return True
@@ -231,6 +239,7 @@ def tensorrt(device, version):
         ILogger=type("ILogger", (), {"Severity": SimpleNamespace(WARNING=2)}),
         NetworkDefinitionCreationFlag=creation_flag,
         BuilderFlag=builder_flag,
+        LayerType=SimpleNamespace(QUANTIZE="QuantizeLinear"),
         TensorIOMode=mode,
         MemoryPoolType=SimpleNamespace(WORKSPACE=0),
         Builder=Builder,
@@ -239,3 +248,7 @@ def tensorrt(device, version):
         builds=builds,
         made=made,
     )
+
+
+TITAN = Card(0, "TITAN Xp", (6, 1), "CUDA 12.6", "0000:01:00.0")
+CURRENT = Card(0, "RTX 5090", (12, 0), "CUDA 13.0", "0000:01:00.0")

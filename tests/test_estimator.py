@@ -141,3 +141,10 @@ def test_a_table_grows_to_another_tail_and_class_count(device):
     table = build_table(SPACE.replace(tail_width=24, classes=500))
     assert table.error.mean_percent < 2
     assert table.raw_ms(first.segments[-1]) == table.entries[first.segments[-1].key].ms
+
+
+def test_a_table_whose_graphs_are_all_timed_is_finished(device):
+    build_table(SPACE).replace(complete=False, error=None).save("lut.json")
+    device.loaded.clear()
+    assert build_table(SPACE).complete
+    assert len(device.loaded) == 6  # The gauge and the references.

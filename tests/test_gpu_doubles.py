@@ -1,6 +1,6 @@
 """The GPU code paths against doubles. None of this shows that a card works."""
 
-import importlib.machinery
+import importlib
 import itertools
 import json
 import os
@@ -12,9 +12,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
-import fake_gpu
 import pytest
 import torch
+from fake_gpu import CURRENT, TITAN
 from helpers import ROOT, TINY_TOML, cli, invoke, refused, tiny_space
 from simulation import Simulated
 
@@ -30,27 +30,7 @@ from densenas.latency.timing.gpu.cards import Card
 from densenas.latency.timing.gpu.sensors import CardSensors
 from densenas.search.engine import distributed
 
-TITAN = Card(0, "TITAN Xp", (6, 1), "CUDA 12.6", "0000:01:00.0")
-CURRENT = Card(0, "RTX 5090", (12, 0), "CUDA 13.0", "0000:01:00.0")
 BUILD = ("latency", "build-lut", "--gpu", 0, "--space", "tiny.toml", "--max-seconds", 0.01)
-
-
-@pytest.fixture
-def machine(monkeypatch):
-    Path("tiny.toml").write_text(TINY_TOML)
-    tiny_space().architecture([(2, ["mbconv_k5_t2"])]).save("arch.json")
-
-    def install(card, version):
-        device = fake_gpu.Device()
-        trt = fake_gpu.tensorrt(device, version)
-        trt.__spec__ = importlib.machinery.ModuleSpec("tensorrt", None)
-        monkeypatch.setitem(sys.modules, "tensorrt", trt)
-        monkeypatch.setitem(sys.modules, "pycuda.driver", fake_gpu.pycuda_driver(device))
-        monkeypatch.setattr(cards, "_query_cards", lambda: [card])
-        monkeypatch.setattr(streams, "_in_torch", lambda card: "No kernels.")
-        return device, trt
-
-    return install
 
 
 def test_the_three_commands_on_a_titan_xp_after_running_out_of_memory(machine, monkeypatch):
@@ -174,9 +154,18 @@ def test_the_monitor_reports_throttling_and_other_processes(monkeypatch):
 
 
 def test_which_torch_builds_have_kernels():
-    assert has_kernels((6, 1), ["sm_50", "sm_60", "sm_90"])
-    assert not has_kernels((6, 1), ["sm_75", "sm_120", "compute_120"])
-    assert has_kernels((12, 1), ["sm_90", "compute_90"])
+    assert has_kernels((6, 1), ["sm_50", "sm_60", "sm_90"], (12, 6))
+    assert not has_kernels((6, 1), ["sm_75", "sm_120", "compute_120"], (13, 0))
+    assert has_kernels((12, 1), ["sm_90", "compute_90"], (12, 6))
+    assert has_kernels((8, 7), ["sm_80"], (13, 2))
+
+
+@pytest.mark.skipif(not hasattr(torch.cuda, "DEVICE_REQUIREMENT"), reason="torch has no such table")
+def test_kernels_are_judged_as_torch_judges_them():
+    known = torch.cuda.DEVICE_REQUIREMENT.keys() - {101, 110}  # One chip, which was renumbered.
+    for card, code in itertools.product(known, known):
+        expected = card in torch.cuda.DEVICE_REQUIREMENT[code]
+        assert has_kernels(divmod(card, 10), [f"sm_{code}"], (12, 6)) == expected, (card, code)
 
 
 DRIVER = """
@@ -343,6 +332,7 @@ def test_the_gpu_check_goes_through_its_steps_on_a_doubled_card(machine, monkeyp
         "search train, on cpu",
         "export trt",
         "export trt, INT8",
+        "build-lut, tensorrt, INT8",
     ]
     assert all(
         step["status"] == "skipped" and step["reason"]
@@ -353,4 +343,4 @@ def test_the_gpu_check_goes_through_its_steps_on_a_doubled_card(machine, monkeyp
     assert steps["export trt"]["predicted_ms"] == pytest.approx(
         steps["export trt"]["measured_ms"], rel=0.1
     )
-    assert len(trt.builds) <= 42
+    assert len(trt.builds) <= 84

@@ -15,6 +15,7 @@ from helpers import (
     TINY_TOML,
     cli,
     invoke,
+    made_up_table,
     refused,
     small_parent,
     tiny_space,
@@ -27,7 +28,7 @@ from densenas.core.graphs.quantization import Quantization, grid_for
 from densenas.core.graphs.weights import timing_weights
 from densenas.core.networks.int8 import Int8Network
 from densenas.core.networks.probes import probe_images, random_network
-from densenas.core.ops.layers import place
+from densenas.core.ops.layers import Layer, Segment, place
 from densenas.core.ops.primitives import Shape
 from densenas.latency import BackendSettings, Table
 from densenas.latency.backends import BACKENDS, open_backend
@@ -65,16 +66,23 @@ def test_weights_have_seven_bits_where_a_sum_would_overflow(monkeypatch):
 
 
 @pytest.mark.parametrize("floats", [(), (0, 1, 5, 6, 9, 19)])
-@pytest.mark.parametrize("form", ["unsigned-7-bit", "fused-7-bit", "signed"])
+@pytest.mark.parametrize(
+    "form", ["unsigned-7-bit", "fused-7-bit", "unsigned", "signed", "signed-inputs"]
+)
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
 def test_two_runtimes_agree_with_the_simulation_and_nearly_with_floats(backend, form, floats):
+    if backend == "openvino" and "7" not in form and sums_overflow():
+        pytest.skip("this CPU has no VNNI, and OpenVINO has no exact sums")
     network, images = random_network(EVERY_OP), probe_images(EVERY_OP, 16, 1)
     rounded = Int8Network(EVERY_OP, network, form)
     rounded.calibrate([images])
     rounded.floats = frozenset(floats)
     graph = build_graph(EVERY_OP.whole, rounded.weights, 16, int8=rounded.quantization)
     onnx.checker.check_model(graph, full_check=True)
-    with open_backend(BackendSettings(backend=backend, batch_size=16)) as opened, torch.no_grad():
+    with (
+        BACKENDS[backend](BackendSettings(batch_size=16), exact_sums=True) as opened,
+        torch.no_grad(),
+    ):
         found = opened.load_graph(graph.SerializeToString()).infer(images.numpy())
         assert relative_error(found, rounded(images).numpy()) < 0.2
         assert 1e-3 < relative_error(found, network(images).numpy()) < 0.3
@@ -285,3 +293,31 @@ def test_fine_tuning_in_int8_wins_back_what_rounding_lost(monkeypatch):
     before = quantizing.points_lost(model.network, rounded, feeds[1])
     quantizing._fine_tune(rounded, model.network, feeds[0])
     assert quantizing.points_lost(model.network, rounded, feeds[1]) < before / 2 > 1
+
+
+@pytest.mark.parametrize("op", ["ir_k3_e32_silu", "ir_k3_e32_hswish", "basic_block"])
+def test_tensorrts_form_rounds_shortcuts_and_inputs_and_parts_depthwise_from_swish(op):
+    segment = Segment(Shape(16, 8, 8), (Layer(op, 16, 16), Layer(op, 16, 24, 2)))
+    nodes = build_graph(segment, timing_weights, 1, int8=Quantization("signed-inputs")).graph.node
+    made_by = {node.output[0]: node.op_type for node in nodes}
+    sources = {
+        node.name: (node.op_type, [made_by.get(name) for name in node.input]) for node in nodes
+    }
+    assert sources["0.sum"] == ("Add", ["Conv", "DequantizeLinear"])
+    assert all(made[0] == "DequantizeLinear" for kind, made in sources.values() if kind == "Conv")
+    assert sources["0.act"][1][0] == ("Conv" if op == "basic_block" else "DequantizeLinear")
+
+
+def test_the_tables_form_is_exported_on_any_cpu_and_its_limit_is_said():
+    tiny_space().architecture([(2, ["basic_block"])]).save("net.json")
+    top1 = cli("search", "train", "net.json", "--data", "sample", "--steps", 100)["top1"]
+    table, other = made_up_table(tiny_space()), "unsigned" + "-7-bit" * (not sums_overflow())
+    int8 = {"backend": "onnxruntime", "precision": "int8", "options": {"int8_form": other}}
+    table.replace(conditions=table.conditions.replace(**int8)).save("lut.json")
+    for flags in ([], ["--batch-size", 2]):
+        result = cli("export", "onnx", "--force", *flags)
+        assert result["conditions"]["options"]["int8_form"] == other
+        assert result["exported_top1"] == pytest.approx(top1, abs=1.5)
+    assert "without VNNI" in invoke("export", "onnx", "--force", "--int8-form", "unsigned").stderr
+    assert Path(cli("report")["path"]).read_text().count("x64quantprecision") == 2
+    assert "is unsigned or" in refused("export", "onnx", "--int8-form", "fused")

@@ -1,8 +1,11 @@
 """Choosing a parent and its sizes, and what a search inside it must achieve."""
 
+import os
 import signal
 import subprocess
 import sys
+import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,13 +30,13 @@ def choose(monkeypatch):
     """On a device that takes a millisecond for a million MACs."""
     monkeypatch.setattr(Timer, "time_ms", lambda timer, network, *_, **__: network.macs / 1e6)
 
-    def choose(first, side_px, others=(), frame=(90, 90)):
+    def choose(first, side_px, others=(), frame=(90, 90), **more):
         """For a budget that the whole of `first` just meets at that side."""
-        data = load_data(write_folders(Path(f"d{frame}{side_px}"), each=6, size=frame))
+        data = load_data(write_folders(Path(tempfile.mkdtemp(dir=".")), each=6, size=frame))
         target = 1.01 * first.parent(shaped_like(frame, side_px)).macs / 1e6
         ranks = Distributed.join("cpu")
         return choose_parent(
-            first, Sizing(others, data, (target, target), None, BackendSettings(), ranks)
+            first, Sizing(others, data, (target, target), None, BackendSettings(), ranks, **more)
         )
 
     return choose
@@ -53,6 +56,17 @@ def test_another_parent_is_taken_if_there_is_room_and_its_features_are_better(ch
         monkeypatch.setattr(sizing, "probe_top1", lambda s, *_, b=better: s.name == b.name)
         assert choose(first, 192 if better is first else 224, [other.name]).name == better.name
     assert choose(first, 96, [other.name]).name == first.name
+
+
+def test_only_what_can_win_and_can_be_loaded_in_time_is_measured(choose, monkeypatch):
+    parent = load_space(small_parent())
+    assert len(choose(parent, 640).segments()) <= 16
+    monkeypatch.setattr(Timer, "loading_s_per_layer", 0.3)
+    counts = []
+    for minutes in (5, 25, 120):
+        space = choose(parent, 64, deadline_s=time.monotonic() + 60 * minutes)
+        counts.append(len(space.segments()))
+    assert counts[0] <= 16 < counts[1] < counts[2]
 
 
 def test_the_probe_tells_features_that_show_the_classes_from_dead_ones():
@@ -86,7 +100,7 @@ train("run", settings=TrainSettings(steps=6, batch_size=8), checkpoint_seconds=0
 
 def test_a_search_killed_in_each_stage_ends_as_one_left_alone(monkeypatch):
     write_folders(Path("pets"), each=20)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), os.pathsep)
     stages = [
         ("training.trainer:Trainer", "finish", 1),
         ("methods.pretrained.preparing", "_first_alpha", 1),

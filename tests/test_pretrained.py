@@ -2,14 +2,9 @@
 
 import html
 import json
-import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import islice
 from pathlib import Path
 
@@ -94,35 +89,6 @@ def test_cut_or_absent_weights_are_named():
 def test_a_mistyped_path_is_not_sent_to_the_hub(path):
     Path("here").mkdir()
     assert not fetching.is_pretrained(path)
-
-
-@pytest.mark.parametrize(("offline", "message"), [("0", "Check the spelling"), ("1", "be reached")])
-def test_a_misspelt_name_and_no_network(offline, message):
-    class NotFound(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(404)
-            self.send_header("X-Error-Code", "RepoNotFound")
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), NotFound) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": offline}
-        done = subprocess.run(
-            [sys.executable, "-m", "densenas", "arch", "show", "timm/resnet81"],
-            env={
-                **os.environ,
-                **hub,
-                "HF_HOME": "hf",
-                "NO_PROXY": "127.0.0.1",
-                "no_proxy": "127.0.0.1",
-            },
-            capture_output=True,
-            text=True,
-        )
-        server.shutdown()
-    assert done.returncode == 1
-    assert message in done.stderr
-    assert "Traceback" not in done.stderr
 
 
 def test_fine_tuning_learns_photos_and_its_run_never_needs_the_hub_again(monkeypatch):

@@ -60,7 +60,7 @@ def test_real_engines_build(network, batch_range, precision):
 
 @pytest.mark.parametrize("floats", [(), (0, 3)])
 def test_the_real_parser_and_builder_take_int8(floats):
-    signed = Quantization("signed", floats=frozenset(floats))
+    signed = Quantization("signed-inputs", floats=frozenset(floats))
     graph = build_graph(EVERY_OP.whole, timing_weights, 1, int8=signed)
     assert engines(precision="int8").build(graph.SerializeToString())
 

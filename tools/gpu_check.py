@@ -95,10 +95,13 @@ def check_all(check, card):
         if (row["gpu"] is None) == (card is None):
             problems[row["backend"]] = row["problem"]
 
-    def table(backend, limit_s):
-        flags = ["--space", "space.toml", "--backend", backend, "--out", f"{backend}.json"]
+    def table(backend, limit_s, int8=False, skip=None):
+        flags = ["--space", "space.toml", "--backend", backend]
+        flags += (
+            ["--precision", "int8", "--out", "int8.json"] if int8 else ["--out", f"{backend}.json"]
+        )
         flags += ["--max-seconds", 8, *(["--gpu", card.index, "--batch-size", 32] if card else [])]
-        name, skip = f"build-lut, {backend}", problems.get(backend)
+        name, skip = f"build-lut, {backend}" + ", INT8" * int8, problems.get(backend) or skip
         return check.run(name, limit_s, "latency", "build-lut", *flags, skip=skip)
 
     # The three commands come first, with the best table that builds.
@@ -132,6 +135,7 @@ def check_all(check, card):
     check.run("export trt, FP16", 60, *engine, "--precision", "fp16", skip=no_engine or slow)
     slow = None if card and has_fast_int8(card) else "The card has no fast INT8."
     check.run("export trt, INT8", 90, *engine, "--precision", "int8", skip=no_engine or slow)
+    table("tensorrt", 150, int8=True, skip=slow)
 
 
 def main():

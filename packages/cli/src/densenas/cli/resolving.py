@@ -1,5 +1,6 @@
 """From flags to the library's arguments."""
 
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -7,6 +8,7 @@ from densenas.core.errors import DensenasError, log
 from densenas.core.sources.finding import home_of
 from densenas.core.sources.spaces import load_space
 from densenas.core.spaces.kinds import AnySpace
+from densenas.latency.backends import preferred_backend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.tables.table import Table
 from densenas.search.data.dataset import Data
@@ -64,7 +66,16 @@ def backend(
     inherited = (
         base.settings.model_dump(exclude={"backend", "layout"} if moved else None) if base else {}
     )
-    return BackendSettings.parse(inherited | given, "Settings"), more
+    settings = BackendSettings.parse(inherited | given, "Settings")
+    if (
+        "int8_form" in given
+        and preferred_backend(settings).int8_form_for(settings, False) != settings.int8_form
+    ):
+        forms = " or ".join(chain(*preferred_backend(settings).INT8_FORMS.values()))
+        raise DensenasError(
+            f"--int8-form goes with --precision int8, and this backend's is {forms}."
+        )
+    return settings, more
 
 
 def recipe(kind: type[R], preset: str, flags: Flags) -> R:

@@ -2,7 +2,8 @@
 
 import time
 
-TABLE_SHARE = 0.1
+TABLE_SHARE = 0.1  # For sampling.
+LOADING_SHARE = 0.3  # For loading its graphs, which in TensorRT means building an engine for each.
 DENSE_SEARCH_SHARE = 0.4
 PRETRAINED_SEARCH_SHARE = 0.6  # It includes the teacher's training.
 TEACHER_SHARE = 0.55  # Of that search's time.

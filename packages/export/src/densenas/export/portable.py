@@ -4,6 +4,8 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
+from densenas.core.errors import log
+from densenas.core.graphs.quantization import Int8Form, overflow_notice, weight_levels
 from densenas.core.graphs.weights import Floats
 from densenas.core.networks.model_images import ModelImages
 from densenas.core.spaces.architecture import Architecture, InputSize
@@ -81,6 +83,8 @@ def export_graph(
     force: bool,
 ) -> Export:
     table, path = exported.table, Path(out) if out else exported.default_path(kind.suffix)
+    if settings and table and settings.int8_form is None:
+        settings = settings.replace(int8_form=table.conditions.int8_form)
     wanted = settings or (table.conditions if table else BackendSettings())
     form = (
         wanted.int8_form
@@ -90,13 +94,15 @@ def export_graph(
     graph = exported.graph(
         kind, None if dynamic_batch else wanted.batch_size, wanted.precision, form
     )
+    if notice := overflow_notice(path.name, form):
+        log.warning("%s", notice)
     origin = Origin(graph_sha256=sha256(graph))
     old = earlier_export(path, origin, force)
     if old and exported.is_complete(old) and (old.measured_ms or not measure) and settings is None:
         return exported.judged(old.replace(path=str(path)))
     # The CPU has no TF32, so such a file must meet the tolerance of FP32 there.
     precision = "fp32" if wanted.precision == "tf32" else wanted.precision
-    runtime, infer = _on_cpu(kind, graph, wanted.batch_size, wanted.backend)
+    runtime, infer = _on_cpu(kind, graph, wanted.batch_size, wanted.backend, form)
     error = check_parity(
         exported.architecture, exported.network, infer, wanted.batch_size, precision
     )
@@ -118,11 +124,18 @@ def export_graph(
 
 
 def _on_cpu(
-    kind: GraphFormat, graph: bytes, batch_size: int, wanted: BackendName | None
+    kind: GraphFormat,
+    graph: bytes,
+    batch_size: int,
+    wanted: BackendName | None,
+    form: Int8Form | None,
 ) -> tuple[str, Callable[[Floats], Floats]]:
     """The runtime that checks the file, and its function from images to logits."""
-    for one in sorted(BACKENDS.values(), key=lambda one: one.name != wanted):
+    # The file may be for another CPU, whose sums do not overflow.
+    exact = bool(form and weight_levels(form) == 127 and sums_overflow())
+    able = [one for one in BACKENDS.values() if one.HAS_EXACT_SUMS or not exact]
+    for one in sorted(able, key=lambda one: one.name != wanted):
         if kind.suffix in one.suffixes() and "CPU" in one.DEVICES and find_spec(one.LIBRARY):
-            with one(BackendSettings(batch_size=batch_size)) as backend:
+            with one(BackendSettings(batch_size=batch_size), exact) as backend:
                 return one.name, backend.load_graph(graph).infer
     return kind.reference(graph)

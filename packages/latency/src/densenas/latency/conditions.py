@@ -35,10 +35,12 @@ class BackendSettings(Record):
     """How hard TensorRT looks for quick kernels, from 0 to 5."""
     layout: Literal["channels_last", "channels_first"] | None = None
     """The torch backend's memory layout. By default, a short measurement chooses on a card."""
+    int8_form: Int8Form | None = None
+    """How INT8 is rounded. By default it is the table's, or else the quickest on the device."""
 
-    def for_runtime(self) -> RuntimeSettings:
-        values = self.model_dump(exclude={"backend"})
-        return RuntimeSettings(**values, cache_folder=str(cache_folder()))
+    def for_runtime(self, exact_sums: bool) -> RuntimeSettings:
+        values = self.model_dump(exclude={"backend", "int8_form"})
+        return RuntimeSettings(**values, exact_sums=exact_sums, cache_folder=str(cache_folder()))
 
 
 class Conditions(Record):

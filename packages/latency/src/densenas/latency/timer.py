@@ -120,7 +120,7 @@ class Timer:
         self._samples: dict[str, _Samples] = {}
         self._gauges_ms: list[float] = []
         self._round = 0
-        self.loading_s = 0.0
+        self.loading_s, self._timed_layers = 0.0, 0
         self._gauge_floor_ms = math.inf
         while references and self._round < MIN_ROUNDS:
             self._run_rounds([])
@@ -217,7 +217,13 @@ class Timer:
     def time_ms(self, segment: Segment, budget_s: float, at_least: float = 0.3) -> float:
         """Of one graph by itself."""
         self.time([self.job(segment)], budget_s, at_least=at_least)
+        self._timed_layers += len(segment.layers)
         return self.timings([segment.key])[segment.key].ms
+
+    @property
+    def loading_s_per_layer(self) -> float:
+        """Of the graphs that `time_ms` has loaded."""
+        return self.loading_s / max(self._timed_layers, 1)
 
     @property
     def _quiet_limit_ms(self) -> float:

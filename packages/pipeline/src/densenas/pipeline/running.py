@@ -87,7 +87,9 @@ def run(
         chosen = table.space
     else:
         ranks = Distributed.join(device, workers)
-        request = SpaceRequest(space, shape, data, searching, backend or BackendSettings())
+        request = SpaceRequest(
+            space, shape, data, searching, backend or BackendSettings(), deadline_s
+        )
         chosen = ranks.decide(lambda: space_for_run(request, RunFolder(out), ranks.alone, force))
     if max_minutes:
         searching = searching.replace(max_minutes=method_for(chosen).TIME_SHARE * max_minutes)
@@ -107,7 +109,9 @@ def run(
 
 
 def _refuse_clashes(table: Table, clashes: list[str], backend: BackendSettings | None) -> None:
-    clashes += [k for k, v in backend or () if k != "gpu" and v != getattr(table.settings, k)]
+    clashes += [
+        k for k, v in backend or () if k != "gpu" and v not in (None, getattr(table.settings, k))
+    ]
     if clashes:
         named = " and ".join(f"--{key.replace('_', '-')}" for key in clashes)
         raise DensenasError(

@@ -43,6 +43,7 @@ class SpaceRequest:
     data: Data
     searching: SearchSettings
     backend: BackendSettings
+    deadline_s: float | None
 
     @property
     def from_scratch(self) -> bool:
@@ -88,11 +89,12 @@ def _choose(
 
     def sized(source: StrPath, others: Sequence[str]) -> AnySpace:
         found = fit_space(load_space(source), data).adapt(*request.shape)
-        if started and size is None:
-            return found.at_sizes(started.sizes)
+        if started and size in (None, started.input_size):
+            same = found.name == started.name and found.parent_name
+            return started.adapt(classes=found.classes) if same else found.at_sizes(started.sizes)
         if not (target := request.searching.target):
             return found
-        sizing = Sizing(others, data, target, size, request.backend, ranks)
+        sizing = Sizing(others, data, target, size, request.backend, ranks, request.deadline_s)
         chosen: AnySpace = method_for(found).space_for_budget(sizing)
         return chosen
 

@@ -15,6 +15,7 @@ from densenas.core.graphs.quantization import (
     fuses_activations,
     gained_nodes,
     grid_for,
+    is_signed,
     weight_levels,
 )
 from densenas.core.graphs.weights import Floats, Weights
@@ -96,7 +97,7 @@ class _Writer:
         scale = np.maximum(
             largest / weight_levels(self.int8.form), np.abs(bias) / step / 2**30 + 1e-12
         )
-        if self.int8.form == "signed":  # TensorRT 8.6 takes constants only as floats.
+        if is_signed(self.int8.form):  # TensorRT 8.6 takes constants only as floats.
             rounded = self._through_integers(
                 self.constant(names[0], weight), scale, 0 * scale, np.int8, axis=0
             )

@@ -14,7 +14,8 @@ from densenas.core.ops.primitives import Conv, Linear
 # Of the activations. CPUs are quickest with unsigned ones, and TensorRT takes only signed,
 # symmetric ones. Without VNNI, an x86 sum of products overflows unless the weights have 7 bits.
 # A fused form is unsigned, for a runtime that does all that follows a convolution in one pass.
-Int8Form = Literal["unsigned", "unsigned-7-bit", "fused", "fused-7-bit", "signed"]
+# `signed-inputs` places its rounding as NVIDIA advises, and `signed` is that of earlier tables.
+Int8Form = Literal["unsigned", "unsigned-7-bit", "fused", "fused-7-bit", "signed", "signed-inputs"]
 Range = tuple[float, float]
 IMAGES = "images"
 
@@ -28,9 +29,13 @@ class Grid(NamedTuple):
     most: int
 
 
+def is_signed(form: Int8Form) -> bool:
+    return form.startswith("signed")
+
+
 def grid_for(values: Range, form: Int8Form) -> Grid:
     low, high = min(values[0], 0), max(values[1], 1e-6)
-    if form == "signed":
+    if is_signed(form):
         return Grid(max(-low, high) / 127, 0, -128, 127)
     return Grid((high - low) / 255, round(255 * -low / (high - low)), 0, 255)
 
@@ -71,6 +76,16 @@ def rounded_nodes(layer: Layer, form: Int8Form) -> frozenset[str]:
     fused = ("relu", "relu6", *(("hswish", "silu", *gates) if fuses_activations(form) else ()))
     inside = {node.inputs[0] for node in layer.nodes if node.primitive in fused}
     inside |= {node.name for node in layer.nodes if node.primitive in gates and has_gains(form)}
+    if form == "signed-inputs":
+        # A convolution only fuses with its sum if nothing lies between. The shortcut stays rounded.
+        inside |= {node.inputs[0] for node in layer.nodes if node.primitive == "add"}
+        # TensorRT 8 may find no kernel for a depthwise convolution that is fused with a swish.
+        depthwise = {
+            n.name for n in layer.nodes if isinstance(n.primitive, Conv) and n.primitive.depthwise
+        }
+        inside -= depthwise & {
+            n.inputs[0] for n in layer.nodes if n.primitive in ("hswish", "silu")
+        }
     return frozenset(n.name for n in layer.nodes if not isinstance(n.primitive, Linear)) - inside
 
 
@@ -102,3 +117,13 @@ class Quantization:
         # Equal gains would be optimised away.
         values = self.gain_of(path) if self.gain_of else np.linspace(1, 1.25, channels)
         return np.reshape(values, (1, channels, 1, 1))
+
+
+def overflow_notice(file: str, form: Int8Form | None) -> str | None:
+    if form not in ("unsigned", "fused"):
+        return None
+    return (
+        f"{file} has 8-bit weights, and gives wrong answers on an x86 CPU without VNNI. For such "
+        f"a CPU, export with `--int8-form {form}-7-bit`. In ONNX Runtime, setting "
+        "`session.x64quantprecision` to 1 mends it too, more slowly."
+    )

@@ -1,5 +1,7 @@
 """A network's weights for a graph, with each norm folded into its convolution."""
 
+import copy
+
 import torch
 from torch import nn
 
@@ -13,9 +15,9 @@ def folded_weights(network: nn.Module) -> Weights:
     @torch.no_grad()
     def fold(path: str, spec: Conv | Linear) -> tuple[Floats, Floats]:
         module = network.get_submodule(f"{path}.conv" if isinstance(spec, Conv) else path)
-        weight = module.get_parameter("weight").double()
+        weight = module.get_parameter("weight").cpu().double()
         if isinstance(spec, Conv) and spec.norm:
-            norm = network.get_submodule(f"{path}.norm")
+            norm = copy.deepcopy(network.get_submodule(f"{path}.norm")).cpu()
             variance = norm.get_buffer("running_var").double() + norm.eps  # type: ignore[operator]
             scale = norm.get_parameter("weight") / variance.sqrt()
             weight = weight * scale.view(-1, 1, 1, 1)

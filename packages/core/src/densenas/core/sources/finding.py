@@ -7,7 +7,8 @@ from pathlib import Path
 from densenas.core.errors import DensenasError
 from densenas.core.sources.model_header import ModelHeader
 from densenas.core.sources.net_config import WEIGHT_SUFFIXES, net_config_for, read_net_config
-from densenas.core.sources.pretrained.fetching import EXAMPLE, is_pretrained
+from densenas.core.sources.pretrained.fetching import is_pretrained
+from densenas.core.sources.pretrained.hub import EXAMPLE
 from densenas.core.sources.pretrained.reading import Pretrained
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.spaces.published import PUBLISHED_NAMES, published

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from densenas.core.errors import DensenasError
-from densenas.core.sources.pretrained.fetching import EXAMPLE, is_pretrained
+from densenas.core.sources.pretrained.fetching import is_pretrained
+from densenas.core.sources.pretrained.hub import EXAMPLE
 from densenas.core.sources.pretrained.reading import Pretrained
 from densenas.core.spaces.dense import Space, load_preset, preset_names
 from densenas.core.spaces.kinds import AnySpace

@@ -11,10 +11,11 @@ from densenas.core.ops.layers import Connection, Segment, place
 from densenas.core.ops.names import parse_op
 from densenas.core.ops.op import Op
 from densenas.core.ops.primitives import Shape
-from densenas.core.ops.slices import narrowed, rectified, slices
+from densenas.core.ops.slices import WHOLE, narrowed, rectified, slices
 from densenas.core.spaces.architecture import Architecture, Block, InputSize, Size
 from densenas.core.spaces.base import SearchSpace
 from densenas.core.spaces.sizes import rising_sizes
+from densenas.core.storage.records import added
 
 DEFAULT_SIDES_PX = (64, 96, 128, 160, 224)
 # A network may leave for a classifier after this many blocks before the last one.
@@ -34,6 +35,8 @@ class ParentSpace(SearchSpace):
 
     blocks: tuple[Block, ...] = Field(min_length=1, max_length=128)
     input_sizes: tuple[Size, ...] = Field(min_length=1, max_length=12)
+    # Whether its layers and its tail are offered only as they are, which needs few table entries.
+    whole_layers: bool = added(False)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -115,11 +118,21 @@ class ParentSpace(SearchSpace):
         return self._parts(node)[-1].output if node else self.input_shape
 
     def stack(self, node: int) -> list[Mapping[str, Segment]]:
-        return [_candidates(part) for part in self._parts(node)[1:]] if node else []
+        return [self._candidates(part) for part in self._parts(node)[1:]] if node else []
+
+    def _candidates(self, part: Segment) -> dict[str, Segment]:
+        [layer] = part.layers
+        ops = {WHOLE: layer.op} if self.whole_layers else slices(layer)
+        return {
+            name: place(op, part.input, layer.out_channels, layer.stride)
+            for name, op in ops.items()
+        }
 
     def _tails(self, node: int) -> list[tuple[str, int | None]]:
         """The op and the width of each tail that may follow the node."""
         depth = self.locate(node)[1]
+        if self.whole_layers:
+            return [(self.tail_op, self.tail_width)] * (depth == len(self.blocks))
         if depth < len(self.blocks):
             if depth < max(1, len(self.blocks) - _EARLY_EXITS):
                 return []
@@ -139,7 +152,7 @@ class ParentSpace(SearchSpace):
         found = [Connection(0, node, {}, tuple(self._parts(node))) for node in starts]
         for node in range(1, self.tail_index):
             if self.locate(node)[1] < len(self.blocks):
-                found.append(Connection(node, node + 1, _candidates(self._parts(node + 1)[0])))
+                found.append(Connection(node, node + 1, self._candidates(self._parts(node + 1)[0])))
             for op, width in dict.fromkeys(self._tails(node)):
                 stem = self.replace(tail_op=op, tail_width=width)
                 found.append(
@@ -164,11 +177,3 @@ class ParentSpace(SearchSpace):
             block.replace(ops=ops) for block, (_, ops) in zip(self.blocks, middle, strict=False)
         ]
         return self.parent(self.locate(first.target)[0]).replace(blocks=blocks, **closing)
-
-
-def _candidates(part: Segment) -> dict[str, Segment]:
-    [layer] = part.layers
-    return {
-        changes: place(op, part.input, layer.out_channels, layer.stride)
-        for changes, op in slices(layer).items()
-    }

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from densenas.core.errors import DensenasError, log
-from densenas.core.graphs.quantization import Int8Form, Quantization
+from densenas.core.graphs.quantization import Int8Form, Quantization, weight_levels
 from densenas.core.graphs.weights import timing_weights
 from densenas.core.ops.layers import Segment
 from densenas.latency.backends.formats import GraphFormat, Onnx
@@ -27,10 +27,13 @@ class Backend:
     RUNS_FILES: ClassVar[bool] = True
     # Of the files that it builds from those graphs for one device, if it does.
     ENGINE_SUFFIX: ClassVar[str | None] = None
+    # Its forms of INT8 on each kind of device, the quickest first.
+    INT8_FORMS: ClassVar[dict[str, tuple[Int8Form, ...]]] = {}
+    HAS_EXACT_SUMS: ClassVar[bool] = False
 
-    def __init__(self, settings: BackendSettings) -> None:
+    def __init__(self, settings: BackendSettings, exact_sums: bool = False) -> None:
         self._check(settings)
-        self.settings, self.runtime = settings, self._open(settings.for_runtime())
+        self.settings, self.runtime = settings, self._open(settings.for_runtime(exact_sums))
         self._facts = facts = self.runtime.facts()
         self.card = Card(**facts["card"]) if facts["card"] else None
         self.int8_form = self.int8_form_for(settings, facts["sums_overflow"])
@@ -63,17 +66,17 @@ class Backend:
             self.runtime.close()
 
     @classmethod
-    def _quickest_int8(cls, on_gpu: bool, sums_overflow: bool) -> Int8Form | None:
-        return None
-
-    @classmethod
     def int8_form_for(cls, settings: BackendSettings, sums_overflow: bool) -> Int8Form | None:
-        """The one that it runs fastest on such a device. None for another precision."""
+        """The one asked for, if it is this backend's, or else the quickest that is right."""
         if settings.precision != "int8":
             return None
-        if form := cls._quickest_int8(settings.gpu is not None, sums_overflow):
-            return form
-        raise DensenasError("INT8 needs another --backend on this device. See `densenas doctor`.")
+        if not (forms := cls.INT8_FORMS.get("CPU" if settings.gpu is None else "GPU")):
+            raise DensenasError(
+                "INT8 needs another --backend on this device. See `densenas doctor`."
+            )
+        if settings.int8_form in forms:
+            return settings.int8_form
+        return min(forms, key=weight_levels) if sums_overflow else forms[0]
 
     @classmethod
     def suffixes(cls) -> list[str]:

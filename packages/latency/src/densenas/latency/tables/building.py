@@ -59,9 +59,12 @@ def build_table(
         DensenasError: The backend does not run here, or `out` was measured under other conditions.
     """
     path, settings = Path(out), settings or BackendSettings()
-    if settings.layout is None and path.exists() and not force:
-        # A short measurement chose it, and another might not agree.
-        settings = settings.replace(layout=Table.load(path).settings.layout)
+    if path.exists() and not force:
+        # These were chosen for the table, and choosing again might not agree.
+        kept = Table.load(path).settings
+        settings = settings.replace(
+            layout=settings.layout or kept.layout, int8_form=settings.int8_form or kept.int8_form
+        )
     with open_backend(settings) as backend, exclusive(path):
         check_identical(backend, more_gpus)
         space = space.for_int8(backend.int8_form)

@@ -64,7 +64,8 @@ def time_on_cards(
                 except BrokenProcessPool:
                     raise DensenasError(
                         f"The process for GPU {idle[-1][1].gpu} died. What was measured is kept: "
-                        "run the same command again."
+                        "run the same command again. In a script, put the call under "
+                        '`if __name__ == "__main__":`.'
                     ) from None
                 timings |= found
                 first.monitor.samples += readings

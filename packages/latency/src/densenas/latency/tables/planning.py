@@ -14,6 +14,7 @@ from densenas.latency.tables.table import Table
 
 # Networks to fit and to hold out: in a new table, and added when its space is widened.
 _NEW_NETWORKS, _ADDED_NETWORKS = (28, 16), (6, 6)
+_FEW_OPS = 16  # So small a space needs no more than those.
 # Where in the range of sizes the reference networks lie, on a logarithmic scale.
 _REFERENCE_SHARES = (0.03, 0.2, 0.4, 0.6, 0.82)
 # Set apart from the seeds that users give `validate`.
@@ -42,7 +43,8 @@ def _planned_networks(table: Table) -> dict[Architecture, bool]:
     """The networks still to time, and whether each is held out. The same after an interruption."""
     encoding, rng = Encoding(table.space), np.random.default_rng(_SEED)
     sizes = _sizes(encoding)
-    counts = _ADDED_NETWORKS if table.error else _NEW_NETWORKS
+    few = table.error or len(table.space.segments()) <= _FEW_OPS
+    counts = min(_ADDED_NETWORKS, _NEW_NETWORKS) if few else _NEW_NETWORKS
     planned: dict[Architecture, bool] = {}
     for held_out, count in zip((False, True), counts, strict=True):
         networks = spread_networks(encoding, sizes, count, rng, [*table.references, *planned])
@@ -84,9 +86,16 @@ class Work:
     def left_s(self, timed: Container[str], loading_s: float, sampling_s: float) -> float | None:
         """From the time spent so far. Building an engine takes about as long as it has layers."""
         done = [graph for graph in self.graphs if graph.key in timed]
-        if 10 * len(done) < len(self.graphs):
+        if not done or 10 * len(done) < len(self.graphs):
             return None
         layers, layers_done = (sum(len(g.layers) for g in each) for each in (self.graphs, done))
         return loading_s * (layers / layers_done - 1) + sampling_s * (
             len(self.graphs) / len(done) - 1
         )
+
+
+def layers_to_load(space: AnySpace) -> int:
+    """Roughly, in all of a new table's graphs. Building an engine takes about as long as that."""
+    segments, largest = space.segments(), reference_networks(space)[-1]
+    networks = sum(_ADDED_NETWORKS if len(segments) <= _FEW_OPS else _NEW_NETWORKS)
+    return 3 * len(segments) + (networks + len(_REFERENCE_SHARES)) * len(largest.segments)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import platform
+import subprocess
 from pathlib import Path
 
 _CPU_INFO = Path("/proc/cpuinfo")
 
 
 def cpu_name(info: Path = _CPU_INFO) -> str:
+    if platform.system() == "Darwin":  # `platform` calls every Apple processor "arm".
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.check_output(command, text=True).strip()
     lines = info.read_text().splitlines() if info.exists() else []
     pairs = (line.partition(":") for line in reversed(lines))
     first = {key.strip(): " ".join(value.split()) for key, _, value in pairs}

@@ -37,6 +37,8 @@ class RuntimeSettings:
     workspace_mb: int
     optimization_level: int
     layout: Any
+    # Whether INT8 must give the right answers on any CPU, however slowly.
+    exact_sums: bool
     cache_folder: str
 
 

@@ -55,6 +55,7 @@ class RunContents:
             load_header(run.model, ModelHeader) if self.train and run.model.exists() else None
         )
         exports = self._exports() if self.model else []
+        self.int8_forms = {e.path: e.conditions.int8_form for e in exports}
         # An accuracy on other images cannot stand beside the run's own.
         self.exports = [
             e

@@ -63,7 +63,8 @@ def write_report(run: StrPath = "run") -> Path:
         trial=summary.trial(contents),
         baseline=summary.baseline(contents),
         doubts=list(summary.doubts(contents)),
-        snippet=contents.model and onnx_snippet(contents.model.preprocessing),
+        snippet=contents.model
+        and onnx_snippet(contents.model.preprocessing, contents.int8_forms.get("model.onnx")),
         prediction=prediction,
         diagram=distribution
         and draw_space(distribution, contents.search.blocks if contents.search else ()),

@@ -1,5 +1,6 @@
 """The lines that run a model's ONNX file on one photo, as `search predict` runs the model."""
 
+from densenas.core.graphs.quantization import Int8Form, weight_levels
 from densenas.core.sources.model_header import Preprocessing
 
 _OPENING = """\
@@ -8,10 +9,15 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import numpy as np, onnxruntime
 from PIL import Image, ImageOps
 
-session = onnxruntime.InferenceSession("model.onnx")
+options = onnxruntime.SessionOptions()
+{exact}session = onnxruntime.InferenceSession("model.onnx", options)
 meta = session.get_modelmeta().custom_metadata_map
 names, how = json.loads(meta["class_names"]), json.loads(meta["preprocessing"])
 image = ImageOps.exif_transpose(Image.open("photo.jpg"))
+"""
+_EXACT = """\
+# On an x86 CPU without VNNI, this file's sums would overflow, and its answers be wrong.
+options.add_session_config_entry("session.x64quantprecision", "1")
 """
 _DEEP = """\
 if image.mode[0] in "IF":  # Grey, with more than 8 bits.
@@ -36,7 +42,7 @@ probabilities = np.exp(logits - np.logaddexp.reduce(logits))
 print(names[probabilities.argmax()], probabilities.max())"""
 
 
-def onnx_snippet(how: Preprocessing) -> str:
+def onnx_snippet(how: Preprocessing, form: Int8Form | None) -> str:
     grey, cropped = len(how.mean) == 1, bool(how.crop_fraction)
     closing = _CLOSING.format(
         crop=_CROP * cropped,
@@ -44,4 +50,6 @@ def onnx_snippet(how: Preprocessing) -> str:
         mode="L" if grey else "RGB",
         resampling=how.interpolation.upper(),
     )
-    return _OPENING + _DEEP + closing
+    return (
+        _OPENING.format(exact=_EXACT * bool(form and weight_levels(form) == 127)) + _DEEP + closing
+    )

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterator
+from itertools import starmap
 from statistics import fmean
 
 from densenas.core.errors import log
+from densenas.core.graphs.quantization import overflow_notice
 from densenas.core.progress import ms_text
 from densenas.core.storage.writing import StrPath
 from densenas.latency.measuring.measurement import predicted_only
@@ -153,6 +155,7 @@ def doubts(contents: RunContents) -> Iterator[str]:
                 )
             else:
                 yield f"{export.path} is {lost:.1f} points less accurate than the model in FP32."
+    yield from filter(None, starmap(overflow_notice, contents.int8_forms.items()))
     if contents.notice:
         yield contents.notice
     if (plan := contents.search_plan) and 0 < plan.total_steps < _SHORT_SHARE * (

@@ -2,12 +2,12 @@
 
 import math
 import os
-import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from multiprocessing import get_all_start_methods, get_start_method
 
 import numpy as np
 import torch
@@ -108,6 +108,10 @@ class Decoder(Dataset[Decoded]):
             return map(self.__getitem__, orders)
         if self.cache:
             return self._from_threads(orders, workers)
+        if (get_start_method(allow_none=True) or get_all_start_methods()[0]) != "fork":
+            # A process that is spawned would run the user's script again. Their own data set may
+            # not be safe to read from several threads.
+            return self._from_threads(orders, workers if self.images.store.encoded else 1)
         return self._from_processes(orders, workers, pin=ranks.device.type == "cuda")
 
     def _from_threads(self, orders: Iterable[Order], threads: int) -> Iterator[Decoded]:
@@ -146,5 +150,4 @@ class Decoder(Dataset[Decoded]):
 
 def _leave_process_group(worker: int) -> None:
     """A signal to the whole group must leave the workers alive until the checkpoint is written."""
-    if sys.platform != "win32":
-        os.setpgrp()
+    os.setpgrp()

@@ -63,7 +63,7 @@ def decode(
     except Image.DecompressionBombError:
         limit = f"{MAX_PIXELS // 10**6} megapixels"
         raise UnreadableImageError(f"{name} is over the limit of {limit}. Shrink it.") from None
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+    except Exception as error:  # Each decoder fails on a damaged file in ways of its own.
         odd = name.lower().endswith((".tif", ".tiff"))
         cause = getattr(error, "strerror", None) or (
             _ODD_TIFF if odd else "it is damaged, or not an image"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, distributed
 
 from densenas.core.errors import DensenasError, log
-from densenas.core.networks.devices import torch_problem
+from densenas.core.networks.devices import half_dtypes, torch_problem
 from densenas.core.networks.memory_format import FORMATS, quickest_format
 from densenas.latency.timing.gpu.cards import list_cards
 from densenas.search.data.feed import Feed
@@ -86,7 +86,7 @@ class Distributed(Shard):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         if len(set(ranks.gather((platform.node(), visible, device.index)))) < size:
             raise DensenasError(f"Several ranks were given {device}. Use --device cuda.")
-        dtype = mixed_dtype(device) or torch.float32
+        dtype = next(iter(half_dtypes(device)), torch.float32)
         # One rank chooses, since DistributedDataParallel wants the same strides on all.
         memory_format = ranks.decide(lambda: quickest_format(device, dtype, _PROBE_BATCH, True))
         return replace(ranks, memory_format=FORMATS[memory_format])
@@ -128,9 +128,3 @@ class Distributed(Shard):
 
 
 RankFeed = Feed[Distributed]
-
-
-def mixed_dtype(device: torch.device) -> torch.dtype | None:
-    """Only tensor cores gain from half precision: Volta's in FP16, and later ones in BF16."""
-    major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-    return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else None

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from densenas.core.errors import DensenasError
 from densenas.search.data.decoder import UNREADABLE
 from densenas.search.data.feed import Batch
-from densenas.search.engine.distributed import Distributed, mixed_dtype
+from densenas.search.engine.distributed import Distributed
 from densenas.search.engine.recipe import Recipe
 
 
@@ -64,7 +64,14 @@ class WeightOptimizer:
     A module that is wrapped in `DistributedDataParallel` averages its own.
     """
 
-    def __init__(self, module: nn.Module, recipe: Recipe, ranks: Distributed) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        recipe: Recipe,
+        ranks: Distributed,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """With a `dtype`, the module runs in mixed precision."""
         parts = recipe.accumulate * ranks.size
         if recipe.batch_size % parts or recipe.batch_size < 2 * parts:
             raise DensenasError(
@@ -77,11 +84,8 @@ class WeightOptimizer:
         self._parallel = module if isinstance(module, DistributedDataParallel) else None
         self.parameters = list(module.parameters())
         self.optimizer = _make_optimizer(module, recipe, ranks.device.type in ("cpu", "cuda"))
-        self.dtype = mixed_dtype(ranks.device) if recipe.mixed_precision else None
+        self.dtype = dtype
         self.scaler = torch.GradScaler(enabled=self.dtype == torch.float16)
-
-    def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast("cuda", self.dtype) if self.dtype else nullcontext()
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -98,10 +102,10 @@ class WeightOptimizer:
         """Each accumulated part's share of the batch's loss."""
         parts = self.recipe.accumulate
         for images, labels in zip(batch[0].chunk(parts), batch[1].chunk(parts), strict=True):
-            with self.autocast():
+            with torch.autocast("cuda", self.dtype) if self.dtype else nullcontext():
                 logits = forward(images)
-                loss = cross_entropy(logits, labels, self.recipe.label_smoothing)
-                loss = self.objective(images, logits, loss) if self.objective else loss
+            loss = cross_entropy(logits, labels, self.recipe.label_smoothing)
+            loss = self.objective(images, logits, loss) if self.objective else loss
             yield loss / parts
 
     def step(self, forward: Callable[[Tensor], Tensor], batch: Batch, lr: float) -> Tensor:

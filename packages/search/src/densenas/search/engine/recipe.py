@@ -68,7 +68,7 @@ class Recipe(Record):
     balance: bool = False
     """Draw every class equally often."""
     mixed_precision: bool = True
-    """Compute in half precision on a GPU that has tensor cores."""
+    """Train in half precision on a GPU that has tensor cores, if that keeps the answers."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Decides the initial weights, the order of the images and every other random draw."""
 

@@ -45,6 +45,7 @@ class Sizing:
     input_size: InputSize
     backend: BackendSettings
     ranks: Distributed
+    deadline_s: float | None = None
 
 
 @dataclass(frozen=True)

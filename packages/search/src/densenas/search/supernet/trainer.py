@@ -18,6 +18,7 @@ from densenas.search.data.feed import Batch
 from densenas.search.engine.distributed import RankFeed
 from densenas.search.engine.failures import NOT_FINITE
 from densenas.search.engine.optimizer import WeightOptimizer
+from densenas.search.engine.precision import training_dtype
 from densenas.search.engine.scoring import evaluation_batch_size
 from densenas.search.supernet.arch_params import ArchParams, decidedness, scaled_lr
 from densenas.search.supernet.model import Ops, Supernet
@@ -66,7 +67,11 @@ class SupernetTrainer(ABC):
             torch.default_generator.manual_seed(settings.seed)
             self.supernet = self._start()
         to_device(self.supernet, self.ranks.device, self.ranks.memory_format)
-        self.optimizer = WeightOptimizer(self.supernet, settings, self.ranks)
+        any_network = self.arch_params.distribution().sample(np.random.default_rng(0))
+        dtype = training_dtype(
+            partial(self.supernet.run_choice, choice=any_network), self.feed, settings
+        )
+        self.optimizer = WeightOptimizer(self.supernet, settings, self.ranks, dtype)
         # How far the data and the cost have each pulled on α, for the diagnosis.
         self.pulls = np.zeros((2, *encoding.allowed.shape))
         self._steer()
@@ -234,8 +239,7 @@ class SupernetTrainer(ABC):
         distribution = self.arch_params.distribution()
         derived = self._likeliest(distribution, self.costs, self.target[1] if self.target else None)
         images, labels = self._probe
-        with self.optimizer.autocast():
-            hits = (self.supernet.run_choice(images, derived).argmax(1) == labels).float().mean()
+        hits = (self.supernet.run_choice(images, derived).argmax(1) == labels).float().mean()
         self.ranks.average([hits])
         of_ops, of_edges = self.decided
         return {

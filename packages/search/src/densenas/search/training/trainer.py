@@ -1,5 +1,6 @@
 """The steps that train one network, from scratch or from given weights."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, islice
 from operator import mul
@@ -13,6 +14,7 @@ from densenas.core.spaces.architecture import Architecture
 from densenas.search.data.augmentation import resized_batch
 from densenas.search.engine.distributed import RankFeed
 from densenas.search.engine.optimizer import WeightOptimizer
+from densenas.search.engine.precision import training_dtype
 from densenas.search.training.distilling import Teacher
 from densenas.search.training.settings import TrainSettings
 
@@ -43,12 +45,18 @@ class Trainer:
         )
         self.network[: frozen if initial else 0].requires_grad_(False)
         to_device(self.network, feed.ranks.device, feed.ranks.memory_format)
+        # A new classifier is all zeros, so the features are compared.
+        dtype = training_dtype(
+            lambda x: self.network[:-1](resized_batch(x, self._size)), feed, settings
+        )
         self._forward: nn.Module = self.network
         if feed.ranks.size > 1:
-            self._forward = nn.parallel.DistributedDataParallel(
-                self.network, broadcast_buffers=False
-            )
-        self.optimizer = WeightOptimizer(self._forward, settings, feed.ranks)
+            parallel: Any = nn.parallel.DistributedDataParallel
+            # torch 2.13 renamed it.
+            renamed = "forward_sync_buffers" in inspect.signature(parallel).parameters
+            unsynced = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+            self._forward = parallel(self.network, **unsynced)
+        self.optimizer = WeightOptimizer(self._forward, settings, feed.ranks, dtype)
         self.optimizer.objective = teacher.loss if teacher else None
 
     def _logits(self, images: Tensor) -> Tensor:

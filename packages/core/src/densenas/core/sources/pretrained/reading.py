@@ -11,7 +11,8 @@ from pydantic import ConfigDict, Field
 from densenas.core.errors import DensenasError
 from densenas.core.sources.model_header import ModelHeader, Preprocessing
 from densenas.core.sources.pretrained import efficientnet, mobilenet_v3, mobilenet_v4, resnet
-from densenas.core.sources.pretrained.fetching import EXAMPLE, WEIGHTS, Files
+from densenas.core.sources.pretrained.fetching import Files
+from densenas.core.sources.pretrained.hub import EXAMPLE, WEIGHTS
 from densenas.core.sources.pretrained.layer_list import LayerList
 from densenas.core.spaces.architecture import Architecture
 from densenas.core.storage.reading import read_json

@@ -1,6 +1,7 @@
 """ONNX Runtime, on the CPU or on CUDA."""
 
-from densenas.core.graphs.quantization import Int8Form
+from typing import ClassVar
+
 from densenas.latency.backends.base import Backend
 
 
@@ -8,7 +9,5 @@ class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
     LIBRARY = "onnxruntime"
     RUNTIME = f"{__name__}.runtime:OnnxRuntime"
-
-    @classmethod
-    def _quickest_int8(cls, on_gpu: bool, sums_overflow: bool) -> Int8Form | None:
-        return None if on_gpu else "unsigned-7-bit" if sums_overflow else "unsigned"
+    INT8_FORMS: ClassVar = {"CPU": ("unsigned", "unsigned-7-bit")}
+    HAS_EXACT_SUMS = True

@@ -87,6 +87,7 @@ class OnnxRuntime(Runtime):
             provider = (_CUDA, self._cuda_options(self.stream))
         else:
             entries += ["use_env_allocators", "use_device_allocator_for_initializers"]
+            entries += ["x64quantprecision"] * self.settings.exact_sums
         for entry in entries:
             options.add_session_config_entry(f"session.{entry}", "1")
         try:

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar
 
-from densenas.core.graphs.quantization import Int8Form
 from densenas.core.ops.layers import Layer, Segment
 from densenas.latency.backends.base import Backend
 from densenas.latency.timing.runtime import Runner
@@ -17,10 +17,7 @@ class OpenVinoBackend(Backend):
     LIBRARY = "openvino"
     RUNTIME = f"{__name__}.runtime:OpenVinoRuntime"
     DEVICES = ("CPU",)
-
-    @classmethod
-    def _quickest_int8(cls, on_gpu: bool, sums_overflow: bool) -> Int8Form:
-        return "fused-7-bit" if sums_overflow else "fused"
+    INT8_FORMS: ClassVar = {"CPU": ("fused", "fused-7-bit")}
 
     def load(self, segment: Segment, in_floats: bool = False) -> Runner:
         """A map is pooled, not returned: transposing it can take ten times as long as an op.

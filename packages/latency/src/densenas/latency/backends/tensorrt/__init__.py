@@ -1,6 +1,7 @@
 """TensorRT, which builds an engine from an ONNX graph."""
 
-from densenas.core.graphs.quantization import Int8Form
+from typing import ClassVar
+
 from densenas.latency.backends.base import Backend
 
 
@@ -10,7 +11,4 @@ class TensorRTBackend(Backend):
     RUNTIME = f"{__name__}.runtime:TensorRTRuntime"
     DEVICES = ("GPU",)
     ENGINE_SUFFIX = ".engine"
-
-    @classmethod
-    def _quickest_int8(cls, on_gpu: bool, sums_overflow: bool) -> Int8Form:
-        return "signed"
+    INT8_FORMS: ClassVar = {"GPU": ("signed-inputs", "signed")}

@@ -44,13 +44,15 @@ def _network_flags(trt: Any) -> int:
     return 1 << int(flags.STRONGLY_TYPED if typed else flags.EXPLICIT_BATCH)
 
 
-def _set_precision(trt: Any, config: Any, precision: str) -> None:
+def _set_precision(trt: Any, config: Any, network: Any, precision: str) -> None:
     # TF32 is on unless it is cleared.
     (config.set_flag if precision == "tf32" else config.clear_flag)(trt.BuilderFlag.TF32)
     typed = hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
     if precision == "fp16" and not typed:
         config.set_flag(trt.BuilderFlag.FP16)
-    if precision == "int8" and not typed:
+    # Without a calibrator, 8.6 wants this flag exactly when the graph itself rounds.
+    kinds = (network.get_layer(index).type for index in range(network.num_layers))
+    if not typed and trt.LayerType.QUANTIZE in kinds:
         config.set_flag(trt.BuilderFlag.INT8)
 
 
@@ -125,7 +127,7 @@ class Engines:
         config = self.checked(builder.create_builder_config(), "make a configuration")
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace_mb << 20)
         config.builder_optimization_level = settings.optimization_level
-        _set_precision(trt, config, settings.precision)
+        _set_precision(trt, config, network, settings.precision)
         profile = None
         for tensor in map(network.get_input, range(network.num_inputs)):
             best = fixed_dims(tensor.name, list(tensor.shape), settings.batch_size)

@@ -13,6 +13,7 @@ from densenas.search.data.images import Images
 from densenas.search.data.stores import ArrayStore
 
 _CIFAR_PIXELS = 3 * 32 * 32
+_MOST_BYTES = 2**28  # Either set has 185 MB.
 
 
 def holds_cifar(path: Path) -> bool:
@@ -40,14 +41,28 @@ def read_cifar(path: Path) -> Data:
 def _unpacked(path: Path) -> dict[str, bytes]:
     suffixes = (".bin", ".txt")
     if path.is_dir():
-        return {file.name: file.read_bytes() for file in path.iterdir() if file.suffix in suffixes}
+        found = [file for file in path.iterdir() if file.suffix in suffixes]
+        _check_size(path, sum(file.stat().st_size for file in found))
+        return {file.name: file.read_bytes() for file in found}
+    files = {}
     with tarfile.open(path) as archive:
-        return {
-            Path(member.name).name: stream.read()
-            for member in archive
-            if member.name.endswith(suffixes) and member.isfile()
-            if (stream := archive.extractfile(member))
-        }
+        for member in archive:
+            _check_size(path, member.offset_data + member.size)
+            if (
+                member.name.endswith(suffixes)
+                and member.isfile()
+                and (stream := archive.extractfile(member))
+            ):
+                files[Path(member.name).name] = stream.read()
+    return files
+
+
+def _check_size(path: Path, held_bytes: int) -> None:
+    if held_bytes > _MOST_BYTES:
+        raise DensenasError(
+            f"{path} holds over {_MOST_BYTES >> 20} MB, so it is not CIFAR's binary version. "
+            "Unpack any other archive first."
+        )
 
 
 def _cifar(

@@ -4,12 +4,12 @@ import gzip
 import math
 import zlib
 from pathlib import Path
-
-import numpy as np
+from typing import IO, cast
 
 from densenas.core.errors import DensenasError
 from densenas.search.data.dataset import Data
 from densenas.search.data.images import Images
+from densenas.search.data.readers.unpacking import check_size, unpacked
 from densenas.search.data.stores import ArrayStore, Pixels
 
 
@@ -24,14 +24,18 @@ def holds_idx(folder: Path) -> bool:
 
 def _read_idx(path: Path, axes: int) -> Pixels:
     try:
-        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    except (OSError, EOFError, zlib.error) as error:
+        with cast(
+            IO[bytes], gzip.open(path) if path.suffix == ".gz" else path.open("rb")
+        ) as stream:
+            if stream.read(4) != bytes([0, 0, 8, axes]):
+                raise DensenasError(
+                    f"{path} is truncated, or not an IDX file of bytes. Fetch it again."
+                )
+            dims = [int.from_bytes(stream.read(4)) for _ in range(axes)]
+            check_size(path, math.prod(dims), dims[0])
+            return unpacked([(stream, math.prod(dims))]).reshape(dims)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise DensenasError(f"{path} is truncated or damaged ({error}). Fetch it again.") from None
-    start = 4 + 4 * axes
-    dims = [int.from_bytes(content[at : at + 4]) for at in range(4, start, 4)]
-    if content[:4] != bytes([0, 0, 8, axes]) or len(content) != start + math.prod(dims):
-        raise DensenasError(f"{path} is truncated, or not an IDX file of bytes. Fetch it again.")
-    return np.frombuffer(content, np.uint8, offset=start).reshape(dims)
 
 
 def read_idx(folder: Path, class_names: tuple[str, ...] | None = None) -> Data:

@@ -3,19 +3,15 @@
 import hashlib
 import io
 import json
-import shutil
-import tempfile
-import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image
 
 from densenas.core.errors import DensenasError, require
-from densenas.core.storage.cache import cache_folder
 from densenas.search.data.dataset import Data
 from densenas.search.data.decoding import decode
 from densenas.search.data.depth import PixelRange
@@ -26,7 +22,8 @@ from densenas.search.data.readers.listing import number_classes
 from densenas.search.data.readers.reader import Reader, some
 from densenas.search.data.readers.splits import merge_splits, split_of
 from densenas.search.data.readers.tree import Folder
-from densenas.search.data.stores import Store
+from densenas.search.data.readers.unpacking import scratch_file
+from densenas.search.data.stores import Indices, Store
 
 
 class _BlobStore(Store):
@@ -34,11 +31,10 @@ class _BlobStore(Store):
 
     encoded = True
 
-    def __init__(self) -> None:
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        self.path = Path(tempfile.mkdtemp(prefix="parquet-", dir=cache_folder())) / "images"
-        weakref.finalize(self, shutil.rmtree, self.path.parent, ignore_errors=True)
-        self.index = np.zeros((0, 3), np.int64)  # Start, length and checksum.
+    def __init__(self, file: IO[bytes], index: Indices) -> None:
+        file.write(b"\0")  # An empty file cannot be mapped.
+        file.flush()
+        self._bytes, self.index = np.memmap(file, np.uint8, "r"), index  # Start, length, checksum.
 
     def open(
         self, index: int, at_least_px: int | None = None, pixel_range: PixelRange | None = None
@@ -47,9 +43,7 @@ class _BlobStore(Store):
 
     def _encoded(self, index: int) -> bytes:
         start, length, _ = self.index[index]
-        with self.path.open("rb") as stream:
-            stream.seek(start)
-            return stream.read(length)
+        return bytes(self._bytes[start : start + length].tobytes())
 
     def content(self, index: int) -> bytes:
         return hashlib.sha256(self._encoded(index)).digest()  # As for the same image in a file.
@@ -117,11 +111,10 @@ def _rows(parquet: Any, file: Path, reader: Reader) -> Iterator[tuple[bytes, str
 def read_parquet(files: list[Path], reader: Reader) -> Data:
     """A file's name, or else its folder's, says which split it is."""
     parquet = require("pyarrow.parquet", "Install pyarrow, or the [parquet] extra.")
-    store = _BlobStore()
     index: list[tuple[int, int, int]] = []
     listing: dict[str, list[tuple[int, str]]] = {}
     groups: list[str] = []
-    with store.path.open("wb") as stream:
+    with scratch_file() as stream:
         for file in files:
             split = split_of(file.stem) or split_of(file.parent.name) or "train"
             split = split if files[1:] and not reader.settings.no_splits else "train"
@@ -132,7 +125,7 @@ def read_parquet(files: list[Path], reader: Reader) -> Data:
                     index.append((stream.tell(), stream.write(content), zlib.crc32(content)))
             except (ValueError, IndexError) as error:
                 raise DensenasError(f"{file} is truncated or damaged ({error}).") from None
-    store.index = np.array(index, np.int64)
+        store = _BlobStore(stream, np.array(index, np.int64))
     counts = ", ".join(f"{len(rows):,} {split}" for split, rows in listing.items())
     reader.layout.append(f"The Parquet files hold labelled images: {counts}.")
     splits = merge_splits(listing)

@@ -17,9 +17,9 @@ _MOST_ROWS = 16384
 def ridge(features: Tensor, targets: Tensor, strength: float = 0.3) -> tuple[Tensor, Tensor]:
     """The weight and the bias of a linear layer, by regularised least squares."""
     x, mean = features - features.mean(0), targets.mean(0)
-    gram = (x.T @ x).double()
+    gram = (x.T @ x).cpu().double()  # Not every device has float64.
     gram.diagonal().add_(strength * gram.diagonal().mean() + 1e-6)
-    weight = torch.linalg.solve(gram, (x.T @ (targets - mean)).double()).T.float()
+    weight = torch.linalg.solve(gram, (x.T @ (targets - mean)).cpu().double()).T.to(features)
     return weight, mean - weight @ features.mean(0)
 
 

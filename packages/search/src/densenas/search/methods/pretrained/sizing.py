@@ -1,16 +1,21 @@
 """Choosing a pretrained parent, and the input sizes to search, for a budget and some images."""
 
+import time
+
 import numpy as np
 import torch
 
 from densenas.core.errors import UnavailableError, log
 from densenas.core.networks.loading import load_model
 from densenas.core.networks.modules import to_device
+from densenas.core.progress import duration
 from densenas.core.sources.spaces import load_space
 from densenas.core.spaces.architecture import InputSize
 from densenas.core.spaces.parent import ParentSpace
 from densenas.core.spaces.sizes import largest_that_fits, rising_sizes, shaped_like, side_of
+from densenas.core.time_limits import LOADING_SHARE
 from densenas.latency.backends import open_backend
+from densenas.latency.tables.planning import layers_to_load
 from densenas.latency.timer import Timer
 from densenas.search.data.dataset import Data
 from densenas.search.data.decoder import UNREADABLE
@@ -29,6 +34,8 @@ _ROOMY_PX = 160
 _LARGER_SIZES, _MOST_SIZES = 3, 12
 _PROBE_IMAGES, _PROBE_BATCH = 1024, 64
 _TIMING_S = 0.6
+# A parent that takes under this share of the budget will meet it, whatever the table says.
+_SURELY_FITS = 0.8
 
 
 def _sides_for(frame: tuple[int, int]) -> list[int]:
@@ -58,6 +65,34 @@ def _with_sizes(
     beyond = [side for side in larger if side > high][_LARGER_SIZES:]
     sizes = rising_sizes(frame, sorted({low, high, *larger} - {*beyond}))
     return space.at_sizes(sizes[: _MOST_SIZES - 1] + sizes[_MOST_SIZES - 1 :][-1:])
+
+
+def _worth_measuring(space: ParentSpace, timer: Timer, sizing: Sizing) -> ParentSpace:
+    """Without the candidates that cannot win, or whose graphs there is no time to load."""
+
+    def whole_ms(size: tuple[int, int]) -> float:
+        return timer.time_ms(space.for_int8(timer.backend.int8_form).parent(size).whole, _TIMING_S)
+
+    if whole_ms(space.input_size) <= _SURELY_FITS * sizing.target_ms[0]:
+        log.info("The whole parent fits the budget at the largest size, so only that is measured.")
+        return space.at_sizes(space.sizes[-1:]).replace(whole_layers=True)
+    if sizing.deadline_s is None:
+        return space
+    rising = [space.at_sizes(space.sizes[: 1 + n]) for n in range(len(space.sizes))]
+    if whole_ms(space.sizes[0]) <= sizing.target_ms[0]:
+        rising.insert(0, rising[0].replace(whole_layers=True))
+    allowed_s = LOADING_SHARE * (sizing.deadline_s - time.monotonic())
+
+    def loading_s(one: ParentSpace) -> float:
+        return layers_to_load(one) * timer.loading_s_per_layer
+
+    if (found := largest_that_fits(rising, loading_s, allowed_s) or rising[0]) != space:
+        log.warning(
+            "Loading the whole table's graphs would take about %s, which is too much of "
+            "--max-minutes. It gets fewer candidates, and about %s.",
+            *(duration(loading_s(one)) for one in (space, found)),
+        )
+    return found
 
 
 @torch.no_grad()
@@ -104,10 +139,10 @@ def choose_parent(first: ParentSpace, sizing: Sizing) -> ParentSpace:
             "%s fits at %dx%d px, where its features give %.1f%%.", space.name, *rivals[space], top1
         )
     best = max(scores, key=scores.__getitem__, default=first)
-    if sizing.input_size is not None:
-        return best.adapt(sizing.input_size)
     with open_backend(settings) as backend:
-        best = _with_sizes(best, Timer(backend), target, frame)
+        timer, size = Timer(backend), sizing.input_size
+        best = best.adapt(size) if size else _with_sizes(best, timer, target, frame)
+        best = _worth_measuring(best, timer, sizing)
     listed = ", ".join(f"{height}x{width}" for height, width in best.input_sizes)
     log.info(
         "The search is inside %s, at %s px. Give --space or --input-size to choose.",
