@@ -91,7 +91,7 @@ def test_a_stored_derivation_is_only_used_for_the_same_question(finished):
         derive("run", target_ms, data=brightness_data())
     assert derive("run", target_ms * (1 - 1e-9)).target != first.target
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("densenas.latency.measuring.measurement.cpu_name", lambda: "another")
+        patch.setattr("densenas.latency.timing.machine.cpu_name", lambda: "another")
         assert derive("run", target_ms).measured_ms is None
     assert derive("run", target_ms).measured_ms
 

@@ -19,7 +19,7 @@ from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
 from densenas.core.storage.cache import short_hash
 from densenas.latency import Table, build_table, measure
-from densenas.latency.measuring.measurement import table_backend, timer_for
+from densenas.latency.measuring.devices import table_backend, timer_for
 from densenas.search import SearchSettings, TrainSettings, fit_space, load_data, search, train
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.viterbi import WINDOW

@@ -10,7 +10,7 @@ CONFIG = Path("densenas.toml")
 _SHARED = (
     *("data", "lut", "gpu", "class-depth", "no-splits"),
     *("label-column", "split-column", "exact-labels", "pixel-range"),
-    *("group-column", "group-pattern"),
+    *("group-column", "group-pattern", "host", "python"),
 )
 
 
@@ -20,6 +20,7 @@ def defaults_for(command: click.Command, root: click.Group) -> dict[str, Any]:
         return {}
     from densenas.core.errors import DensenasError
     from densenas.core.storage.reading import read_toml
+    from densenas.core.storage.run_folder import RunFolder
 
     try:
         stored = read_toml(CONFIG)
@@ -28,7 +29,14 @@ def defaults_for(command: click.Command, root: click.Group) -> dict[str, Any]:
     shared = {key: stored.pop(key) for key in _SHARED if key in stored}
     own = dict(_sections(root, stored, "")).get(command, {})
     flags = _flags(command)
-    return {flags[key]: str(value) for key, value in shared.items() if key in flags} | own
+    found = {flags[key]: str(value) for key, value in shared.items() if key in flags} | own
+    here = RunFolder(".")
+    if {"host", "python"} & found.keys() and (here.holds_search or here.holds_training):
+        raise click.ClickException(
+            f"This {CONFIG} lies inside a run, which someone may have sent, so its host and python "
+            "are not used. Remove them from it, and give --host or --python."
+        )
+    return found
 
 
 def _flags(command: click.Command) -> dict[str, str]:

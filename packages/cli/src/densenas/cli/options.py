@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+import dataclasses
 import functools
 import json
 import math
@@ -219,3 +220,29 @@ def data(command: Callable[..., Any]) -> Callable[..., Any]:
     named = "Images: a path, sample, fashion-mnist, cifar10 or cifar100."
     reading = (click.option(f"--{key.replace('_', '-')}", **how) for key, how in _READING.items())
     return bundle(click.option("--data", metavar="PATH|NAME", help=named), *reading)(with_data)
+
+
+# The commands that time something, by their first words.
+_TIMING = ("densenas run", "densenas export", "latency measure", "search run", "search compare")
+
+
+def host(command: Callable[..., Any]) -> Callable[..., Any]:
+    """--host and --python. The command that is suggested next gets them too."""
+
+    @functools.wraps(command)
+    def on_host(host: str | None, python: str | None, **flags: Any) -> Any:
+        from densenas.latency.hosts import measuring_on
+
+        with measuring_on(host, python):
+            output = command(**flags)
+        if " ".join(map(str, output.next_command[:2])) not in _TIMING:
+            return output
+        named = ["--host", host] * bool(host) + ["--python", python] * bool(python)
+        return dataclasses.replace(output, next_command=[*output.next_command, *named])
+
+    return bundle(
+        click.option("--host", metavar="[USER@]NAME", help="Measure on this device, over ssh."),
+        click.option(
+            "--python", metavar="PATH", help="The interpreter there, or another one here."
+        ),
+    )(on_host)

@@ -74,7 +74,12 @@ def table(found: Table) -> list[str]:
             f"within {error.bound_percent:.1f}%"
         )
     conditions = found.conditions
-    details = {**conditions.versions, **conditions.options, **found.environment}
+    details = {
+        **conditions.versions,
+        **conditions.options,
+        **conditions.system,
+        **found.environment,
+    }
     return [
         field(
             "Space",

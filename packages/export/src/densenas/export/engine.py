@@ -1,6 +1,5 @@
 """A TensorRT engine for one card, with a record of what it is tied to."""
 
-import platform
 from pathlib import Path
 
 from densenas.core.errors import DensenasError, log
@@ -94,9 +93,9 @@ def export_engine(
         origin = Origin(
             graph_sha256=sha256(graph),
             batch_range=batch_range,
-            built_for=backend.conditions,
+            built_for=backend.conditions.replace(system={}),
             compute_capability=backend.card.capability,
-            platform=f"{platform.system()} {platform.machine()}",
+            platform=f"{backend.machine.system} {backend.machine.architecture}",
         )
         old = earlier_export(path, origin, force)
         if old and exported.is_complete(old) and (old.measured_ms or not measure):

@@ -3,6 +3,7 @@
 import densenas.core.openmp  # noqa: F401
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.doctor import BackendCheck, check_backends
+from densenas.latency.hosts import measuring_on
 from densenas.latency.measuring.measurement import Measurement, measure
 from densenas.latency.measuring.plots import plot_validation
 from densenas.latency.measuring.validation import Validation, validate
@@ -25,6 +26,7 @@ __all__ = [
     "diff_tables",
     "import_table",
     "measure",
+    "measuring_on",
     "plot_validation",
     "predict",
     "validate",

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from densenas.core.graphs.quantization import Int8Form
 from densenas.core.storage.cache import cache_folder
-from densenas.core.storage.records import Record, differences
+from densenas.core.storage.records import Record, added, differences
 from densenas.latency.timing.runtime import RuntimeSettings
 
 BackendName = Literal["torch", "onnxruntime", "tensorrt", "openvino"]
@@ -44,7 +44,10 @@ class BackendSettings(Record):
 
 
 class Conditions(Record):
-    """Everything that decides a latency. `options` holds the backend's own settings."""
+    """Everything that decides a latency.
+
+    `options` holds the backend's own settings, and `system` the device's, such as its governor.
+    """
 
     device: str
     on_gpu: bool
@@ -55,6 +58,7 @@ class Conditions(Record):
     threads: int
     options: dict[str, bool | int | str]
     method: str = METHOD
+    system: dict[str, str] = added({})
 
     def __str__(self) -> str:
         threads = "" if self.on_gpu else f", {self.threads} thread{'s' * (self.threads > 1)}"
@@ -67,7 +71,15 @@ class Conditions(Record):
         return cast(Int8Form | None, self.options.get("int8_form"))
 
     def differences(self, now: "Conditions") -> list[str]:
-        return differences(self.model_dump(), now.model_dump())
+        """What an earlier release did not record cannot differ."""
+        known = {key: now.system.get(key) for key in self.system}
+        device = self.device if self.is_of(now.device) else now.device
+        before = self.model_dump() | {"system": self.system}
+        return differences(before, now.model_dump() | {"system": known, "device": device})
+
+    def is_of(self, device: str) -> bool:
+        """Earlier releases named a processor without its board."""
+        return device == self.device or device.endswith(f" ({self.device})")
 
     def settings(self, gpu: int) -> BackendSettings:
         """The settings that reproduce these conditions, on card `gpu` if they need one."""

@@ -1,7 +1,6 @@
-"""Which backends work on this machine, and how quickly each runs one network."""
+"""Which backends work on a device, and how quickly each runs one network."""
 
 from collections.abc import Iterator
-from importlib.util import find_spec
 from typing import get_args
 
 import numpy as np
@@ -14,8 +13,9 @@ from densenas.core.sources.finding import load_architecture
 from densenas.core.storage.records import Record
 from densenas.latency.backends import BACKENDS, open_backend
 from densenas.latency.conditions import BackendSettings, Conditions, Precision
+from densenas.latency.hosts import current_host
+from densenas.latency.hosts.link import LinkError
 from densenas.latency.timer import Timer
-from densenas.latency.timing.gpu.cards import list_cards
 from densenas.latency.timing.inputs import timing_input
 
 _PROBE = place("mbconv_k3_t3", Shape(16, 8, 8), 16)
@@ -43,12 +43,13 @@ def check_backends() -> list[BackendCheck]:
     Returns:
         For each, whether it works and how quickly, and otherwise the cause and the fix.
     """
-    cards = {card.name: card.index for card in reversed(list_cards())}
+    host = current_host()
+    cards = {card.name: card.index for card in reversed(host.machine.cards)}
     return [
         _check(name, gpu)
         for gpu in (None, *sorted(cards.values() or [0]))
         for name, kind in BACKENDS.items()
-        if ("CPU" if gpu is None else "GPU") in kind.DEVICES
+        if ("CPU" if gpu is None else "GPU") in kind.DEVICES and kind.runs_on(host)
     ]
 
 
@@ -57,6 +58,8 @@ def _times_ms(settings: BackendSettings) -> Iterator[tuple[str, float]]:
     for precision in get_args(Precision):
         try:
             backend = open_backend(settings.replace(precision=precision))
+        except LinkError:
+            raise
         except DensenasError:
             continue  # The backend or the device lacks it.
         with backend:
@@ -75,8 +78,10 @@ def _check(name: str, gpu: int | None) -> BackendCheck:
         return BackendCheck(
             backend=name, gpu=gpu, works=True, conditions=conditions, latency_ms=times_ms
         )
+    except LinkError:
+        raise
     except Exception as error:  # A broken install fails in any way, and that is the finding.
         problem = str(error)
-        if find_spec(BACKENDS[name].LIBRARY) is None and not isinstance(error, UnavailableError):
+        if not (isinstance(error, UnavailableError) or current_host().has(BACKENDS[name].LIBRARY)):
             problem += f" {name} is not installed either: run `pip install '.[gpu]'`."
         return BackendCheck(backend=name, gpu=gpu, works=False, problem=problem)

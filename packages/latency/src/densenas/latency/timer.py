@@ -19,7 +19,6 @@ from densenas.core.storage.records import Record
 from densenas.latency.backends.base import Backend
 from densenas.latency.timing.runtime import BURST_MS, Runner
 
-GROUP_BYTES = 600 * 2**20
 QUIET_RATIO = 1.2
 MIN_ROUNDS = 3
 MIN_QUIET_SAMPLES = 8
@@ -113,7 +112,7 @@ class Timer:
         self, backend: Backend, references: Sequence[Segment] = (), scale: Scale | None = None
     ) -> None:
         self.backend, self.references = backend, references
-        self._given_scale = scale
+        self._given_scale, self._group_bytes = scale, backend.host.group_bytes
         self._gauge, *runners = map(backend.load, (_GAUGE, *references))
         backend.runtime.warm([self._gauge, *runners])
         self._references = [(runner, _Samples()) for runner in runners]
@@ -159,13 +158,11 @@ class Timer:
         Loading each graph for the first time, and its first rounds, happen whatever the budget.
         The share `at_least` of it is used even if all looks steady, since a slow spell does too.
         """
-        now_s = self.backend.now_s
         s_per_ms = budget_s / sum(job.burst_ms for job in jobs) if jobs else 0
-        deadline_s = now_s() - self.loading_s + budget_s
+        deadline_s = self._sampling_s() + budget_s
 
         def left_s() -> float:
-            """Loading, which for TensorRT may mean building, is not charged to the budget."""
-            return deadline_s - (now_s() - self.loading_s)
+            return deadline_s - self._sampling_s()
 
         groups = list(self._groups(jobs))
         for group in groups:
@@ -182,6 +179,10 @@ class Timer:
             self._visit(self._load(group), 0, max(part, 0.25) * left_s() + 1e-3 * budget_s)
             after_group()
 
+    def _sampling_s(self) -> float:
+        """A clock that stands while graphs are loaded or built, and while the device cools."""
+        return self.backend.now_s() - self.loading_s - self.backend.monitor.paused_s
+
     def _load(self, group: Sequence[Job]) -> dict[str, Runner]:
         began_s = self.backend.now_s()
         runners = self.backend.load_each(job.load for job in group)
@@ -190,20 +191,21 @@ class Timer:
         return {job.key: runner for job, runner in zip(group, runners, strict=True)}
 
     def _visit(self, runners: dict[str, Runner], at_least_s: float, at_most_s: float) -> None:
-        start_s, first, keys = self.backend.now_s(), self._round, list(runners)
+        start_s, first, keys = self._sampling_s(), self._round, list(runners)
         while True:
             self._run_rounds([(runners[k], self._samples.setdefault(k, _Samples())) for k in keys])
             if self._round - first < MIN_ROUNDS:
                 continue
             self.backend.monitor.sample()  # By now the clocks have risen from idle.
-            if (elapsed_s := self.backend.now_s() - start_s) >= at_least_s:
+            if (elapsed_s := self._sampling_s() - start_s) >= at_least_s:
                 keys = [key for key in runners if not self._settled(key)]
                 if not keys or elapsed_s >= at_most_s:
                     return
 
     def _run_rounds(self, members: list[tuple[Runner, _Samples]]) -> None:
         runners, kept = zip(*members, *self._references, strict=True)
-        for bursts in self.backend.runtime.run_rounds(self._gauge, runners, self._round, 0):
+        runtime, visit_s = self.backend.runtime, self.backend.host.visit_s
+        for bursts in runtime.run_rounds(self._gauge, runners, self._round, visit_s):
             for samples, burst in zip(kept, bursts, strict=True):
                 samples.launch_shares.append(burst.launch_ms / max(burst.calls_ms[-1], 1e-9))
                 samples.ms.append(min(burst.first_ms, *burst.calls_ms))
@@ -292,7 +294,7 @@ class Timer:
         group: list[Job] = []
         for job in jobs:
             memory_bytes = job.memory_bytes + sum(member.memory_bytes for member in group)
-            if group and (memory_bytes > GROUP_BYTES or len(group) == most):
+            if group and (memory_bytes > self._group_bytes or len(group) == most):
                 yield group
                 group = []
             group.append(job)

@@ -50,6 +50,7 @@ def run(
         target_ms: The latency budget for one batch, or a range of them.
         out: The run's folder.
         backend: What to measure with. By default, the best runtime that is installed, on the CPU.
+            For another device, make the call inside `latency.measuring_on`.
         table: A table to use, instead of choosing a space and measuring it.
         space: What `load_space` takes. By default, one is chosen for the images and the budget.
         input_size: One side, or (height, width). By default, the budget decides.

@@ -17,7 +17,9 @@ from densenas.export.portable import export_graph
 from densenas.export.source import ExportSource
 from densenas.latency import BackendSettings, Table, build_table
 from densenas.latency.backends import BACKENDS, open_backend
-from densenas.latency.measuring.measurement import at_hand, seconds_for_measuring
+from densenas.latency.hosts.link import LinkError
+from densenas.latency.measuring.devices import at_hand
+from densenas.latency.measuring.measurement import seconds_for_measuring
 from densenas.pipeline.report.page import write_report
 from densenas.pipeline.report.summary import warn_of_doubts
 from densenas.search import (
@@ -64,8 +66,10 @@ def _set_aside_unused_table(
         return
     old = Table.load(run.own_table)
     with open_backend(settings or BackendSettings()) as backend:
-        fits = (old.conditions, old.space.input_shapes) == (backend.conditions, space.input_shapes)
-    if not (fits and old.space.name == space.name):
+        changed = old.conditions.differences(backend.conditions)
+    if changed or not (
+        old.space.input_shapes == space.input_shapes and old.space.name == space.name
+    ):
         kept = run.own_table.rename(run.own_table.with_stem(f"unused-lut-{old.content_hash[:8]}"))
         log.info("The table of an earlier attempt does not fit this run. It is kept as %s.", kept)
 
@@ -123,16 +127,22 @@ def run_pipeline(
 
     def measured(space: AnySpace) -> Table:
         _set_aside_unused_table(run, space, backend)
-        # Not the run's copy, which must stay as it is if the search refuses this table.
-        return build_table(
-            space,
-            run.own_table,
-            backend,
-            more_gpus=more_gpus,
-            max_seconds=max_seconds,
-            deadline_s=end_of_share(TABLE_SHARE, stages_end_s),
-            force=force,
-        )
+        try:
+            # Not the run's copy, which must stay as it is if the search refuses this table.
+            return build_table(
+                space,
+                run.own_table,
+                backend,
+                more_gpus=more_gpus,
+                max_seconds=max_seconds,
+                deadline_s=end_of_share(TABLE_SHARE, stages_end_s),
+                force=force,
+            )
+        except LinkError as error:
+            if force or not (run.holds_search and run.table.exists()):
+                raise
+            log.warning("%s Until the device is needed, the run goes on with its table.", error)
+            return Table.load(run.table)
 
     table = costs if isinstance(costs, Table) else ranks.decide(lambda: measured(costs))
     found = search(
@@ -170,7 +180,7 @@ def run_pipeline(
         exports = [
             export(
                 ExportSource(out, None, None, None, images),
-                max_seconds=seconds_for_measuring(deadline_s),
+                max_seconds=seconds_for_measuring(deadline_s, for_verdict=True),
                 measure=measure,
                 force=force,
             )

@@ -12,7 +12,7 @@ from densenas.core.storage.cache import short_hash
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.core.storage.writing import StrPath
-from densenas.latency.measuring.measurement import table_backend, timer_for
+from densenas.latency.measuring.devices import table_backend, timer_for
 from densenas.latency.tables.table import table_of
 from densenas.search.comparison.int8 import in_int8
 from densenas.search.comparison.records import Comparison, Contender

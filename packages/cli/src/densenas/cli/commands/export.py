@@ -55,6 +55,7 @@ def _run(
 @_common
 @click.option("--dynamic-batch", is_flag=True, help="Accept any batch size.")
 @options.backend
+@options.host
 def onnx(**flags: Any) -> Output:
     """One self-contained ONNX file, at the table's batch size and precision."""
     from densenas.export import export_onnx
@@ -68,6 +69,7 @@ def onnx(**flags: Any) -> Output:
     "--batch-range", type=options.Numbers("MIN:MAX", ":", int), help="Batch sizes to accept."
 )
 @options.engine
+@options.host
 def trt(**flags: Any) -> Output:
     """A TensorRT engine for this card, built with the table's settings."""
     from densenas.export import export_trt

@@ -159,8 +159,9 @@ def check(data: str | None) -> Output:
 
 
 @click.command(cls=Command)
+@options.host
 def doctor() -> Output:
-    """Which backends work here, how quickly, and how to mend those that do not."""
+    """Which backends work, how quickly, and how to mend those that do not."""
     from densenas.core.networks.devices import torch_problem
     from densenas.latency import check_backends
     from densenas.latency.doctor import TIMED_NETWORK, TIMED_PX
@@ -179,21 +180,18 @@ def doctor() -> Output:
         for check in checks
     ]
     times = sorted(
-        (ms, c.backend, c.gpu, precision) for c in checks for precision, ms in c.latency_ms.items()
+        (ms, f"--backend {c.backend} --precision {kind}" + f" --gpu {c.gpu}" * (c.gpu is not None))
+        for c in checks
+        for kind, ms in c.latency_ms.items()
     )
     lines = [
         *text.columns(rows),
         f"{TIMED_NETWORK} at {TIMED_PX} px, at batch 1 on one thread. Other networks may rank "
         "otherwise.",
-        *text.columns(
-            [
-                "",
-                ms_text(ms),
-                f"--backend {name} --precision {precision}" + f" --gpu {gpu}" * (gpu is not None),
-            ]
-            for ms, name, gpu, precision in times
-        ),
-        f"Search and training use the {trains_on}. {problem or ''}".strip(),
+        *text.columns(["", ms_text(ms), flags] for ms, flags in times),
+        f"Search and training use this machine's {trains_on}. {problem or ''}".strip(),
+        *(f"The fastest choice is: {flags}" for _, flags in times[:1]),
     ]
     backends = [check.model_dump(mode="json") for check in checks]
-    return Output({"backends": backends, "trains_on": trains_on, "torch_problem": problem}, lines)
+    values = {"backends": backends, "trains_on": trains_on, "torch_problem": problem}
+    return Output({**values, "fastest": times[0][1] if times else None}, lines)

@@ -52,6 +52,7 @@ def _search_command(out: str, data: str | None) -> list[object]:
 @options.max_seconds
 @click.option("--out", default="lut.json", show_default=True, help="The table to make or extend.")
 @options.force
+@options.host
 def build_lut(
     space: str | None,
     data: str | None,
@@ -105,6 +106,7 @@ def predict(arch: str, lut: str | None, input_size: tuple[int, int] | None) -> O
 @options.input_size
 @options.budget
 @options.max_seconds
+@options.host
 def measure(arch: str, lut: str | None, **flags: Any) -> Output:
     """Time an architecture, a run, an ONNX file or an engine under the table's conditions."""
     from densenas.cli import resolving
@@ -122,6 +124,7 @@ def measure(arch: str, lut: str | None, **flags: Any) -> Output:
 @click.option("--seed", default=0, show_default=True, type=click.IntRange(0))
 @click.option("--plot", metavar="FILE", help="A .png, .svg or .pdf. [default: beside the table]")
 @options.max_seconds
+@options.host
 def validate(
     lut: str | None, nets: int, seed: int, plot: str | None, max_seconds: float | None
 ) -> Output:

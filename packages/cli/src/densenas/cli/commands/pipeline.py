@@ -43,6 +43,7 @@ def _summary(result: Any) -> Output:
 @click.command(cls=Command)
 @click.option("--out", default="demo", show_default=True, help="The run's folder.")
 @options.force
+@options.host
 def demo(out: str, force: bool) -> Output:
     """The whole pipeline on the bundled Fashion-MNIST sample, in a few minutes."""
     from densenas.core import load_space
@@ -76,6 +77,7 @@ def demo(out: str, force: bool) -> Output:
 @options.device
 @click.option("--out", default="run", show_default=True, help="The run's folder.")
 @options.force
+@options.host
 def run(data: str | None, lut: str | None, out: str, **flags: Any) -> Output:
     """Table, search, train, export and report. Run again, it continues where it stopped."""
     from densenas import pipeline

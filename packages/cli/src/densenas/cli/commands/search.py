@@ -39,6 +39,7 @@ def _named(run: object) -> list[object]:
 @options.tensorboard
 @click.option("--out", default="run", show_default=True, help="The run's folder.")
 @options.force
+@options.host
 def run(
     data: str | None, lut: str | None, macs: bool, space: str | None, out: str, **flags: Any
 ) -> Output:
@@ -84,6 +85,7 @@ def run(
 @options.device
 @click.option("--out", metavar="FILE", help="The architecture. [default: in RUN/derived]")
 @options.force
+@options.host
 def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any) -> Output:
     """Another network from a finished search, or with a range, the accuracy and latency front."""
     from densenas.cli import resolving
@@ -204,6 +206,7 @@ def predict(model: str, images: tuple[str, ...], top: int) -> Output:
 @options.recipe
 @options.no_measure
 @options.force
+@options.host
 def compare(run: str, data: str | None, **flags: Any) -> Output:
     """Train the found network beside random ones, and its whole parent or MobileNetV2."""
     from densenas.cli import resolving

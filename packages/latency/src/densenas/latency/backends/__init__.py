@@ -8,6 +8,7 @@ from densenas.latency.backends.openvino import OpenVinoBackend
 from densenas.latency.backends.tensorrt import TensorRTBackend
 from densenas.latency.backends.torch import TorchBackend
 from densenas.latency.conditions import BackendSettings
+from densenas.latency.hosts import current_host
 
 BACKENDS: dict[str, type[Backend]] = {
     kind.name: kind for kind in (TorchBackend, OnnxRuntimeBackend, TensorRTBackend, OpenVinoBackend)
@@ -21,5 +22,6 @@ def preferred_backend(settings: BackendSettings) -> type[Backend]:
 
 def open_backend(settings: BackendSettings) -> Backend:
     """The backend that was asked for, or else the best installed. One never stands in."""
-    kind = preferred_backend(settings)
-    return (kind if settings.backend or find_spec(kind.LIBRARY) else BACKENDS["torch"])(settings)
+    kind, host = preferred_backend(settings), current_host()
+    falls_back = not settings.backend and TorchBackend.runs_on(host) and not host.has(kind.LIBRARY)
+    return (BACKENDS["torch"] if falls_back else kind)(settings)

@@ -1,6 +1,5 @@
 """The interface of a backend. It owns its files and its INT8 form, and opens its runtime."""
 
-import pkgutil
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,8 +12,10 @@ from densenas.core.ops.layers import Segment
 from densenas.latency.backends.formats import GraphFormat, Onnx
 from densenas.latency.backends.monitor import Monitor
 from densenas.latency.conditions import BackendName, BackendSettings, Conditions
+from densenas.latency.hosts import current_host
+from densenas.latency.hosts.base import Host
 from densenas.latency.timing.gpu.cards import Card
-from densenas.latency.timing.runtime import Runner, Runtime, RuntimeSettings
+from densenas.latency.timing.runtime import Runner
 
 
 class Backend:
@@ -32,12 +33,14 @@ class Backend:
     HAS_EXACT_SUMS: ClassVar[bool] = False
 
     def __init__(self, settings: BackendSettings, exact_sums: bool = False) -> None:
+        self.host = host = current_host()
         self._check(settings)
-        self.settings, self.runtime = settings, self._open(settings.for_runtime(exact_sums))
+        self.settings, self.machine = settings, host.machine
+        self.runtime = host.open(self.RUNTIME, [self.LIBRARY], settings.for_runtime(exact_sums))
         self._facts = facts = self.runtime.facts()
-        self.card = Card(**facts["card"]) if facts["card"] else None
-        self.int8_form = self.int8_form_for(settings, facts["sums_overflow"])
-        self.monitor = Monitor(self.runtime.sense)
+        self.card: Card | None = facts["card"]
+        self.int8_form = self.int8_form_for(settings, self.machine.sums_overflow)
+        self.monitor = Monitor(self.runtime.sense, bool(self.machine.board) or not self.card)
         self.reported: list[str] = []  # By the processes of other cards.
 
     def _check(self, settings: BackendSettings) -> None:
@@ -49,11 +52,16 @@ class Backend:
         ):
             asked = "--cuda-graphs" if settings.cuda_graphs else f"--precision {settings.precision}"
             raise DensenasError(f"{asked} needs a GPU. Add --gpu 0, or leave it out.")
+        if not self.runs_on(self.host):
+            raise DensenasError(
+                f"The {self.name} backend does not go with --host or --python. Choose another."
+            )
         self.int8_form_for(settings, False)
 
-    def _open(self, settings: RuntimeSettings) -> Runtime:
-        runtime: Runtime = pkgutil.resolve_name(self.RUNTIME)(settings)
-        return runtime
+    @classmethod
+    def runs_on(cls, host: Host) -> bool:
+        """Only files can be sent."""
+        return cls.RUNS_FILES or host.IS_THIS_PROCESS
 
     def __enter__(self) -> Self:
         return self
@@ -88,7 +96,8 @@ class Backend:
         card, settings, facts = self.card, self.settings, self._facts
         options = {**facts["options"], **({"int8_form": self.int8_form} if self.int8_form else {})}
         return Conditions(
-            device=facts["device"],
+            device=self.machine.device_name(card),
+            system=facts["system"],
             on_gpu=card is not None,
             backend=self.name,
             versions={**facts["versions"], **({"driver": card.driver} if card else {})},
@@ -111,6 +120,8 @@ class Backend:
         return [load() for load in loads]
 
     def load_graph(self, graph: bytes | Path) -> Runner:
+        if isinstance(graph, Path) and not self.host.IS_THIS_PROCESS:
+            graph = self.FORMAT.read(graph)
         return self.runtime.load(graph, False)
 
     def load_exported(self, graph: bytes, segment: Segment) -> Runner:

@@ -31,6 +31,10 @@ class GraphFormat(ABC):
     ) -> bytes:
         """A `batch_size` of None is dynamic."""
 
+    def read(self, path: Path) -> bytes:
+        """The graph with all that it needs, to be sent to a device."""
+        return path.read_bytes()
+
     @abstractmethod
     def precisions_in(self, path: Path) -> set[str] | None:
         """Those of the file's weights. None if it is damaged, or of another format."""
@@ -47,6 +51,11 @@ class Onnx(GraphFormat):
         self, segment: Segment, weights: Weights, batch_size: int | None, **how: Any
     ) -> bytes:
         content: bytes = build_graph(segment, weights, batch_size, **how).SerializeToString()
+        return content
+
+    def read(self, path: Path) -> bytes:
+        """With any weights that lie beside the file."""
+        content: bytes = onnx.load(path, "protobuf").SerializeToString()
         return content
 
     def precisions_in(self, path: Path) -> set[str] | None:

@@ -1,8 +1,7 @@
 """Timing whole networks under a table's conditions, beside what the table predicts."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self
@@ -14,20 +13,19 @@ from densenas.core.storage.documents import Document
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.writing import StrPath
 from densenas.core.time_limits import MEASURING_SHARE
-from densenas.latency.backends import open_backend
 from densenas.latency.backends.base import Backend
 from densenas.latency.conditions import BackendSettings, Conditions
+from densenas.latency.measuring.devices import AwayError, backend_for, timer_for
 from densenas.latency.measuring.shipped import check_whole, is_exported, load_file, shipped_int8
-from densenas.latency.measuring.verdict import Budget, Target, judge, target_of
+from densenas.latency.measuring.spells import quiet_timing
+from densenas.latency.measuring.verdict import MAX_CORRECTION, Budget, Target, judge, target_of
 from densenas.latency.tables.prediction import predict
 from densenas.latency.tables.table import Table, size_for, table_of
-from densenas.latency.timer import Job, Timer
-from densenas.latency.timing.gpu.cards import list_cards
-from densenas.latency.timing.machine import cpu_name
 from densenas.latency.timing.runtime import Runner
 
 _DEFAULT_SECONDS = 30.0
-_MAX_CORRECTION = 0.1
+# For a verdict, a quiet spell is waited for this many times as long.
+_VERDICT_PATIENCE = 4
 _STAND_IN = (
     "The run holds no INT8 file for these conditions, so this is the time with every layer in "
     "INT8. An exported file may keep some in FP32, and be slower: give that file to `latency "
@@ -64,59 +62,14 @@ class Measurement(Document):
         if target is None:
             return self.replace(target_ms=None, budget=None, budget_note=None)
         doubts = table.doubts if table and self.comparable else []
-        budget, note = judge(target, self.measured_ms, self.median_ms, self.conditions, doubts)
+        budget, note = judge(
+            target, self.measured_ms, self.median_ms, self.uncorrected_ms, self.conditions, doubts
+        )
         return self.replace(target_ms=target.ms, budget=budget, budget_note=note)
 
 
-class AwayError(DensenasError):
-    """The table's device or backend is not at hand."""
-
-
-@contextmanager
-def table_backend(table: Table) -> Iterator[Backend]:
-    """The table's backend and settings, on the model of device that it was measured on."""
-    wanted = table.conditions
-    if table.scale is None:
-        raise AwayError(f"the table was imported, from {wanted}")
-    indices = [0] if cpu_name() == wanted.device else []
-    if wanted.on_gpu:
-        indices = [card.index for card in list_cards() if card.name == wanted.device]
-    if not indices:
-        raise AwayError(f"the table is for {wanted.device}, which this machine lacks")
-    index = table.gpu_index if table.gpu_index in indices else indices[0]
-    try:
-        backend = open_backend(wanted.settings(index))
-    except DensenasError as error:
-        raise AwayError(f"the table's backend does not run here. {error}") from None
-    with backend:
-        yield backend
-
-
-def at_hand(table: Table) -> bool:
-    try:
-        with table_backend(table):
-            return True
-    except AwayError as away:
-        log.info("Predicted only: %s", away)
-        return False
-
-
-def timer_for(backend: Backend, table: Table | None) -> Timer:
-    """Corrects for drift only under the table's own conditions: elsewhere a change is real."""
-    changes = table.conditions.differences(backend.conditions) if table else []
-    if changes:
-        log.warning(
-            "Predicted and measured latency are not comparable, as the conditions differ from the "
-            "table's: %s. Build a table for these with `latency build-lut`.",
-            "; ".join(changes),
-        )
-    if table is None or changes or table.scale is None:
-        return Timer(backend)
-    return Timer(backend, [network.whole for network in table.references], table.scale)
-
-
 def warn_of_drift(correction: float) -> None:
-    if abs(correction) > _MAX_CORRECTION:
+    if abs(correction) > MAX_CORRECTION:
         log.warning(
             "The device is running %s than when the table was built, so measured_ms was corrected "
             "by %+.0f%%. Stop other work on it, and measure again.",
@@ -124,10 +77,11 @@ def warn_of_drift(correction: float) -> None:
         )
 
 
-def seconds_for_measuring(deadline_s: float | None) -> float | None:
+def seconds_for_measuring(deadline_s: float | None, for_verdict: bool = False) -> float:
+    most_s = _DEFAULT_SECONDS * (_VERDICT_PATIENCE if for_verdict else 1)
     if deadline_s is None:
-        return None
-    return min(_DEFAULT_SECONDS, max(2.0, MEASURING_SHARE * (deadline_s - time.monotonic())))
+        return most_s
+    return min(most_s, max(2.0, MEASURING_SHARE * (deadline_s - time.monotonic())))
 
 
 def measure_runner(
@@ -138,13 +92,7 @@ def measure_runner(
     max_seconds: float | None = None,
 ) -> Measurement:
     timer = timer_for(backend, table)
-    # With references, the gauge says when the machine is quiet; without, only time can.
-    timer.time(
-        [Job("it", lambda: runner)],
-        max_seconds or _DEFAULT_SECONDS,
-        at_least=0.05 if timer.references else 0.3,
-    )
-    timing = timer.timings(["it"])["it"]
+    timing = quiet_timing(timer, runner, max_seconds or _DEFAULT_SECONDS)
     warn_of_drift(timing.ms / timing.uncorrected_ms - 1)
     comparable = bool(timer.references)
     return Measurement(
@@ -195,14 +143,12 @@ def measure_under(
     predicted_ms: float | None,
     max_seconds: float | None = None,
 ) -> Measurement:
-    """Time what `load` gives under `settings`, or else the table's conditions, or else defaults."""
-    if table is None or settings is not None:
-        with open_backend(settings or BackendSettings()) as backend:
-            return measure_runner(backend, load(backend), table, predicted_ms, max_seconds)
+    """Time what `load` gives. Away from the table's device, the result is the prediction."""
     try:
-        with table_backend(table) as backend:
+        with backend_for(table, settings) as backend:
             return measure_runner(backend, load(backend), table, predicted_ms, max_seconds)
     except AwayError as away:
+        assert table is not None
         log.info("Predicted only: %s", away)
         return predicted_only(table, predicted_ms, str(away))
 
@@ -224,7 +170,7 @@ def measure(
         source: An ONNX file, an engine, or whatever `load_architecture` takes.
         table: The table that predicts, and whose conditions are used. By default, a run's own.
         settings: Conditions to use instead of the table's.
-        max_seconds: The time to spend on sampling. By default it follows the amount of work.
+        max_seconds: The longest wait for a quiet spell. By default 30, or 120 with a budget.
         input_size: One side, or (height, width), in place of the network's own.
         target_ms: A budget to judge the measurement against. By default, that of the run.
 
@@ -235,6 +181,7 @@ def measure(
         DensenasError: The source is unknown or damaged, or the backend does not run here.
     """
     target = target_of(source, target_ms)
+    max_seconds = max_seconds or seconds_for_measuring(None, target is not None)
     if not isinstance(source, Architecture) and is_exported(Path(source)):
         if not Path(source).is_file():
             raise DensenasError(f"No file {source}. Check the path.")

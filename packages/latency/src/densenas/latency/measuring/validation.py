@@ -8,12 +8,8 @@ from densenas.core.spaces.distribution import spread_networks
 from densenas.core.spaces.encoding import Array, Encoding
 from densenas.core.storage.records import Record
 from densenas.latency.conditions import Conditions
-from densenas.latency.measuring.measurement import (
-    AwayError,
-    table_backend,
-    timer_for,
-    warn_of_drift,
-)
+from densenas.latency.measuring.devices import AwayError, table_backend, timer_for
+from densenas.latency.measuring.measurement import warn_of_drift
 from densenas.latency.tables.table import Table
 from densenas.latency.timer import Job
 

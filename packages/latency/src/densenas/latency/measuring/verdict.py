@@ -17,8 +17,13 @@ from densenas.latency.tables.table import table_of
 
 Budget = Literal["met", "not met", "not confirmed"]
 # The plain median lies a little above the corrected figure even on a quiet machine.
-_MAX_MEDIAN_RATIO = 1.1
+MAX_MEDIAN_RATIO = 1.1
+MAX_CORRECTION = 0.1
 _MEASURE_AGAIN = "Stop other work on the device, and run `latency measure` again."
+_BUILD_AGAIN = (
+    "Build the table again on a quiet device with `latency build-lut --force`, and measure with "
+    "that --lut."
+)
 
 
 class Target(NamedTuple):
@@ -75,13 +80,15 @@ def judge(
     target: Target,
     measured_ms: float | None,
     median_ms: float | None,
+    uncorrected_ms: float | None,
     conditions: Conditions,
     doubts: Sequence[str],
 ) -> tuple[Budget, str]:
     """The verdict, and sentences that give its reason and what to do next."""
     if measured_ms is None or median_ms is None:
         return "not confirmed", (
-            "The latency is predicted only. Run `latency measure` on the table's device."
+            "The latency is predicted only. Run `latency measure` on the table's device, or name that "
+            "with --host."
         )
     if changes := target.conditions.differences(conditions) if target.conditions else []:
         return "not confirmed", (
@@ -90,17 +97,23 @@ def judge(
         )
     times = f"The network measures {measured_ms:.4g} ms, with a plain median of {median_ms:.4g} ms"
     times += f", against a budget of {target.ms:.4g} ms."
+    if abs(correction := measured_ms / (uncorrected_ms or measured_ms) - 1) > MAX_CORRECTION:
+        state, fix = ("slower", _MEASURE_AGAIN) if correction < 0 else ("faster", _BUILD_AGAIN)
+        return "not confirmed", (
+            f"{times} But the device ran {state} than for the table, and a correction of "
+            f"{correction:+.0%} is too large to judge by. {fix}"
+        )
     if min(measured_ms, median_ms) > target.ms:
         return (
             "not met",
             f"{times} Derive a faster one with `search derive --margin`, or use a smaller "
             "--input-size.",
         )
-    if measured_ms > target.ms or median_ms > max(target.ms, _MAX_MEDIAN_RATIO * measured_ms):
+    if measured_ms > target.ms or median_ms > max(target.ms, MAX_MEDIAN_RATIO * measured_ms):
         return "not confirmed", f"{times} The two disagree. {_MEASURE_AGAIN}"
     if doubts:
-        return "not confirmed", (
-            f"{times} But the table is unreliable: {'; '.join(doubts)}. Build it again on a quiet "
-            "device with `latency build-lut --force`, and measure with that --lut."
+        return (
+            "not confirmed",
+            f"{times} But the table is unreliable: {'; '.join(doubts)}. {_BUILD_AGAIN}",
         )
     return "met", times

@@ -122,7 +122,7 @@ def _continued(old: Table, space: AnySpace, backend: Backend, path: Path) -> Tab
 
 
 def _resumed(draft: Table, table: Table) -> Table:
-    same = (draft.space, draft.conditions) == (table.space, table.conditions)
+    same = draft.space == table.space and not draft.conditions.differences(table.conditions)
     return draft if same and table.entries.keys() <= draft.entries.keys() else table
 
 
@@ -169,7 +169,7 @@ def _fill(
         if more_gpus:
             time_on_cards(timer, graphs, more_gpus, budget_s, save)
         else:
-            _time_here(timer, graphs, budget_s, save)
+            _time_here(timer, graphs, budget_s, save, not (max_seconds or deadline_s))
     if backend.int8_form:
         table = table.replace(
             environment={**table.environment, INT8_SPEED_UP: _int8_speed_up(timer)}
@@ -186,13 +186,19 @@ def _int8_speed_up(timer: Timer) -> float:
     return float(np.median(np.divide(floats_ms, timer.scale.references_ms)))
 
 
-def _time_here(timer: Timer, graphs: list[Segment], budget_s: float, save: Save) -> None:
+def _time_here(
+    timer: Timer, graphs: list[Segment], budget_s: float, save: Save, patient: bool
+) -> None:
     keys = [graph.key for graph in graphs]
 
     def report() -> None:
         save(timer.scale, timer.timings(keys))
 
     timer.time(list(map(timer.job, graphs)), (1 - _RETIMING_SHARE) * budget_s, report)
+    timings = timer.timings(keys)
+    if patient and (disturbed := [graph for graph in graphs if not timings[graph.key].quiet]):
+        # These would put the whole table in doubt, and with it every verdict.
+        timer.time(list(map(timer.job, disturbed)), 2 * budget_s, report, at_least=0)
     suspects = _outliers(graphs, timer.timings(keys))
     timer.time(list(map(timer.job, suspects)), _RETIMING_SHARE * budget_s, report)
     report()

@@ -12,6 +12,7 @@ from densenas.core.errors import DensenasError
 from densenas.core.ops.layers import Segment
 from densenas.latency.backends.base import Backend
 from densenas.latency.conditions import BackendSettings
+from densenas.latency.hosts import measuring_on
 from densenas.latency.timer import Scale, Timer, Timing
 from densenas.latency.timing.gpu.cards import find_card
 from densenas.latency.timing.gpu.sensors import Reading
@@ -19,6 +20,7 @@ from densenas.latency.timing.gpu.sensors import Reading
 _CHUNK_GRAPHS = 16
 # A chunk's timings, the card's readings meanwhile, and why the times may be off.
 _Timed = tuple[dict[str, Timing], list[Reading], list[str]]
+_Address = tuple[str | None, str | None]
 
 
 def check_identical(backend: Backend, more_gpus: Sequence[int]) -> None:
@@ -26,7 +28,7 @@ def check_identical(backend: Backend, more_gpus: Sequence[int]) -> None:
         return
     if backend.card is None or len({backend.card.index, *more_gpus}) <= len(more_gpus):
         raise DensenasError("Name each card once, as in --gpu 0,1,2,3.")
-    for card in map(find_card, more_gpus):
+    for card in (find_card(index, backend.machine.cards) for index in more_gpus):
         if card.name != backend.card.name:
             raise DensenasError(
                 f"GPU {backend.card.index} is a {backend.card.name} and GPU {card.index} a "
@@ -46,7 +48,7 @@ def time_on_cards(
     cards = [first.conditions.settings(index) for index in (first.settings.gpu or 0, *more_gpus)]
     chunks = [graphs[at : at + _CHUNK_GRAPHS] for at in range(0, len(graphs), _CHUNK_GRAPHS)]
     chunk_s = budget_s * len(cards) / max(len(chunks), len(cards))
-    common = (type(first), tuple(timer.references), scale, first.settings.gpu)
+    common = (type(first), first.host.address, tuple(timer.references), scale, first.settings.gpu)
     timings: dict[str, Timing] = {}
     with ExitStack() as stack:
         # CUDA does not survive a fork.
@@ -75,9 +77,15 @@ def time_on_cards(
 
 @cache
 def _worker_timer(
-    settings: BackendSettings, kind: type[Backend], references: tuple[Segment, ...], scale: Scale
+    settings: BackendSettings,
+    kind: type[Backend],
+    address: _Address,
+    references: tuple[Segment, ...],
+    scale: Scale,
 ) -> Timer:
     """Lives as long as its process, so that the references are loaded once."""
+    atexit.register((stack := ExitStack()).close)
+    stack.enter_context(measuring_on(*address))
     backend = kind(settings)
     # pycuda aborts a process that ends with its context still pushed. These run last to first, so
     # device memory goes while the context is current.
@@ -89,13 +97,14 @@ def _worker_timer(
 def _time_chunk(
     settings: BackendSettings,
     kind: type[Backend],
+    address: _Address,
     references: tuple[Segment, ...],
     scale: Scale,
     parents_gpu: int | None,
     graphs: Sequence[Segment],
     budget_s: float,
 ) -> _Timed:
-    timer = _worker_timer(settings, kind, references, scale)  # type: ignore[arg-type]
+    timer = _worker_timer(settings, kind, address, references, scale)  # type: ignore[arg-type]
     monitor = timer.backend.monitor
     monitor.own_processes = 1 + (settings.gpu == parents_gpu)
     timer.time(list(map(timer.job, graphs)), budget_s)

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import math
+import statistics
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -32,6 +33,7 @@ _MAX_LAUNCH_BOUND_SHARE = 0.25
 # And for how many times as long the reference networks of an INT8 table take in FP32.
 INT8_SPEED_UP = "int8_speed_up"
 _LEAST_INT8_SPEED_UP = 1.05
+_HEADROOM_RANGE = 0.03, 0.1
 
 
 class Entry(Record):
@@ -155,6 +157,18 @@ class Table(Document):
         if self.error and self.error.mean_percent > _MAX_ERROR_PERCENT:
             found.append(f"its mean error on held-out networks is {self.error.mean_percent:.1f}%")
         return found
+
+    @property
+    def headroom(self) -> float:
+        """The share of a budget to leave free, so that measuring again does not find it exceeded.
+
+        The held-out error includes how far two timings of one network differ. The entries' spread
+        is about how far a plain median lies above the table's statistic.
+        """
+        spreads = [entry.spread_ms / entry.ms for entry in self.entries.values() if entry.ms]
+        error = self.error.mean_percent / 100 if self.error else 0.0
+        least, most = _HEADROOM_RANGE
+        return min(max(2 * error + statistics.median(spreads or [0.0]), least), most)
 
     @property
     def launch_notice(self) -> str | None:

@@ -1,20 +1,57 @@
-"""What the processor is, and what it can do."""
+"""What the processor and its board are, and what they can do."""
 
 from __future__ import annotations
 
 import platform
+import re
 import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
-_CPU_INFO = Path("/proc/cpuinfo")
+from densenas.latency.timing.gpu.cards import Card, list_cards
+
+_ROOT = Path("/")
+_CPU_INFO = _ROOT / "proc/cpuinfo"
+# Those of an ARM processor that decide which kernels a runtime takes.
+_ARM_FEATURES = ("asimddp", "asimdhp", "bf16", "i8mm", "sve", "sme")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """`needs_venv` says that the system forbids pip to install into this Python."""
+
+    cpu: str
+    board: str
+    cards: list[Card]
+    sums_overflow: bool
+    system: str
+    architecture: str
+    memory_bytes: int | None
+    python: str
+    needs_venv: bool
+
+    def device_name(self, card: Card | None) -> str:
+        """A board's name comes first: a Jetson Orin Nano and an AGX Orin name their GPU alike."""
+        part = card.name if card else self.cpu
+        return f"{self.board} ({part})" if self.board else part
+
+
+def system_text(path: Path) -> str:
+    """Empty where the system has no such file, or its driver has no value."""
+    try:
+        return path.read_text().strip("\0\n ")
+    except (OSError, TypeError):  # A Jetson's sleeping sensor gives the second.
+        return ""
 
 
 def cpu_name(info: Path = _CPU_INFO) -> str:
     if platform.system() == "Darwin":  # `platform` calls every Apple processor "arm".
         command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
         return subprocess.check_output(command, text=True).strip()
-    lines = info.read_text().splitlines() if info.exists() else []
-    pairs = (line.partition(":") for line in reversed(lines))
+    pairs = (line.partition(":") for line in reversed(system_text(info).splitlines()))
     first = {key.strip(): " ".join(value.split()) for key, _, value in pairs}
     name = first.get("model name") or first.get("CPU part")
     if name and "cpu family" in first:
@@ -23,7 +60,44 @@ def cpu_name(info: Path = _CPU_INFO) -> str:
     return name or platform.processor() or platform.machine()
 
 
+def board_name(root: Path = _ROOT) -> str:
+    """Without its revision, which does not change its speed."""
+    return re.sub(r" Rev [\d.]+$", "", system_text(root / "proc/device-tree/model"))
+
+
 def sums_overflow(info: Path = _CPU_INFO) -> bool:
     """Without VNNI, an x86 sum of INT8 products overflows unless the weights have 7 bits."""
-    x86 = platform.machine().lower() in ("x86_64", "amd64")
-    return x86 and not (info.exists() and "vnni" in info.read_text())
+    return platform.machine().lower() in ("x86_64", "amd64") and "vnni" not in system_text(info)
+
+
+def system_settings(root: Path = _ROOT) -> dict[str, str]:
+    """What decides a latency besides the device's name, where the system tells it."""
+    features = re.search(r"^Features\s*:(.*)", system_text(root / "proc/cpuinfo"), re.MULTILINE)
+    mode = re.search(r"pmode:(\d+)", system_text(root / "var/lib/nvpmodel/status"))
+    found = {"governor": system_text(root / "sys/devices/system/cpu/cpu0/cpufreq/scaling_governor")}
+    if features:
+        present = [name for name in _ARM_FEATURES if name in features[1].split()]
+        found["arm_features"] = " ".join([f"{sys.maxsize.bit_length() + 1}-bit", *present])
+    if mode:
+        found["power_mode"] = str(int(mode[1]))
+    return {key: value for key, value in found.items() if value}
+
+
+def this_machine() -> Machine:
+    memory = re.search(r"MemAvailable: *(\d+)", system_text(_ROOT / "proc/meminfo"))
+    managed = Path(sysconfig.get_path("stdlib"), "EXTERNALLY-MANAGED").exists()
+    return Machine(
+        cpu=cpu_name(),
+        board=board_name(),
+        cards=list_cards(),
+        sums_overflow=sums_overflow(),
+        system=platform.system(),
+        architecture=platform.machine(),
+        memory_bytes=int(memory[1]) << 10 if memory else None,
+        python=sys.executable,
+        needs_venv=managed and sys.prefix == sys.base_prefix,
+    )
+
+
+def is_installed(module: str) -> bool:
+    return find_spec(module) is not None

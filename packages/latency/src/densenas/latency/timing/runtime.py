@@ -6,17 +6,18 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from densenas.core.errors import DensenasError
+from densenas.latency.timing.board import read_board
 from densenas.latency.timing.gpu.cards import check_precision, find_card
 from densenas.latency.timing.gpu.sensors import CardSensors, Reading
 from densenas.latency.timing.gpu.streams import Stream
-from densenas.latency.timing.machine import cpu_name, sums_overflow
+from densenas.latency.timing.machine import board_name, system_settings
 
 if TYPE_CHECKING:
     from densenas.core.graphs.weights import Floats
@@ -53,6 +54,11 @@ class Runner(ABC):
     def infer(self, images: Floats) -> Floats:
         """The first output for one batch."""
 
+    def infer_batches(self, images: Floats, batch_size: int) -> Floats:
+        """Several whole batches in one call, since a call may have to cross a slow link."""
+        starts = range(0, len(images), batch_size)
+        return np.concatenate([self.infer(images[at : at + batch_size]) for at in starts])
+
 
 class Burst(NamedTuple):
     """One runner's turn in a round, with the gauge's time on either side of it.
@@ -75,7 +81,7 @@ class Runtime(ABC):
         self.card = None if settings.gpu is None else find_card(settings.gpu)
         if self.card:
             check_precision(self.card, settings.precision)
-        self._sensors = CardSensors(self.card)
+        self._sensors, self._on_board = CardSensors(self.card), bool(board_name())
         self.resources.callback(self._sensors.close)
 
     def close(self) -> None:
@@ -88,9 +94,8 @@ class Runtime(ABC):
     def facts(self) -> dict[str, Any]:
         versions, options = self.describe()
         return {
-            "device": self.card.name if self.card else cpu_name(),
-            "card": asdict(self.card) if self.card else None,
-            "sums_overflow": sums_overflow(),
+            "card": self.card,
+            "system": system_settings() if self._on_board or not self.card else {},
             "versions": versions,
             "options": options,
         }
@@ -106,7 +111,7 @@ class Runtime(ABC):
         raise DensenasError("This backend runs no engines.")
 
     def sense(self) -> Reading | None:
-        return self._sensors.read()
+        return read_board() if self._on_board or not self.card else self._sensors.read()
 
     def warnings(self) -> list[str]:
         """Why the times taken so far may be off."""
@@ -126,6 +131,9 @@ class Runtime(ABC):
         while time.perf_counter() < end_s:
             rounds.append(self._round(gauge, runners, number + len(rounds)))
         return rounds
+
+    def run_and_sense(self, *rounds: Any) -> tuple[list[list[Burst]], Reading | None]:
+        return self.run_rounds(*rounds), self.sense()
 
     def _round(self, gauge: Runner, runners: Sequence[Runner], number: int) -> list[Burst]:
         def read_gauge() -> float:

@@ -126,8 +126,14 @@ class Deriver:
         return best
 
     def _aim(self, target: float, margin_percent: float) -> float:
-        """What the winner should measure at most."""
-        return target
+        """What the winner should measure at most.
+
+        The best network lies at the very edge of a budget, where the next measurement of it would
+        be over as often as not.
+        """
+        table, lowest = self.pricing.table, self.pricing.lowest / (1 - margin_percent / 100)
+        headroom = table.headroom if table and self.measuring else 0.0
+        return min(target, max((1 - headroom) * target, lowest))
 
     def _favourites(self, high: float, limits: Limits) -> list[Choice]:
         """Candidates up to that cost, if a method has a better way to them than Viterbi's."""

@@ -5,7 +5,8 @@ import math
 from densenas.core.errors import DensenasError
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Choice, Costs, Encoding
-from densenas.latency.measuring.measurement import at_hand
+from densenas.latency.hosts.link import LinkError
+from densenas.latency.measuring.devices import at_hand
 from densenas.latency.tables.table import Table
 from densenas.search.derivation.viterbi import WINDOW, Limits
 
@@ -66,7 +67,10 @@ class Pricing:
         return given
 
     def can_measure(self, wanted: bool) -> bool:
-        return wanted and self.table is not None and at_hand(self.table)
+        try:
+            return wanted and self.table is not None and at_hand(self.table)
+        except LinkError:
+            return True  # It may be back by the time that it is needed.
 
     def limits(self, max_macs: float | None, max_params: float | None) -> list[tuple[Costs, float]]:
         counts = [(lambda part: part.macs, max_macs), (lambda part: part.params, max_params)]

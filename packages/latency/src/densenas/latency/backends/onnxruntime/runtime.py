@@ -48,7 +48,7 @@ class OnnxRuntime(Runtime):
             if _CUDA not in self.ort.get_available_providers():
                 raise UnavailableError(f"This onnxruntime is the CPU build. {_INSTALL_GPU}")
             with redirect_stdout(sys.stderr):  # It prints what it cannot find.
-                self.ort.preload_dlls()
+                getattr(self.ort, "preload_dlls", lambda: None)()  # New in 1.21.
             self.stream = self.resources.enter_context(open_stream(self.card))
         else:
             _share_one_arena(self.ort)

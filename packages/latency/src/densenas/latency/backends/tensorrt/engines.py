@@ -1,6 +1,6 @@
-"""Building and loading TensorRT engines, on 8.6, 10 and 11.
+"""Building and loading TensorRT engines, from 8.5 to 11.
 
-The versions differ in `_network_flags`, `_set_precision` and `check_supported`, and nowhere else.
+The versions differ in `_network_flags`, `_set_precision`, `_set_effort` and `check_supported` alone.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ PASCAL_TENSORRT = "Install TensorRT 8.6, with the [pascal] extra on Python 3.11.
 
 def check_supported(version: str, card: Card) -> None:
     release = tuple(int(part) for part in version.split(".")[:2])
-    if release < (8, 6):
-        raise UnavailableError(f"TensorRT {version} is too old. Install 8.6 or later.")
+    if release < (8, 5):
+        raise UnavailableError(f"TensorRT {version} is too old. Install 8.5 or later.")
     oldest = (7, 5) if release >= (10, 5) else (7, 0) if release >= (10, 0) else (0, 0)
     if card.capability < oldest:
         raise UnavailableError(
@@ -54,6 +54,13 @@ def _set_precision(trt: Any, config: Any, network: Any, precision: str) -> None:
     kinds = (network.get_layer(index).type for index in range(network.num_layers))
     if not typed and trt.LayerType.QUANTIZE in kinds:
         config.set_flag(trt.BuilderFlag.INT8)
+
+
+def _set_effort(trt: Any, config: Any, level: int) -> None:
+    if not str(trt.__version__).startswith("8.5."):
+        config.builder_optimization_level = level
+    elif level != 3:
+        raise DensenasError("TensorRT 8.5 has no --optimization-level. Leave it out.")
 
 
 @dataclass
@@ -126,7 +133,7 @@ class Engines:
         trt, settings = self.trt, self.settings
         config = self.checked(builder.create_builder_config(), "make a configuration")
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace_mb << 20)
-        config.builder_optimization_level = settings.optimization_level
+        _set_effort(trt, config, settings.optimization_level)
         _set_precision(trt, config, network, settings.precision)
         profile = None
         for tensor in map(network.get_input, range(network.num_inputs)):

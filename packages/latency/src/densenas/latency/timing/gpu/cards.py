@@ -77,8 +77,8 @@ def list_cards() -> list[Card]:
         return []
 
 
-def find_card(index: int) -> Card:
-    cards = _query_cards()
+def find_card(index: int, cards: list[Card] | None = None) -> Card:
+    cards = cards or _query_cards()
     if not 0 <= index < len(cards):
         present = ", ".join(f"{card.index} ({card.name})" for card in cards) or "none"
         raise DensenasError(f"There is no GPU {index}. Give --gpu one of: {present}.")

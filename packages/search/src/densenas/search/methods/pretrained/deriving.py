@@ -6,10 +6,6 @@ from densenas.search.derivation.ranking import CandidateRanker
 from densenas.search.derivation.viterbi import WINDOW, Limits, best_within
 from densenas.search.methods.pretrained.routes import routes_for, whole_choice
 
-# Less damage always costs more, so a parent's best part lies at the very edge of a budget. The next
-# measurement of it would be over as often as not.
-_HEADROOM = 0.02
-
 
 class PartRanker(CandidateRanker):
     # Parts differ by less than the noise of a small batch's statistics.
@@ -23,10 +19,6 @@ class PartRanker(CandidateRanker):
 
 
 class PartDeriver(Deriver):
-    def _aim(self, target: float, margin_percent: float) -> float:
-        lowest = self.pricing.lowest / (1 - margin_percent / 100)
-        return min(target, max((1 - _HEADROOM * self.measuring) * target, lowest))
-
     def _favourites(self, high: float, limits: Limits) -> list[Choice]:
         """α cannot compare sizes or exits, so each route's best goes on to be ranked."""
         encoding, costs = self.pricing.encoding, self.pricing.near(high)

@@ -1,0 +1,39 @@
+"""Where graphs are timed: in this process, or by an agent in another Python or on another device."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
+
+from densenas.latency.hosts.base import Host, ThisHost
+from densenas.latency.hosts.remote import RemoteHost
+
+# Not a setting, because settings are stored, and nothing that is stored may make us connect.
+_NAMED: ContextVar[Host | None] = ContextVar("host", default=None)
+
+
+def current_host() -> Host:
+    return _NAMED.get() or ThisHost()
+
+
+@contextmanager
+def measuring_on(host: str | None = None, python: str | None = None) -> Iterator[None]:
+    """Inside this block, everything is timed and every engine is built on that device.
+
+    It connects when the device is first needed. Without either argument, nothing changes.
+
+    Args:
+        host: What `ssh` takes, such as `pi@line3` or a name from your ssh configuration.
+        python: The interpreter there. Without a `host`, another interpreter on this machine.
+
+    Raises:
+        DensenasError: `host` is no host name.
+    """
+    if host is None and python is None:
+        yield
+        return
+    with closing(RemoteHost(host, python)) as remote:
+        token = _NAMED.set(remote)
+        try:
+            yield
+        finally:
+            _NAMED.reset(token)

@@ -1,0 +1,187 @@
+"""A host that is reached through an agent, with stand-ins for its runtimes and runners."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from itertools import count
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from pydantic import Field, InstanceOf
+from typing_extensions import TypedDict
+
+from densenas.core.errors import DensenasError, UnavailableError
+from densenas.core.graphs.weights import Floats
+from densenas.latency.hosts.base import Host
+from densenas.latency.hosts.installing import install_advice
+from densenas.latency.hosts.link import Link, LinkError
+from densenas.latency.hosts.starting import agent_command
+from densenas.latency.timing.gpu.cards import Card
+from densenas.latency.timing.gpu.sensors import Reading
+from densenas.latency.timing.machine import Machine
+from densenas.latency.timing.runtime import Burst, Runner, Runtime, RuntimeSettings
+
+_NUMBERS = count()
+_GROUP_BYTES = 160 * 2**20
+# A device times for this many round trips before it reports.
+_VISIT_TRIPS, _LONGEST_VISIT_S = 8, 1.0
+_Ms = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Burst = tuple[_Ms, Annotated[list[_Ms], Field(min_length=1)], _Ms, _Ms, _Ms]
+
+
+class _Facts(TypedDict):
+    card: Card | None
+    system: dict[str, str]
+    versions: dict[str, str]
+    options: dict[str, bool | int | str]
+
+
+class _Held(NamedTuple):
+    """An object in the agent."""
+
+    link: Link
+    number: int
+
+    def ask(self, kind: Any, method: str, *arguments: object) -> Any:
+        return self.link.ask(kind, "call", self.number, method, arguments, None)
+
+
+class RemoteRunner(Runner):
+    def __init__(self, link: Link) -> None:
+        self.held = _Held(link, next(_NUMBERS))
+
+    def __del__(self) -> None:
+        self.held.link.dropped.append(self.held.number)
+
+    def time_ms(self) -> float:
+        return float(self.held.ask(_Ms, "time_ms"))
+
+    def infer(self, images: Floats) -> Floats:
+        return self.infer_batches(images, len(images))
+
+    def infer_batches(self, images: Floats, batch_size: int) -> Floats:
+        found: Floats = self.held.ask(InstanceOf[np.ndarray], "infer_batches", images, batch_size)
+        if found.dtype.kind != "f" or found.shape[:1] != images.shape[:1]:
+            raise DensenasError(f"The answer from {self.held.link.name} is not one for each image.")
+        return found
+
+
+def _named(runner: Runner) -> dict[str, int]:
+    assert isinstance(runner, RemoteRunner)
+    return {"$held": runner.held.number}
+
+
+class RemoteRuntime(Runtime):
+    """Every method is that of the agent's runtime. Whole rounds run there."""
+
+    def __init__(self, link: Link, runtime: str, settings: RuntimeSettings) -> None:
+        self.settings, self._held = settings, _Held(link, next(_NUMBERS))
+        self._readings: list[Reading | None] = []
+        link.ask(None, "open", self._held.number, runtime, asdict(settings))
+
+    def close(self) -> None:
+        with suppress(DensenasError):  # A device that is gone has nothing left to close.
+            self._held.ask(None, "close")
+        self._held.link.dropped.append(self._held.number)
+
+    def facts(self) -> dict[str, Any]:
+        return dict(self._held.ask(_Facts, "facts"))
+
+    def describe(self) -> tuple[dict[str, str], dict[str, bool | int | str]]:
+        return (facts := self.facts())["versions"], facts["options"]
+
+    def _runner(self, wait: bool, method: str, *arguments: object) -> Runner:
+        link, number = self._held
+        runner = RemoteRunner(link)
+        request = "call", number, method, arguments, runner.held.number
+        if wait:
+            link.ask(None, *request)
+        else:
+            link.tell(*request)
+        return runner
+
+    def load(self, graph: bytes | Path, for_timing: bool) -> Runner:
+        return self._runner(not for_timing, "load", graph, for_timing)
+
+    def build_engine(self, graph: bytes, batch_range: tuple[int, int] | None) -> bytes:
+        return bytes(self._held.ask(bytes, "build_engine", graph, batch_range))
+
+    def load_engine(self, engine: bytes) -> Runner:
+        return self._runner(True, "load_engine", engine)
+
+    def sense(self) -> Reading | None:
+        """One reading comes with each answer to `run_rounds`, which saves a round trip."""
+        found: Reading | None = (
+            self._readings.pop() if self._readings else self._held.ask(Reading | None, "sense")
+        )
+        return found
+
+    def warnings(self) -> list[str]:
+        return list(self._held.ask(list[str], "warnings"))
+
+    def warm(self, runners: Sequence[Runner]) -> None:
+        self._held.ask(None, "warm", [*map(_named, runners)])
+
+    def run_rounds(
+        self, gauge: Runner, runners: Sequence[Runner], number: int, at_least_s: float
+    ) -> list[list[Burst]]:
+        arguments = _named(gauge), [*map(_named, runners)], number, at_least_s
+        kind = tuple[Annotated[list[list[_Burst]], Field(min_length=1)], Reading | None]
+        rounds, reading = self._held.ask(kind, "run_and_sense", *arguments)
+        if any(len(bursts) != len(runners) for bursts in rounds):
+            raise DensenasError(f"The answer from {self._held.link.name} lacks some timings.")
+        self._readings = [reading]
+        return [[Burst(*burst) for burst in bursts] for bursts in rounds]
+
+
+class RemoteHost(Host):
+    IS_THIS_PROCESS = False
+
+    def __init__(self, host: str | None, python: str | None) -> None:
+        self.name, self.address = host or str(python), (host, python)
+        self._command = agent_command(host, python)
+        self._link: Link | None = None
+        self._trips_s: list[float] = []
+
+    def close(self) -> None:
+        if self._link:
+            self._link.close()
+
+    def _ask(self, kind: Any, *request: Any) -> Any:
+        """The link may have dropped while a network trained, so one that is dead is made anew."""
+        if self._link:
+            with suppress(LinkError):
+                began_s, found = time.perf_counter(), self._link.ask(kind, *request)
+                self._trips_s.append(time.perf_counter() - began_s)
+                return found
+        self._link = Link(self._command, self.name)
+        return self._link.ask(kind, *request)
+
+    @property
+    def machine(self) -> Machine:
+        found: Machine = self._ask(Machine, "machine")
+        return found
+
+    @property
+    def group_bytes(self) -> int:
+        return min(_GROUP_BYTES, (self.machine.memory_bytes or 2**40) // 3)
+
+    @property
+    def visit_s(self) -> float:
+        return min(_VISIT_TRIPS * min(self._trips_s, default=0), _LONGEST_VISIT_S)
+
+    def has(self, module: str) -> bool:
+        return bool(self._ask(tuple[bool], "installed", [module])[0])
+
+    def open(self, runtime: str, modules: Sequence[str], settings: RuntimeSettings) -> Runtime:
+        needed = ["numpy", *modules, *["pycuda"] * (settings.gpu is not None)]
+        found = zip(needed, self._ask(list[bool], "installed", needed), strict=False)
+        if missing := [module for module, installed in found if not installed]:
+            advice = install_advice(missing, self.machine, settings.gpu is not None)
+            raise UnavailableError(f"{self.name} lacks {' and '.join(missing)}. {advice}")
+        if self.address[0]:
+            settings = replace(settings, cache_folder="~/.cache/densenas")
+        assert self._link is not None
+        return RemoteRuntime(self._link, runtime, settings)

@@ -1,0 +1,58 @@
+"""The command that starts an agent, and the code that is sent to it."""
+
+import os
+import re
+import shlex
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+from densenas.core.errors import DensenasError
+
+# It takes the working folder off the path, and then runs the first line that it is sent.
+_FIRST_WORDS = (
+    "import sys;sys.path=[p for p in sys.path if p];"
+    "sys.version_info>=(3,8) or sys.exit('Python 3.8 or later is needed. Name one with --python');"
+    "exec(sys.stdin.buffer.readline())"
+)
+_SSH_OPTIONS = (
+    *("ClearAllForwardings=yes", "ForwardAgent=no", "ForwardX11=no", "RemoteCommand=none"),
+    *("ConnectTimeout=20", "ServerAliveInterval=15"),
+)
+
+
+def agent_command(host: str | None, python: str | None) -> list[str]:
+    words = ["-B", "-c", _FIRST_WORDS]
+    if python == "":
+        raise DensenasError("--python is empty. Give the path of an interpreter, or leave it out.")
+    if host is None:
+        return [os.path.expanduser(str(python)), *words]  # noqa: PTH111 (it would drop a "./")
+    # ssh would take a dash for an option, and hands the name to the shell of a ProxyCommand.
+    if not re.fullmatch(r"\w[\w.@:/%+-]*", host):
+        raise DensenasError(
+            f"'{host}' is no host name. Give --host NAME, USER@NAME or ssh://USER@NAME:PORT. "
+            "Other options belong in your ssh configuration."
+        )
+    if re.fullmatch(r"[^:]+:\d+", host):
+        host = f"ssh://{host}"
+    python = python or "python3"
+    home = "~/" if python.startswith("~/") else ""
+    there = home + shlex.join([python.removeprefix(home), *words])
+    return ["ssh", "-T", *(f"-o{option}" for option in _SSH_OPTIONS), "--", host, there]
+
+
+@cache
+def agent_source() -> bytes:
+    """One line of Python that holds all of the agent's modules."""
+    core, latency = (Path(str(files(f"densenas.{name}"))) for name in ("core", "latency"))
+    ours = [*latency.glob("timing/**/*.py"), *latency.glob("backends/*/*.py")]
+    found = {core: [core / "errors.py", core / "storage/writing.py"], latency: ours}
+    sources = {
+        ".".join(parts): path.read_text("utf-8")
+        for root, paths in found.items()
+        for path in paths
+        for parts in [path.relative_to(root.parents[1]).with_suffix("").parts]
+        if not {"__init__", "torch", "torch_stream"} & set(parts)
+    }
+    boot = sources.pop("densenas.latency.timing.boot")
+    return f"exec({boot!a});boot({sources!a})\n".encode()
