@@ -6,7 +6,8 @@ import numpy as np
 
 from densenas.core.ops.layers import Segment
 from densenas.latency.backends.base import Backend
-from densenas.latency.timing.runtime import Runner, Runtime
+from densenas.latency.timing.runner import Runner
+from densenas.latency.timing.runtime import Runtime
 
 CALL_MS = 0.05
 

@@ -124,6 +124,11 @@ engine = bundle(
         "--precision", type=click.Choice(["fp32", "tf32", "fp16", "int8"]), help="[default: fp32]"
     ),
     click.option("--int8-form", metavar="NAME", help="[default: the table's, or the quickest]"),
+    click.option(
+        "--frame-size",
+        type=Numbers("HxW", "[xX×]", int),
+        help="The camera's frames. The budget then covers resizing one too.",
+    ),
     flag("--cuda-graphs", "Replay as CUDA graphs."),
     click.option("--workspace-mb", type=int, help="TensorRT's scratch memory. [default: 2048]"),
     click.option("--optimization-level", type=int, help="TensorRT's effort, 0 to 5. [default: 3]"),

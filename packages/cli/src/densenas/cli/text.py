@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from densenas.core.progress import ms_text
@@ -160,15 +161,28 @@ def exported_accuracy(result: Export) -> list[str]:
     return [field("Exported", f"top-1 {result.exported_top1:.2f}% in {result.scored_with}{images}")]
 
 
+def frames(result: Export) -> list[str]:
+    if not (result.frame_ms and result.frame_size):
+        return []
+    way = f"{ms_text(result.frame_ms)} from a frame of {pixels(result.frame_size)} to an answer"
+    decoding = f"; decoding a JPEG adds {ms_text(result.decode_ms)}" * bool(result.decode_ms)
+    return [field("Frame", way + decoding)]
+
+
 def export(result: Export) -> list[str]:
+    from densenas.export.examples.writing import examples_folder
+
+    has_examples = result.trained and result.origin.built_for is None
     weights = "" if result.trained else " (untrained: the weights are random)"
     return [
         field("Written", result.path + weights),
+        *[field("Examples", examples_folder(Path(result.path)))] * has_examples,
         field(
             "Parity", f"differs from torch by {result.parity_error:.1e} of the logits' variation"
         ),
         *exported_accuracy(result),
         *measurement(result),
+        *frames(result),
     ]
 
 

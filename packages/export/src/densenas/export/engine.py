@@ -6,13 +6,13 @@ from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model_images import ModelImages
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.storage.writing import StrPath
-from densenas.export.parity import check_parity
+from densenas.export.interface import InputType
 from densenas.export.record import Export, Origin, earlier_export, sha256
-from densenas.export.source import ExportSource
+from densenas.export.source import ExportSource, Findings
 from densenas.latency.backends.base import Backend
 from densenas.latency.backends.tensorrt import TensorRTBackend
 from densenas.latency.conditions import BackendSettings
-from densenas.latency.measuring.measurement import measure_runner, not_measured, predicted_if_priced
+from densenas.latency.measuring.measurement import not_measured
 from densenas.latency.tables.table import Table
 
 
@@ -27,6 +27,8 @@ def export_trt(
     input_size: InputSize = None,
     target_ms: float | None = None,
     images: ModelImages | None = None,
+    input_type: InputType | None = None,
+    bgr: bool = False,
     measure: bool = True,
     force: bool = False,
 ) -> Export:
@@ -38,10 +40,13 @@ def export_trt(
         table: The table that predicts, and whose conditions are used. By default, a run's own.
         settings: Conditions to use instead of the table's.
         batch_range: The least and the largest batch to accept. The engine is tuned for one size.
-        max_seconds: The time to spend on sampling. By default it follows the amount of work.
+        max_seconds: The longest wait for a quiet spell. By default 30, or 120 with a budget.
         input_size: One side, or (height, width), in place of the network's own.
         target_ms: A budget to judge the measurement against. By default, that of the run.
         images: A `RunImages`, to calibrate INT8 on and to score the file on.
+        input_type: `uint8` takes a resized image as cameras hold it, and gives probabilities. By
+            default `float`, unless the budget covers the frame.
+        bgr: Take uint8 in OpenCV's order of colours.
         measure: Time the engine. Without that, its latency is the table's prediction.
         force: Replace an earlier result.
 
@@ -52,7 +57,7 @@ def export_trt(
         DensenasError: TensorRT does not run here, the logits differ from torch's, or `out` holds
             something else.
     """
-    exported = ExportSource(source, table, input_size, target_ms, images)
+    exported = ExportSource(source, table, input_size, target_ms, images, settings, input_type, bgr)
     return export_engine(
         TensorRTBackend,
         exported,
@@ -93,7 +98,7 @@ def export_engine(
         origin = Origin(
             graph_sha256=sha256(graph),
             batch_range=batch_range,
-            built_for=backend.conditions.replace(system={}),
+            built_for=backend.conditions.replace(system={}, frame_size=None),
             compute_capability=backend.card.capability,
             platform=f"{backend.machine.system} {backend.machine.architecture}",
         )
@@ -103,13 +108,9 @@ def export_engine(
         log.info("Building the engine with %s.", backend.conditions)
         engine = path.read_bytes() if old else backend.runtime.build_engine(graph, batch_range)
         runner = backend.runtime.load_engine(engine)
-        architecture = exported.architecture
-        error = check_parity(architecture, exported.network, runner.infer, batch_size, precision)
-        predicted_ms = predicted_if_priced(architecture, table)
+        findings = exported.checked(runner.infer_batches, batch_size, precision, backend.name)
+        measurement, frames = not_measured(backend.conditions, exported.predicted_ms), Findings()
         if measure:
-            measurement = measure_runner(backend, runner, table, predicted_ms, max_seconds)
-        else:
-            measurement = not_measured(backend.conditions, predicted_ms)
-        score = exported.score(runner.infer, batch_size, backend.name)
+            measurement, frames = exported.timed(backend, runner, max_seconds)
         del runner  # Its memory must go while the card's context is still current.
-    return exported.store(path, engine, origin, error, measurement, score)
+    return exported.store(path, engine, origin, measurement, findings | frames)

@@ -10,6 +10,7 @@ from densenas.core.errors import DensenasError
 from densenas.core.graphs.weights import Floats
 from densenas.core.networks.probes import probe_images
 from densenas.core.spaces.architecture import Architecture
+from densenas.export.interface import Interface
 
 # TF32 and FP16 both keep 10 bits of each operand. INT8 is set against a module that rounds alike,
 # but one value that falls on the other side of a step moves all that follow it.
@@ -20,6 +21,7 @@ _IMAGES = 8
 def check_parity(
     architecture: Architecture,
     network: nn.Module,
+    interface: Interface,
     infer: Callable[[Floats], Floats],
     batch_size: int,
     precision: str,
@@ -29,10 +31,12 @@ def check_parity(
     Against the logits' size, a network that ignored its input could pass.
     """
     batches = -(-_IMAGES // batch_size)
-    images = probe_images(architecture, batches * batch_size, seed=1)
+    images = interface.possible(probe_images(architecture, batches * batch_size, seed=1))
     with torch.no_grad():
-        expected = torch.cat([network(batch) for batch in images.split(_IMAGES)]).numpy()
-    found = np.concatenate([infer(batch.numpy()) for batch in images.chunk(batches)])
+        expected = interface.comparable(torch.cat([*map(network, images.split(_IMAGES))])).numpy()
+    found = np.concatenate(
+        [interface.adapted(infer)(batch.numpy()) for batch in images.chunk(batches)]
+    )
     # The floor keeps a constant network from failing on rounding alone.
     variation = max(_rms(expected - expected.mean(0)), 1e-2 * _rms(expected), 1e-12)
     error = _rms(found - expected) / variation

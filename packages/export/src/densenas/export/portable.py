@@ -1,26 +1,28 @@
 """A graph in one self-contained file, which runs on any device."""
 
-from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
+
 from densenas.core.errors import log
 from densenas.core.graphs.quantization import Int8Form, overflow_notice, weight_levels
-from densenas.core.graphs.weights import Floats
 from densenas.core.networks.model_images import ModelImages
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.storage.writing import StrPath
-from densenas.export.parity import check_parity
+from densenas.export.examples.writing import write_examples
+from densenas.export.interface import InputType
 from densenas.export.record import Export, Origin, earlier_export, sha256
-from densenas.export.source import ExportSource
-from densenas.latency.backends import BACKENDS, open_backend, preferred_backend
-from densenas.latency.backends.base import Backend
+from densenas.export.source import ExportSource, Findings, Infers
+from densenas.latency.backends import BACKENDS, preferred_backend
 from densenas.latency.backends.formats import GraphFormat, Onnx
 from densenas.latency.conditions import BackendName, BackendSettings, Conditions
-from densenas.latency.measuring.measurement import measure_under, not_measured, predicted_if_priced
+from densenas.latency.hosts import current_host, working_on
+from densenas.latency.hosts.base import ThisHost
+from densenas.latency.measuring.devices import AwayError, backend_for
+from densenas.latency.measuring.measurement import Measurement, not_measured, predicted_only
 from densenas.latency.tables.table import Table
 from densenas.latency.timing.machine import sums_overflow
-from densenas.latency.timing.runtime import Runner
 
 
 def export_onnx(
@@ -34,6 +36,8 @@ def export_onnx(
     input_size: InputSize = None,
     target_ms: float | None = None,
     images: ModelImages | None = None,
+    input_type: InputType | None = None,
+    bgr: bool = False,
     measure: bool = True,
     force: bool = False,
 ) -> Export:
@@ -45,10 +49,13 @@ def export_onnx(
         table: The table that predicts, and whose conditions are used. By default, a run's own.
         settings: Conditions to use instead of the table's.
         dynamic_batch: Let the file accept any batch size.
-        max_seconds: The time to spend on sampling. By default it follows the amount of work.
+        max_seconds: The longest wait for a quiet spell. By default 30, or 120 with a budget.
         input_size: One side, or (height, width), in place of the network's own.
         target_ms: A budget to judge the measurement against. By default, that of the run.
         images: A `RunImages`, to calibrate INT8 on and to score the file on.
+        input_type: `uint8` takes a resized image as cameras hold it, and gives probabilities. By
+            default `float`, unless the budget covers the frame.
+        bgr: Take uint8 in OpenCV's order of colours.
         measure: Time the file. Without that, its latency is the table's prediction.
         force: Replace an earlier result.
 
@@ -58,7 +65,7 @@ def export_onnx(
     Raises:
         DensenasError: The logits differ from torch's, or `out` holds something else.
     """
-    exported = ExportSource(source, table, input_size, target_ms, images)
+    exported = ExportSource(source, table, input_size, target_ms, images, settings, input_type, bgr)
     return export_graph(
         Onnx(),
         exported,
@@ -89,7 +96,7 @@ def export_graph(
     form = (
         wanted.int8_form
         if isinstance(wanted, Conditions)
-        else preferred_backend(wanted).int8_form_for(wanted, sums_overflow())
+        else preferred_backend(wanted).int8_form_for(wanted, current_host().machine.sums_overflow)
     )
     graph = exported.graph(
         kind, None if dynamic_batch else wanted.batch_size, wanted.precision, form
@@ -99,28 +106,62 @@ def export_graph(
     origin = Origin(graph_sha256=sha256(graph))
     old = earlier_export(path, origin, force)
     if old and exported.is_complete(old) and (old.measured_ms or not measure) and settings is None:
-        return exported.judged(old.replace(path=str(path)))
-    # The CPU has no TF32, so such a file must meet the tolerance of FP32 there.
-    precision = "fp32" if wanted.precision == "tf32" else wanted.precision
-    runtime, infer = _on_cpu(kind, graph, wanted.batch_size, wanted.backend, form)
-    error = check_parity(
-        exported.architecture, exported.network, infer, wanted.batch_size, precision
-    )
-    score = exported.score(infer, wanted.batch_size, runtime)
-    del infer
-
-    def load(backend: Backend) -> Runner:
-        return backend.load_exported(graph, exported.architecture.whole)
-
-    predicted_ms = predicted_if_priced(exported.architecture, table)
-    if measure:
-        measurement = measure_under(table, settings, load, predicted_ms, max_seconds)
-    elif isinstance(wanted, Conditions):
-        measurement = not_measured(wanted, predicted_ms)
+        result = exported.judged(old.replace(path=str(path)))
     else:
-        with open_backend(wanted) as backend:
-            measurement = not_measured(backend.conditions, predicted_ms)
-    return exported.store(path, graph, origin, error, measurement, score)
+        examined = _examined(kind, graph, form, exported, wanted, settings, measure, max_seconds)
+        result = exported.store(path, graph, origin, *examined)
+    write_examples(result, exported.model, kind)
+    return result
+
+
+def _examined(
+    kind: GraphFormat,
+    graph: bytes,
+    form: Int8Form | None,
+    exported: ExportSource,
+    wanted: BackendSettings | Conditions,
+    settings: BackendSettings | None,
+    measure: bool,
+    max_seconds: float | None,
+) -> tuple[Measurement, Findings]:
+    """A device that was named also checks and scores the file: it may compute differently."""
+    table, batch_size, remote = (
+        exported.table,
+        wanted.batch_size,
+        not current_host().IS_THIS_PROCESS,
+    )
+
+    def checked_here() -> Findings:
+        # The CPU has no TF32, so such a file must meet the tolerance of FP32 there.
+        precision = "fp32" if wanted.precision == "tf32" else wanted.precision
+        runtime, infer = _on_cpu(kind, graph, batch_size, wanted.backend, form)
+        return exported.checked(infer, batch_size, precision, runtime)
+
+    if isinstance(wanted, Conditions) and not (measure or remote):
+        return not_measured(wanted, exported.predicted_ms), checked_here()
+    try:
+        opened = backend_for(table, settings)
+    except AwayError as away:
+        assert table is not None
+        log.info("Predicted only: %s", away)
+        return predicted_only(table, exported.predicted_ms, str(away)), checked_here()
+    with opened as backend:
+        findings = {} if remote else checked_here()
+        if not (measure or remote):
+            return not_measured(backend.conditions, exported.predicted_ms), findings
+        runner = backend.load_exported(graph, exported.architecture.whole)
+        try:
+            if remote:
+                runtime = f"{backend.name} on {backend.conditions.device}"
+                findings = exported.checked(
+                    runner.infer_batches, batch_size, wanted.precision, runtime
+                )
+            if not measure:
+                return not_measured(backend.conditions, exported.predicted_ms), findings
+            measurement, frames = exported.timed(backend, runner, max_seconds)
+            return measurement, findings | frames
+        finally:
+            del runner  # Its memory must go while a card's context is still current.
 
 
 def _on_cpu(
@@ -129,13 +170,16 @@ def _on_cpu(
     batch_size: int,
     wanted: BackendName | None,
     form: Int8Form | None,
-) -> tuple[str, Callable[[Floats], Floats]]:
+) -> tuple[str, Infers]:
     """The runtime that checks the file, and its function from images to logits."""
     # The file may be for another CPU, whose sums do not overflow.
     exact = bool(form and weight_levels(form) == 127 and sums_overflow())
     able = [one for one in BACKENDS.values() if one.HAS_EXACT_SUMS or not exact]
     for one in sorted(able, key=lambda one: one.name != wanted):
         if kind.suffix in one.suffixes() and "CPU" in one.DEVICES and find_spec(one.LIBRARY):
-            with one(BackendSettings(batch_size=batch_size), exact) as backend:
-                return one.name, backend.load_graph(graph).infer
-    return kind.reference(graph)
+            with working_on(ThisHost()), one(BackendSettings(batch_size=batch_size), exact) as here:
+                return one.name, here.load_graph(graph).infer_batches
+    name, infer = kind.reference(graph)
+    return name, lambda images, size: np.concatenate(
+        [*map(infer, np.split(images, len(images) // size))]
+    )

@@ -6,9 +6,11 @@ from typing import ClassVar
 
 from densenas.core.errors import DensenasError
 from densenas.core.networks.model_images import ScoredOn
+from densenas.core.progress import ms_text
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.storage.records import Record, added, what_changed
 from densenas.core.storage.run_folder import EXPORT_FORMAT, record_path
+from densenas.export.interface import InputType
 from densenas.latency.conditions import Conditions
 from densenas.latency.measuring.measurement import Measurement
 
@@ -27,7 +29,8 @@ class Export(Measurement):
     """`parity_error` is the RMS difference from torch, over the logits' variation.
 
     `exported_top1` is the file's own test accuracy, in the runtime `scored_with`, on the images
-    `scored_on`.
+    `scored_on`. `frame_ms` is the time from a decoded frame of `frame_size` to an answer, and
+    `network_ms` the file's part of that. Decoding such a frame from JPEG takes `decode_ms` more.
     """
 
     FORMAT: ClassVar[str] = EXPORT_FORMAT
@@ -44,6 +47,29 @@ class Export(Measurement):
     scored_with: str | None = None
     model_identity: str | None = None
     scored_on: ScoredOn | None = added(None)
+    input_type: InputType = added("float")
+    bgr: bool = added(False)
+    frame_ms: float | None = None
+    frame_size: tuple[int, int] | None = added(None)
+    network_ms: float | None = added(None)
+    decode_ms: float | None = added(None)
+
+    @property
+    def frame_notice(self) -> str | None:
+        if not (self.frame_ms and self.network_ms and self.frame_ms > 2 * self.network_ms):
+            return None
+        fixes = ["`densenas export --input uint8` normalises more quickly"] * (
+            self.input_type == "float"
+        )
+        fixes += ["--frame-size makes the budget cover all of it"] * (
+            not self.conditions.frame_size
+        )
+        return (
+            f"The network is the smaller part: it takes {ms_text(self.network_ms)} of the "
+            f"{ms_text(self.frame_ms)} from a frame to an answer."
+            + f" {', and '.join(fixes)}."
+            * bool(fixes)
+        )
 
 
 def sha256(content: bytes) -> str:

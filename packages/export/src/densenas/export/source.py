@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from torch import nn
 
-from densenas.core.errors import DensenasError, log
+from densenas.core.errors import DensenasError, UnavailableError, log
 from densenas.core.graphs.quantization import Int8Form
 from densenas.core.graphs.weights import Floats
 from densenas.core.networks.folding import folded_weights
@@ -17,17 +17,34 @@ from densenas.core.networks.loading import model_of
 from densenas.core.networks.model_images import ModelImages, ScoredOn
 from densenas.core.networks.probes import probe_images, random_network
 from densenas.core.sources.finding import find_source
+from densenas.core.sources.model_header import RESIZE_RECIPE, plain_preprocessing
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.storage.run_folder import record_path
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.core.storage.writing import StrPath, write_atomic
+from densenas.export.interface import InputType, Interface, PixelInterface
+from densenas.export.parity import check_parity
 from densenas.export.record import Export, Origin, sha256
+from densenas.latency.backends.base import Backend
 from densenas.latency.backends.formats import GraphFormat
-from densenas.latency.measuring.measurement import Measurement, add_to_run
+from densenas.latency.conditions import BackendSettings
+from densenas.latency.measuring.frame_times import frame_times
+from densenas.latency.measuring.measurement import (
+    Measurement,
+    add_to_run,
+    measure_runner,
+    predicted_if_priced,
+    seconds_for_measuring,
+)
 from densenas.latency.measuring.verdict import target_of
 from densenas.latency.tables.table import Table, size_for, table_of
+from densenas.latency.timing.runner import Runner
 
-Score = dict[str, Any]
+# Fields of an `Export`.
+Findings = dict[str, Any]
+# From whole batches of images, and their size, to the file's outputs.
+Infers = Callable[[Floats, int], Floats]
+_SCORED_AT_ONCE = 16
 
 
 class ExportSource:
@@ -40,6 +57,9 @@ class ExportSource:
         input_size: InputSize,
         target_ms: float | None,
         images: ModelImages | None = None,
+        settings: BackendSettings | None = None,
+        input_type: InputType | None = None,
+        bgr: bool = False,
     ) -> None:
         self._target, self._images = target_of(source, target_ms), images
         found = size_for(find_source(source), table, input_size)
@@ -59,6 +79,26 @@ class ExportSource:
             self._stem = path.with_suffix("") if path.is_file() else Path(path.resolve().name)
         if found.resized and not found.pretrained:
             self._stem = self.default_path("-{}x{}".format(*self.architecture.input_size))
+        self.preprocessing = (
+            model.preprocessing if model else plain_preprocessing(self.architecture.input_shape)
+        )
+        self.interface = self._interface(settings, input_type, bgr)
+
+    def _interface(
+        self, settings: BackendSettings | None, wanted: InputType | None, bgr: bool
+    ) -> Interface:
+        """A file that is not its table's usual one gets a name of its own."""
+        usual = "uint8" if self.table and self.table.conditions.frame_size else "float"
+        kind = wanted or ("uint8" if bgr or (settings and settings.frame_size) else usual)
+        if kind not in get_args(InputType) or (bgr and kind == "float"):
+            raise DensenasError("Give --input float, or --input uint8, which may have --bgr.")
+        if (bgr := bgr and self.preprocessing.frame_channels == 3) or kind != usual:
+            self._stem = self.default_path(f".{kind}{'-bgr' * bgr}")
+        if kind == "float":
+            return Interface()
+        return PixelInterface(
+            self.preprocessing, self.model.temperature if self.model else 1.0, bgr
+        )
 
     def default_path(self, suffix: str) -> Path:
         return self._stem.with_name(self._stem.name + suffix)
@@ -79,15 +119,48 @@ class ExportSource:
         network.calibrate([probe_images(self.architecture, 16, seed=0)])
         return network
 
-    def score(self, infer: Callable[[Floats], Floats], batch_size: int, runtime: str) -> Score:
+    def checked(self, runner: Infers, batch_size: int, precision: str, runtime: str) -> Findings:
+        """The file's parity and its accuracy, in whatever `runner` is of."""
+
+        def infer(images: Floats) -> Floats:
+            return runner(images, batch_size)
+
+        network, interface = self.network, self.interface
+        error = check_parity(self.architecture, network, interface, infer, batch_size, precision)
+        at_once = batch_size * -(-_SCORED_AT_ONCE // batch_size)
         top1 = (
-            self._images.top1(self.model, infer, batch_size)
+            self._images.top1(self.model, interface.adapted(infer), at_once)
             if self._images and self.model
             else None
         )
-        if top1 is None:
-            return {}
-        return {"exported_top1": top1, "scored_with": runtime, "scored_on": self._scored_on}
+        scores = {"exported_top1": top1, "scored_with": runtime, "scored_on": self._scored_on}
+        return {"parity_error": error, **({} if top1 is None else scores)}
+
+    def timed(
+        self, backend: Backend, runner: Runner, max_seconds: float | None
+    ) -> tuple[Measurement, Findings]:
+        """What the budget covers, and beside it the whole way from a frame."""
+        how, covered = self.preprocessing, backend.settings.frame_size
+        usual = self._images.usual_frame(self.model) if self._images and self.model else None
+        size, path = covered or (usual[0] if usual else None), None
+        try:
+            path = size and backend.from_frames(runner, how, size, bool(self.interface.pixels))
+        except UnavailableError as error:
+            if covered:
+                raise
+            log.info("The way from a frame is not timed. %s", error)
+        seconds = max_seconds or seconds_for_measuring(None, self._target is not None)
+        budgeted = path if path and covered else runner
+        measurement = measure_runner(backend, budgeted, self.table, self.predicted_ms, seconds)
+        if not (path and measurement.measured_ms):
+            return measurement, {}
+        file = usual[1] if usual and usual[0] == size and backend.host.has("cv2") else None
+        times = frame_times(backend, runner, path, file, measurement.measured_ms, seconds)
+        return measurement, {**times._asdict(), "frame_size": size}
+
+    @cached_property
+    def predicted_ms(self) -> float | None:
+        return predicted_if_priced(self.architecture, self.table)
 
     @cached_property
     def _scored_on(self) -> ScoredOn | None:
@@ -109,11 +182,13 @@ class ExportSource:
         form: Int8Form | None = None,
     ) -> bytes:
         """In INT8, `network` becomes the module that rounds as the graph does."""
-        metadata = {"weights": "trained" if self.model else "random"}
+        metadata = {"weights": "trained" if self.model else "random", **self.interface.metadata}
         if self.model:
             metadata["class_names"] = json.dumps(self.model.class_names)
             metadata["preprocessing"] = self.model.preprocessing.model_dump_json()
-            if self.model.temperature != 1:
+            if self.preprocessing.in_opencv:
+                metadata["resize"] = RESIZE_RECIPE
+            if self.model.temperature != 1 and not self.interface.pixels:
                 metadata["temperature"] = json.dumps(self.model.temperature)
             if self.model.parent:
                 metadata["parent"] = self.model.parent.model_dump_json()
@@ -122,7 +197,10 @@ class ExportSource:
             self.network = rounded = self._quantized(form)
             weights, int8 = rounded.weights, rounded.quantization
         whole = self.architecture.whole
-        return kind.write(whole, weights, batch_size, half=half, int8=int8, metadata=metadata)
+        weights, pixels = self.interface.weights(weights, whole), self.interface.pixels
+        return kind.write(
+            whole, weights, batch_size, half=half, int8=int8, metadata=metadata, pixels=pixels
+        )
 
     @property
     def table_hash(self) -> str | None:
@@ -136,21 +214,21 @@ class ExportSource:
         path: Path,
         content: bytes,
         origin: Origin,
-        error: float,
         measurement: Measurement,
-        score: Score,
+        findings: Findings,
     ) -> Export:
         model = self.model
         export = Export(
             **dict(measurement),
-            **score,
+            **findings,
+            input_type=self.interface.input_type,
+            bgr=self.interface.bgr,
             model_identity=self._identity,
             path=str(path),
             sha256=sha256(content),
             origin=origin,
             table_hash=self.table_hash,
             trained=model is not None,
-            parity_error=error,
             class_names=model.class_names if model else None,
             preprocessing=model.preprocessing if model else None,
         )

@@ -1,6 +1,6 @@
 """What to measure with, and what a measurement was taken under."""
 
-from typing import Literal, cast
+from typing import Annotated, Literal, cast
 
 from pydantic import Field
 
@@ -11,6 +11,8 @@ from densenas.latency.timing.runtime import RuntimeSettings
 
 BackendName = Literal["torch", "onnxruntime", "tensorrt", "openvino"]
 Precision = Literal["fp32", "tf32", "fp16", "int8"]
+_FrameSide = Annotated[int, Field(ge=1, le=16384)]
+FrameSize = tuple[_FrameSide, _FrameSide]
 METHOD = "interleaved-bursts/quiet-10th-percentile/framed-ops/1"
 
 
@@ -37,9 +39,11 @@ class BackendSettings(Record):
     """The torch backend's memory layout. By default, a short measurement chooses on a card."""
     int8_form: Int8Form | None = None
     """How INT8 is rounded. By default it is the table's, or else the quickest on the device."""
+    frame_size: FrameSize | None = None
+    """The height and width of the camera's frames. With it, times include resizing a frame."""
 
     def for_runtime(self, exact_sums: bool) -> RuntimeSettings:
-        values = self.model_dump(exclude={"backend", "int8_form"})
+        values = self.model_dump(exclude={"backend", "int8_form", "frame_size"})
         return RuntimeSettings(**values, exact_sums=exact_sums, cache_folder=str(cache_folder()))
 
 
@@ -59,23 +63,31 @@ class Conditions(Record):
     options: dict[str, bool | int | str]
     method: str = METHOD
     system: dict[str, str] = added({})
+    frame_size: FrameSize | None = added(None)
 
     def __str__(self) -> str:
         threads = "" if self.on_gpu else f", {self.threads} thread{'s' * (self.threads > 1)}"
-        return (
-            f"{self.backend} on {self.device}, {self.precision}, batch {self.batch_size}{threads}"
-        )
+        frames = ", from frames of {}x{}".format(*self.frame_size) if self.frame_size else ""
+        batch = f"batch {self.batch_size}{threads}{frames}"
+        return f"{self.backend} on {self.device}, {self.precision}, {batch}"
 
     @property
     def int8_form(self) -> Int8Form | None:
         return cast(Int8Form | None, self.options.get("int8_form"))
 
     def differences(self, now: "Conditions") -> list[str]:
-        """What an earlier release did not record cannot differ."""
+        """In how networks are timed. What an earlier release did not record cannot differ."""
         known = {key: now.system.get(key) for key in self.system}
         device = self.device if self.is_of(now.device) else now.device
-        before = self.model_dump() | {"system": self.system}
-        return differences(before, now.model_dump() | {"system": known, "device": device})
+        before, after = (each.model_dump(exclude={"frame_size"}) for each in (self, now))
+        return differences(
+            before | {"system": self.system}, after | {"system": known, "device": device}
+        )
+
+    def frame_differences(self, now: "Conditions") -> list[str]:
+        """In what a time covers."""
+        old, new = ("x".join(map(str, c.frame_size or ["not given"])) for c in (self, now))
+        return [f"--frame-size was {old}, now {new}"] * (old != new)
 
     def is_of(self, device: str) -> bool:
         """Earlier releases named a processor without its board."""

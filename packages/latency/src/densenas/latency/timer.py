@@ -7,7 +7,8 @@ gauge ran near its best on both sides.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,8 @@ from densenas.core.ops.layers import Segment, place
 from densenas.core.ops.primitives import Shape
 from densenas.core.storage.records import Record
 from densenas.latency.backends.base import Backend
-from densenas.latency.timing.runtime import BURST_MS, Runner
+from densenas.latency.timing.runner import Runner
+from densenas.latency.timing.runtime import BURST_MS
 
 QUIET_RATIO = 1.2
 MIN_ROUNDS = 3
@@ -141,6 +143,11 @@ class Timer:
             segment.key, lambda: self.backend.load(segment), 2**20 + int(4 * values), burst_ms
         )
 
+    def budgeted_job(self, network: Segment) -> Job:
+        """With the way from a frame, if the budget covers that."""
+        load = partial(self.backend.load_budgeted, network)
+        return replace(self.job(network), key=f"all of {network.key}", load=load)
+
     def default_budget_s(self, graphs: Sequence[Segment]) -> float:
         """Time for some 24 rounds, and long enough to outlast a slow spell."""
         round_s = sum(self.job(graph).burst_ms for graph in graphs) / 1e3
@@ -217,10 +224,10 @@ class Timer:
         self._gauge_floor_ms = float(np.quantile(self._gauges_ms, 0.03))
 
     def time_ms(self, segment: Segment, budget_s: float, at_least: float = 0.3) -> float:
-        """Of one graph by itself."""
-        self.time([self.job(segment)], budget_s, at_least=at_least)
+        """Of one network by itself, as a budget counts it."""
+        self.time([job := self.budgeted_job(segment)], budget_s, at_least=at_least)
         self._timed_layers += len(segment.layers)
-        return self.timings([segment.key])[segment.key].ms
+        return self.timings([job.key])[job.key].ms
 
     @property
     def loading_s_per_layer(self) -> float:

@@ -13,6 +13,7 @@ from densenas.core.storage.writing import StrPath
 from densenas.core.time_limits import CLOSING_S, DENSE_SEARCH_SHARE, TABLE_SHARE, end_of_share
 from densenas.export import Export
 from densenas.export.engine import export_engine
+from densenas.export.examples.writing import examples_folder
 from densenas.export.portable import export_graph
 from densenas.export.source import ExportSource
 from densenas.latency import BackendSettings, Table, build_table
@@ -67,6 +68,7 @@ def _set_aside_unused_table(
     old = Table.load(run.own_table)
     with open_backend(settings or BackendSettings()) as backend:
         changed = old.conditions.differences(backend.conditions)
+        changed += old.conditions.frame_differences(backend.conditions)
     if changed or not (
         old.space.input_shapes == space.input_shapes and old.space.name == space.name
     ):
@@ -187,7 +189,8 @@ def run_pipeline(
             for export in exporters
         ]
         written: list[Path | str] = [run.table, run.architecture, run.model]
-        written += [*(export.path for export in exports), write_report(out)]
+        written += [*(export.path for export in exports), examples_folder(Path(exports[0].path))]
+        written.append(write_report(out))
         files = tuple(map(str, written))
         return PipelineResult(
             search=found,

@@ -119,10 +119,12 @@ def search(
             SearchData(data, space, settings, begun.data if begun else None),
         )
         preprocessing = preprocessing_for(
-            split.training, space.input_shape, settings.crop_fraction, split.pixel_range
+            split.training,
+            space.input_shape,
+            settings.crop_fraction,
+            split.pixel_range,
+            method.start,
         )
-        if method.start:
-            preprocessing = preprocessing.normalised_as(method.start.preprocessing)
         settings, trial = settle_augmentation(
             settings, split.training, preprocessing, method.start, ranks, end_s
         )

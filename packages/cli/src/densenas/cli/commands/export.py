@@ -18,6 +18,13 @@ _common = options.bundle(
         metavar="PERCENT",
         help="Fail unless predicted and measured latency are this close.",
     ),
+    click.option(
+        "--input",
+        "input_type",
+        type=click.Choice(["float", "uint8"]),
+        help="uint8 takes a resized image as it is, and gives probabilities. [default: float]",
+    ),
+    click.option("--bgr", is_flag=True, help="Take uint8 in OpenCV's order of colours."),
     options.data,
     options.input_size,
     options.budget,
@@ -35,12 +42,15 @@ def _run(
     function: Any, source: str, lut: str | None, max_error: float | None, **flags: Any
 ) -> Output:
     from densenas.cli import resolving
+    from densenas.core.errors import log
     from densenas.search import RunImages
 
     table = resolving.optional_table(lut, source)
     settings, _ = resolving.backend(flags, table)
     images = RunImages(source, flags.pop("data"))
     result = function(source, table=table, settings=settings, images=images, **flags)
+    if result.frame_notice:
+        log.warning("%s", result.frame_notice)
     failure, error = None, result.error_percent
     if max_error is not None and error is None:
         failure = "--max-error needs a prediction and a measurement under the table's conditions."

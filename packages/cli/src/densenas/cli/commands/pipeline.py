@@ -15,7 +15,7 @@ def _summary(result: Any) -> Output:
     found, exported = result.search, result.export
     values = {
         **exported.model_dump(
-            include={*_TIMES, "batch_size", "budget", "budget_note", "exported_top1"}
+            include={*_TIMES, "batch_size", "budget", "budget_note", "exported_top1", "frame_ms"}
         ),
         **result.train.model_dump(include={"top1", "top5", "balanced_top1"}),
         "parent": found.parent,
@@ -35,6 +35,7 @@ def _summary(result: Any) -> Output:
         *text.exported_accuracy(exported),
         *text.budget(found),
         *text.measurement(exported),
+        *text.frames(exported),
         *(text.field("" if index else "Written", file) for index, file in enumerate(result.files)),
     ]
     return Output(values, lines)

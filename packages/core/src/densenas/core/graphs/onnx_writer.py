@@ -8,6 +8,7 @@ import onnx
 from numpy.typing import ArrayLike, NDArray
 from onnx import helper, numpy_helper
 
+from densenas.core.graphs.pixels import PixelInput
 from densenas.core.graphs.quantization import (
     IMAGES,
     Grid,
@@ -24,7 +25,7 @@ from densenas.core.ops.primitives import INPUT, Linear, Primitive
 
 # The newest pair that TensorRT 8.6 reads.
 OPSET, IR_VERSION = 17, 8
-INPUT_NAME, OUTPUT_NAME = "images", "logits"
+INPUT_NAME, OUTPUT_NAME, PROBABILITIES_NAME = "images", "logits", "probabilities"
 
 
 _OP_TYPES = {
@@ -81,6 +82,16 @@ class _Writer:
         )
         self.grids[name] = grid
         return name
+
+    def normalised(self, pixels: PixelInput) -> str:
+        """TensorRT can do nothing with uint8 but cast it, so that comes first."""
+        last = self.emit("Cast", [INPUT_NAME], "pixels", to=onnx.TensorProto.FLOAT)
+        last = self.emit("Transpose", [last], "planes", perm=[0, 3, 1, 2])
+        for op_type, values in zip(("Sub", "Mul"), pixels.offset_and_gain, strict=True):
+            name = f"pixels.{op_type.lower()}"
+            constant = self.constant(f"{name}.by", values.reshape(1, -1, 1, 1), np.float32)
+            last = self.emit(op_type, [last, constant], name)
+        return last
 
     def _integers(self, name: str, values: Floats, scale: Floats, dtype: type) -> str:
         integers = np.rint(values.T / scale).T.clip(-(2**30), 2**30)
@@ -140,10 +151,12 @@ def build_graph(
     half: bool = False,
     int8: Quantization | None = None,
     metadata: Mapping[str, str] | None = None,
+    pixels: PixelInput | None = None,
 ) -> onnx.ModelProto:
-    """A `batch_size` of None is dynamic. The input and the output are always float32."""
+    """A `batch_size` of None is dynamic. Without `pixels`, the input and the logits are float32."""
     writer = _Writer(half, int8)
-    last = writer.rounded(INPUT_NAME, int8.grid(IMAGES) if int8 and 0 not in int8.floats else None)
+    last = writer.normalised(pixels) if pixels else INPUT_NAME
+    last = writer.rounded(last, int8.grid(IMAGES) if int8 and 0 not in int8.floats else None)
     if half:
         last = writer.emit("Cast", [last], "to_half", to=onnx.TensorProto.FLOAT16)
     for index, layer in enumerate(segment.layers):
@@ -161,18 +174,27 @@ def build_graph(
                 )
             names[node.name] = last
     if half:
-        writer.emit("Cast", [last], "to_float", to=onnx.TensorProto.FLOAT)
-    writer.nodes[-1].output[0] = OUTPUT_NAME
+        last = writer.emit("Cast", [last], "to_float", to=onnx.TensorProto.FLOAT)
+    if pixels:
+        softening = writer.constant("softening", [[1 / pixels.temperature]], np.float32)
+        writer.emit(
+            "Softmax", [writer.emit("Mul", [last, softening], "calibrated")], "shares", axis=1
+        )
+    writer.nodes[-1].output[0] = output = PROBABILITIES_NAME if pixels else OUTPUT_NAME
 
-    def declare(name: str, dims: tuple[int, ...]) -> list[onnx.ValueInfoProto]:
-        shape = [batch_size or "batch", *dims]
-        return [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)]
+    def declare(
+        name: str, dims: tuple[int, ...], kind: int = onnx.TensorProto.FLOAT
+    ) -> list[onnx.ValueInfoProto]:
+        return [helper.make_tensor_value_info(name, kind, [batch_size or "batch", *dims])]
 
+    source = declare(INPUT_NAME, segment.input)
+    if pixels:
+        source = declare(INPUT_NAME, (*segment.input[1:], pixels.channels), onnx.TensorProto.UINT8)
     graph = helper.make_graph(
         writer.nodes,
         "densenas",
-        declare(INPUT_NAME, segment.input),
-        declare(OUTPUT_NAME, segment.output_dims),
+        source,
+        declare(output, segment.output_dims),
         list(writer.constants.values()),
     )
     model = helper.make_model(

@@ -26,6 +26,9 @@ class ModelImages(Protocol):
     def scored_on(self, model: Model) -> ScoredOn | None:
         """What `top1` would be measured on. None if the images are not at hand."""
 
+    def usual_frame(self, model: Model) -> tuple[tuple[int, int], bytes] | None:
+        """The images' usual height and width, and one of them as a JPEG of that size."""
+
     def quantized(self, model: Model, form: Int8Form) -> Int8Network:
         """Calibrated on training images."""
 

@@ -4,9 +4,21 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
+from densenas.core.ops.primitives import Shape
 from densenas.core.spaces.architecture import Architecture, Size
 from densenas.core.storage.documents import Document
 from densenas.core.storage.records import Record, added
+
+Interpolation = Literal[
+    "bilinear", "bicubic", "opencv-linear-area", "opencv-linear", "opencv-cubic"
+]
+# Left, top, right and bottom, as fractions of the frame.
+Box = tuple[float, float, float, float]
+RESIZE_RECIPE = (
+    "If the frame is higher or wider than (height, width): cv2.resize(cv2.resize(frame, (2 * width, "
+    "2 * height), interpolation=cv2.INTER_LINEAR), (width, height), interpolation=cv2.INTER_AREA). "
+    "Otherwise: cv2.resize(frame, (width, height), interpolation=cv2.INTER_LINEAR)."
+)
 
 
 class Preprocessing(Record):
@@ -15,18 +27,36 @@ class Preprocessing(Record):
     Without `crop_fraction` the whole frame is resized to `input_size`. With it, the
     largest centred region of that aspect ratio is shrunk by the fraction, then resized.
     `pixel_range` holds the values that become black and white in images of more than 8 bits.
+
+    `bilinear` and `bicubic` are Pillow's filters, and `opencv-linear-area` is `RESIZE_RECIPE`. The
+    other two are OpenCV's plain filters, which show what using them by mistake would cost.
+    `grey_frames` says that the training images were grey, although the network takes colour.
     """
 
     input_size: Size
     mean: tuple[float, ...]
     std: tuple[float, ...]
     crop_fraction: float | None = Field(default=None, gt=0, le=1)
-    interpolation: Literal["bilinear", "bicubic"] = added("bilinear")
+    interpolation: Interpolation = added("bilinear")
     pixel_range: tuple[float, float] | None = added(None)
+    grey_frames: bool = added(False)
 
-    def normalised_as(self, other: "Preprocessing") -> "Preprocessing":
-        """As weights that were trained with `other` expect their images."""
-        return self.replace(mean=other.mean, std=other.std, interpolation=other.interpolation)
+    @property
+    def in_opencv(self) -> bool:
+        return self.interpolation.startswith("opencv")
+
+    @property
+    def frame_channels(self) -> int:
+        return 1 if self.grey_frames else len(self.mean)
+
+    def box_in(self, height: int, width: int) -> Box:
+        """The part of such a frame that the network sees."""
+        if self.crop_fraction is None:
+            return (0, 0, 1, 1)
+        rows, columns = self.input_size
+        scale = self.crop_fraction * min(width / columns, height / rows)
+        x, y = scale * columns / width / 2, scale * rows / height / 2
+        return (0.5 - x, 0.5 - y, 0.5 + x, 0.5 + y)
 
 
 class Parent(Record):
@@ -46,3 +76,13 @@ class ModelHeader(Document):
     trained_on: str | None = added(None)  # `Model.trained_on`, in Base64.
     parent: Parent | None = added(None)
     temperature: float = added(1.0, gt=0)
+
+
+def plain_preprocessing(shape: Shape) -> Preprocessing:
+    """For a network that has no weights, and so no images to go by."""
+    return Preprocessing(
+        input_size=(shape.height, shape.width),
+        mean=(0.5,) * shape.channels,
+        std=(0.25,) * shape.channels,
+        interpolation="opencv-linear-area",
+    )

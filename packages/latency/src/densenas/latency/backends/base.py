@@ -6,16 +6,19 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from densenas.core.errors import DensenasError, log
+from densenas.core.graphs.pixels import PixelInput
 from densenas.core.graphs.quantization import Int8Form, Quantization, weight_levels
 from densenas.core.graphs.weights import timing_weights
 from densenas.core.ops.layers import Segment
+from densenas.core.sources.model_header import Preprocessing, plain_preprocessing
 from densenas.latency.backends.formats import GraphFormat, Onnx
 from densenas.latency.backends.monitor import Monitor
 from densenas.latency.conditions import BackendName, BackendSettings, Conditions
 from densenas.latency.hosts import current_host
 from densenas.latency.hosts.base import Host
+from densenas.latency.timing.frames import FramePath
 from densenas.latency.timing.gpu.cards import Card
-from densenas.latency.timing.runtime import Runner
+from densenas.latency.timing.runner import Runner
 
 
 class Backend:
@@ -36,7 +39,11 @@ class Backend:
         self.host = host = current_host()
         self._check(settings)
         self.settings, self.machine = settings, host.machine
-        self.runtime = host.open(self.RUNTIME, [self.LIBRARY], settings.for_runtime(exact_sums))
+        self.runtime = host.open(
+            self.RUNTIME,
+            [self.LIBRARY, *["cv2"] * bool(settings.frame_size)],
+            settings.for_runtime(exact_sums),
+        )
         self._facts = facts = self.runtime.facts()
         self.card: Card | None = facts["card"]
         self.int8_form = self.int8_form_for(settings, self.machine.sums_overflow)
@@ -52,9 +59,9 @@ class Backend:
         ):
             asked = "--cuda-graphs" if settings.cuda_graphs else f"--precision {settings.precision}"
             raise DensenasError(f"{asked} needs a GPU. Add --gpu 0, or leave it out.")
-        if not self.runs_on(self.host):
+        if not self.runs_on(self.host) or (settings.frame_size and not self.RUNS_FILES):
             raise DensenasError(
-                f"The {self.name} backend does not go with --host or --python. Choose another."
+                f"The {self.name} backend takes no --host, --python or --frame-size. Choose another."
             )
         self.int8_form_for(settings, False)
 
@@ -104,17 +111,41 @@ class Backend:
             batch_size=settings.batch_size,
             precision=settings.precision,
             threads=settings.threads,
+            frame_size=settings.frame_size,
             options={**options, **({"cuda_graphs": settings.cuda_graphs} if card else {})},
         )
 
-    def load(self, segment: Segment, in_floats: bool = False) -> Runner:
-        """With random weights. `in_floats` leaves out INT8's rounding."""
-        half = self.settings.precision == "fp16"
+    def _load(self, segment: Segment, in_floats: bool, pixels: PixelInput | None) -> Runner:
         int8 = Quantization(self.int8_form) if self.int8_form and not in_floats else None
+        half, batch_size = self.settings.precision == "fp16", self.settings.batch_size
         graph = self.FORMAT.write(
-            segment, timing_weights, self.settings.batch_size, half=half, int8=int8
+            segment, timing_weights, batch_size, half=half, int8=int8, pixels=pixels
         )
         return self.runtime.load(graph, True)
+
+    def load(self, segment: Segment, in_floats: bool = False) -> Runner:
+        """With random weights. `in_floats` leaves out INT8's rounding."""
+        return self._load(segment, in_floats, None)
+
+    def load_budgeted(self, network: Segment, how: Preprocessing | None = None) -> Runner:
+        """All that a budget covers: the network, and with a `frame_size` the way to it."""
+        if self.settings.frame_size is None:
+            return self.load(network)
+        how = how or plain_preprocessing(network.input)
+        runner = self._load(network, False, PixelInput(how.frame_channels, how.mean, how.std))
+        return self.from_frames(runner, how, self.settings.frame_size, takes_pixels=True)
+
+    def from_frames(
+        self, network: Runner, how: Preprocessing, frame_size: tuple[int, int], takes_pixels: bool
+    ) -> Runner:
+        path = FramePath(
+            (*frame_size, how.frame_channels),
+            how.input_size,
+            how.interpolation,
+            how.box_in(*frame_size),
+            *(() if takes_pixels else (how.mean, how.std)),
+        )
+        return self.runtime.load_frames(network, vars(path))
 
     def load_each(self, loads: Iterable[Callable[[], Runner]]) -> list[Runner]:
         return [load() for load in loads]

@@ -9,6 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from densenas.core.graphs.onnx_writer import INPUT_NAME, build_graph
+from densenas.core.graphs.pixels import PixelInput
 from densenas.core.graphs.quantization import Quantization
 from densenas.core.graphs.weights import Floats, Weights
 from densenas.core.ops.layers import Segment
@@ -17,6 +18,8 @@ from densenas.core.ops.layers import Segment
 class GraphFormat(ABC):
     name: ClassVar[str]
     suffix: ClassVar[str]
+    # The examples that are written beside such a file.
+    EXAMPLES: ClassVar[tuple[str, ...]]
 
     @abstractmethod
     def write(
@@ -28,6 +31,7 @@ class GraphFormat(ABC):
         half: bool = False,
         int8: Quantization | None = None,
         metadata: Mapping[str, str] | None = None,
+        pixels: PixelInput | None = None,
     ) -> bytes:
         """A `batch_size` of None is dynamic."""
 
@@ -46,6 +50,7 @@ class GraphFormat(ABC):
 
 class Onnx(GraphFormat):
     name, suffix = "ONNX", ".onnx"
+    EXAMPLES = ("classify.py", "classify.cpp", "CMakeLists.txt")
 
     def write(
         self, segment: Segment, weights: Weights, batch_size: int | None, **how: Any

@@ -16,6 +16,15 @@ def current_host() -> Host:
 
 
 @contextmanager
+def working_on(host: Host) -> Iterator[None]:
+    token = _NAMED.set(host)
+    try:
+        yield
+    finally:
+        _NAMED.reset(token)
+
+
+@contextmanager
 def measuring_on(host: str | None = None, python: str | None = None) -> Iterator[None]:
     """Inside this block, everything is timed and every engine is built on that device.
 
@@ -31,9 +40,5 @@ def measuring_on(host: str | None = None, python: str | None = None) -> Iterator
     if host is None and python is None:
         yield
         return
-    with closing(RemoteHost(host, python)) as remote:
-        token = _NAMED.set(remote)
-        try:
-            yield
-        finally:
-            _NAMED.reset(token)
+    with closing(RemoteHost(host, python)) as remote, working_on(remote):
+        yield

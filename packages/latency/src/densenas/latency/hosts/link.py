@@ -7,7 +7,7 @@ import tempfile
 import threading
 import zlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, NoReturn, TypeVar
@@ -20,7 +20,7 @@ from densenas.latency.timing import wire
 
 T = TypeVar("T")
 _Answer = tuple[Any, tuple[str, bool] | None, list[tuple[int, str]]]
-_adapter = cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 _MOST_BANNER_LINES, _QUOTED_BYTES, _CLOSING_S = 1000, 600, 2.0
 _NO_SUCH_COMMAND = 127
 _GO_ON = "Nothing is lost: when it is back, run the same command again."

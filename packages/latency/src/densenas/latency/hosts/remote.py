@@ -21,7 +21,8 @@ from densenas.latency.hosts.starting import agent_command
 from densenas.latency.timing.gpu.cards import Card
 from densenas.latency.timing.gpu.sensors import Reading
 from densenas.latency.timing.machine import Machine
-from densenas.latency.timing.runtime import Burst, Runner, Runtime, RuntimeSettings
+from densenas.latency.timing.runner import Runner
+from densenas.latency.timing.runtime import Burst, Runtime, RuntimeSettings
 
 _NUMBERS = count()
 _GROUP_BYTES = 160 * 2**20
@@ -110,6 +111,12 @@ class RemoteRuntime(Runtime):
 
     def load_engine(self, engine: bytes) -> Runner:
         return self._runner(True, "load_engine", engine)
+
+    def load_frames(self, network: Runner, path: dict[str, Any]) -> Runner:
+        return self._runner(True, "load_frames", _named(network), path)
+
+    def load_decoding(self, file: bytes) -> Runner:
+        return self._runner(True, "load_decoding", file)
 
     def sense(self) -> Reading | None:
         """One reading comes with each answer to `run_rounds`, which saves a round trip."""

@@ -8,20 +8,27 @@ from typing import ClassVar, Self
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.sources.finding import find_source
+from densenas.core.sources.model_header import ModelHeader
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.storage.documents import Document
 from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.tensor_headers import load_header
 from densenas.core.storage.writing import StrPath
 from densenas.core.time_limits import MEASURING_SHARE
 from densenas.latency.backends.base import Backend
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.measuring.devices import AwayError, backend_for, timer_for
-from densenas.latency.measuring.shipped import check_whole, is_exported, load_file, shipped_int8
+from densenas.latency.measuring.shipped import (
+    check_whole,
+    is_exported,
+    load_budgeted_file,
+    shipped_int8,
+)
 from densenas.latency.measuring.spells import quiet_timing
 from densenas.latency.measuring.verdict import MAX_CORRECTION, Budget, Target, judge, target_of
 from densenas.latency.tables.prediction import predict
 from densenas.latency.tables.table import Table, size_for, table_of
-from densenas.latency.timing.runtime import Runner
+from densenas.latency.timing.runner import Runner
 
 _DEFAULT_SECONDS = 30.0
 # For a verdict, a quiet spell is waited for this many times as long.
@@ -38,7 +45,8 @@ class Measurement(Document):
 
     `measured_ms` is on the table's scale when the two are `comparable`, and uncorrected otherwise.
     `differences` names what sets them apart. `budget` is the verdict on `target_ms`, and
-    `budget_note` gives the reason and what to do next.
+    `budget_note` gives the reason and what to do next. If the conditions have a `frame_size`, every
+    time is that of the whole path from a frame to an answer.
     """
 
     FORMAT: ClassVar[str] = "densenas-measurement"
@@ -95,6 +103,8 @@ def measure_runner(
     timing = quiet_timing(timer, runner, max_seconds or _DEFAULT_SECONDS)
     warn_of_drift(timing.ms / timing.uncorrected_ms - 1)
     comparable = bool(timer.references)
+    if table and table.conditions.frame_differences(backend.conditions):
+        predicted_ms = None
     return Measurement(
         predicted_ms=predicted_ms,
         measured_ms=timing.ms,
@@ -188,7 +198,7 @@ def measure(
         if input_size is not None:
             raise DensenasError(f"{source} has its input size built in. Remove --input-size.")
         check_whole(Path(source))
-        load = partial(load_file, Path(source))
+        load = partial(load_budgeted_file, Path(source))
         return measure_under(table, settings, load, None, max_seconds).judged(target, table)
     found = size_for(find_source(source), table, input_size)
     network, run = found.architecture, found.run
@@ -203,7 +213,14 @@ def measure(
     shipped = home and shipped_int8(home, wanted.backend, wanted.batch_size)
 
     def load_network(backend: Backend) -> Runner:
-        return load_file(shipped, backend) if shipped else backend.load(network.whole)
+        if shipped:
+            return load_budgeted_file(shipped, backend)
+        how = None
+        if found.model_path and not found.pretrained:
+            how = load_header(found.model_path, ModelHeader).preprocessing
+        return backend.load_budgeted(
+            network.whole, how and how.replace(input_size=network.input_size)
+        )
 
     result = measure_under(table, settings, load_network, predicted_ms, max_seconds)
     result = result.judged(target, table)
@@ -219,5 +236,7 @@ def add_to_run(run: RunFolder | None, table: Table | None, result: Measurement) 
     if run is None or result.measured_ms is None:
         return
     own = table_of(run)
+    if own and own.conditions.frame_differences(result.conditions):
+        return
     if own is None or (table and own.content_hash == table.content_hash and result.comparable):
         result.save(run.measurement)

@@ -4,12 +4,13 @@ import hashlib
 from pathlib import Path
 
 from densenas.core.errors import DensenasError, log
+from densenas.core.sources.model_header import Preprocessing
 from densenas.core.storage.run_folder import RunFolder, export_record, record_path
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.latency.backends import BACKENDS
 from densenas.latency.backends.base import Backend
 from densenas.latency.conditions import Conditions
-from densenas.latency.timing.runtime import Runner
+from densenas.latency.timing.runner import Runner
 
 
 def is_exported(path: Path) -> bool:
@@ -66,3 +67,17 @@ def load_file(path: Path, backend: Backend) -> Runner:
             "add --precision fp32."
         )
     return backend.load_graph(path)
+
+
+def load_budgeted_file(path: Path, backend: Backend) -> Runner:
+    """With a `frame_size`, the way to the file too, which its record describes."""
+    runner, frame_size = load_file(path, backend), backend.settings.frame_size
+    if frame_size is None:
+        return runner
+    if not (stored := export_record(path) or {}).get("preprocessing"):
+        raise DensenasError(
+            f"How {path} takes a frame is unknown, as it is untrained or has no record beside it. "
+            "Measure it without --frame-size, and with a table that was built without it."
+        )
+    how = Preprocessing.parse(stored["preprocessing"], str(record_path(path)))
+    return backend.from_frames(runner, how, frame_size, stored.get("input_type") == "uint8")

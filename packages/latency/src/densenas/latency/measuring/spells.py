@@ -6,7 +6,7 @@ from densenas.core.errors import log
 from densenas.core.progress import duration
 from densenas.latency.measuring.verdict import MAX_MEDIAN_RATIO
 from densenas.latency.timer import MIN_QUIET_SAMPLES, Job, Timer, Timing
-from densenas.latency.timing.runtime import Runner
+from densenas.latency.timing.runner import Runner
 
 _SPELL_S, _SPELL_ROUNDS = 1.5, 16
 # With references, the gauge says when the machine is quiet. Without them, only time can.

@@ -100,7 +100,7 @@ def validate(
     timings = timer.timings(keys)
     points = [
         Point(
-            predicted_ms=table.total_ms(network),
+            predicted_ms=table.network_ms(network),
             measured_ms=(timing := timings[graph.key]).ms,
             uncorrected_ms=timing.uncorrected_ms,
             median_ms=timing.median_ms,

@@ -90,12 +90,16 @@ def judge(
             "The latency is predicted only. Run `latency measure` on the table's device, or name that "
             "with --host."
         )
-    if changes := target.conditions.differences(conditions) if target.conditions else []:
+    wanted = target.conditions or conditions
+    # A budget for the network may be held against the whole path, but not the other way round.
+    frames = wanted.frame_differences(conditions) if wanted.frame_size else []
+    if changes := wanted.differences(conditions) + frames:
         return "not confirmed", (
             f"The budget was set for other conditions: {'; '.join(changes)}. Measure under those, "
             "or give --target-ms for these."
         )
-    times = f"The network measures {measured_ms:.4g} ms, with a plain median of {median_ms:.4g} ms"
+    what = "The path from a frame to an answer" if conditions.frame_size else "The network"
+    times = f"{what} measures {measured_ms:.4g} ms, with a plain median of {median_ms:.4g} ms"
     times += f", against a budget of {target.ms:.4g} ms."
     if abs(correction := measured_ms / (uncorrected_ms or measured_ms) - 1) > MAX_CORRECTION:
         state, fix = ("slower", _MEASURE_AGAIN) if correction < 0 else ("faster", _BUILD_AGAIN)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from densenas.core.errors import DensenasError, log
-from densenas.core.ops.layers import Segment
+from densenas.core.ops.layers import Layer, Segment
 from densenas.core.progress import Progress
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.locks import exclusive
@@ -25,7 +25,7 @@ from densenas.latency.tables.table import INT8_SPEED_UP, LAUNCH_BOUND, Table, Ti
 from densenas.latency.timer import Job, Scale, Timer, Timing
 
 _RETIMING_SHARE = 0.1
-_FP32_SECONDS = 1.0
+_EXTRA_SECONDS = 1.0
 
 Save = Callable[[Scale, Mapping[str, Timing]], None]
 
@@ -63,7 +63,9 @@ def build_table(
         # These were chosen for the table, and choosing again might not agree.
         kept = Table.load(path).settings
         settings = settings.replace(
-            layout=settings.layout or kept.layout, int8_form=settings.int8_form or kept.int8_form
+            layout=settings.layout or kept.layout,
+            int8_form=settings.int8_form or kept.int8_form,
+            frame_size=settings.frame_size or kept.frame_size,
         )
     with open_backend(settings) as backend, exclusive(path):
         check_identical(backend, more_gpus)
@@ -109,6 +111,7 @@ def _empty(space: AnySpace, backend: Backend) -> Table:
 
 def _continued(old: Table, space: AnySpace, backend: Backend, path: Path) -> Table:
     changes = old.conditions.differences(backend.conditions)
+    changes += old.conditions.frame_differences(backend.conditions)
     if not space.extends(old.space):
         changes.append(f"input was {old.space.inputs}, now {space.inputs}")
     if changes:
@@ -122,7 +125,8 @@ def _continued(old: Table, space: AnySpace, backend: Backend, path: Path) -> Tab
 
 
 def _resumed(draft: Table, table: Table) -> Table:
-    same = draft.space == table.space and not draft.conditions.differences(table.conditions)
+    old, new = draft.conditions, table.conditions
+    same = draft.space == table.space and not (old.differences(new) or old.frame_differences(new))
     return draft if same and table.entries.keys() <= draft.entries.keys() else table
 
 
@@ -174,14 +178,29 @@ def _fill(
         table = table.replace(
             environment={**table.environment, INT8_SPEED_UP: _int8_speed_up(timer)}
         )
+    if backend.settings.frame_size:
+        table = table.replace(resizing_ms=_resizing_ms(timer, table.space) | table.resizing_ms)
     return calibrate(table.replace(complete=True))
+
+
+def _resizing_ms(timer: Timer, space: AnySpace) -> dict[str, float]:
+    """A tiny network is timed with the way from a frame, and without it."""
+    pairs = {}
+    for shape in space.input_shapes:
+        layers = Layer("conv_k3", shape.channels, 8, 2), Layer("pool", 8, 8)
+        tiny = Segment(shape, (*layers, Layer("classifier", 8, space.classes)))
+        pairs[f"{shape.height}x{shape.width}"] = timer.budgeted_job(tiny), timer.job(tiny)
+    jobs = [job for pair in pairs.values() for job in pair]
+    timer.time(jobs, _EXTRA_SECONDS * len(pairs))
+    timings = timer.timings(job.key for job in jobs)
+    return {size: max(timings[a.key].ms - timings[b.key].ms, 0.0) for size, (a, b) in pairs.items()}
 
 
 def _int8_speed_up(timer: Timer) -> float:
     """The same backend runs a graph without rounding in FP32."""
     load = partial(timer.backend.load, in_floats=True)
     jobs = [Job(f"FP32 {n}", partial(load, net)) for n, net in enumerate(timer.references)]
-    timer.time(jobs, _FP32_SECONDS)
+    timer.time(jobs, _EXTRA_SECONDS)
     floats_ms = [timing.ms for timing in timer.timings(job.key for job in jobs).values()]
     return float(np.median(np.divide(floats_ms, timer.scale.references_ms)))
 

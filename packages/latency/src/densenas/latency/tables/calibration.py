@@ -41,7 +41,7 @@ def calibrate(table: Table) -> Table:
 
 def _held_out_errors(table: Table) -> Array:
     held_out = (n for n in table.networks if n.held_out)
-    return np.array([100 * (table.total_ms(n.architecture) / n.ms - 1) for n in held_out])
+    return np.array([100 * (table.network_ms(n.architecture) / n.ms - 1) for n in held_out])
 
 
 def _best_fit(table: Table, networks: list[TimedNetwork]) -> Table:

@@ -37,6 +37,8 @@ def predict(architecture: Architecture, table: Table) -> Prediction:
     costs = [(part.key, table.cost_ms(part)) for part in architecture.segments]
     if cache_ms := table.cache_ms(architecture):
         costs.append(("weights beyond the cache", cache_ms))
+    if frame_ms := table.frame_cost_ms(architecture.input_shape):
+        costs.append(("resizing and normalising the frame", frame_ms))
     total_ms = sum(ms for _, ms in costs)
     bound = table.error.bound_percent / 100 if table.error else None
     return Prediction(

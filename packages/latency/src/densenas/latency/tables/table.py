@@ -13,6 +13,7 @@ from pydantic import Field, PrivateAttr
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.ops.layers import Segment, place
+from densenas.core.ops.primitives import Shape
 from densenas.core.sources.finding import Source
 from densenas.core.spaces.architecture import Architecture, FixedParts, InputSize
 from densenas.core.spaces.encoding import Costs, Encoding
@@ -103,6 +104,8 @@ class Table(Document):
     error: StatedError | None = None
     calibration: Calibration = Calibration()
     cache_term: CacheTerm | None = added(None)
+    # With a frame size: for each input size, as HxW, what the way from a frame adds to a network.
+    resizing_ms: dict[str, float] = added({})
     scale: Scale | None = None
     references: tuple[Architecture, ...] = ()
     networks: tuple[TimedNetwork, ...] = ()
@@ -240,8 +243,20 @@ class Table(Document):
         first = self.space.begins_with(priced)
         return self.calibration.apply(priced, self.entries[priced.key].ms, first)
 
-    def total_ms(self, architecture: Architecture) -> float:
+    def network_ms(self, architecture: Architecture) -> float:
         return sum(map(self.cost_ms, architecture.segments)) + self.cache_ms(architecture)
+
+    def frame_cost_ms(self, shape: Shape) -> float:
+        return self.resizing_ms.get(f"{shape.height}x{shape.width}", 0.0)
+
+    def total_ms(self, architecture: Architecture) -> float:
+        """All that a budget covers."""
+        return self.network_ms(architecture) + self.frame_cost_ms(architecture.input_shape)
+
+    def _budgeted_ms(self, segment: Segment) -> float:
+        """A network's first segment pays for the frame, and so a larger input costs more."""
+        first = bool(self.resizing_ms) and self.space.begins_with(segment)
+        return self.cost_ms(segment) + first * self.frame_cost_ms(segment.input)
 
     def cache_ms(self, architecture: Architecture) -> float:
         if self.cache_term is None:
@@ -250,11 +265,11 @@ class Table(Document):
 
     def linear_costs(self, encoding: Encoding) -> list[Costs]:
         """Below the cache term's knee and above it. A network costs the larger of the two."""
-        below, term = encoding.costs(self.cost_ms), self.cache_term
+        below, term = encoding.costs(self._budgeted_ms), self.cache_term
         if term is None:
             return [below]
         above = encoding.costs(
-            lambda p: self.cost_ms(p) + term.per_param_ms * self._priced_as(p).params
+            lambda p: self._budgeted_ms(p) + term.per_param_ms * self._priced_as(p).params
         )
         return [below, replace(above, fixed=above.fixed - term.per_param_ms * term.knee_params)]
 

@@ -54,7 +54,7 @@ class Agent(logging.Handler):
     def _resolved(self, value: Any) -> Any:
         if isinstance(value, list):
             return [*map(self._resolved, value)]
-        return self.held[value["$held"]] if isinstance(value, dict) else value
+        return self.held[value["$held"]] if isinstance(value, dict) and "$held" in value else value
 
     def _listen(self, source: IO[bytes], packets: queue.Queue[bytes]) -> None:
         try:

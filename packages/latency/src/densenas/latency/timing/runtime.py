@@ -14,13 +14,15 @@ import numpy as np
 
 from densenas.core.errors import DensenasError
 from densenas.latency.timing.board import read_board
+from densenas.latency.timing.frames import DecodingRunner, FramePath, FrameRunner, opencv
 from densenas.latency.timing.gpu.cards import check_precision, find_card
 from densenas.latency.timing.gpu.sensors import CardSensors, Reading
 from densenas.latency.timing.gpu.streams import Stream
 from densenas.latency.timing.machine import board_name, system_settings
+from densenas.latency.timing.runner import Runner
 
 if TYPE_CHECKING:
-    from densenas.core.graphs.weights import Floats
+    pass
 
 BURST_MS = 4.0
 _MAX_BURST_CALLS, _GAUGE_CALLS = 16, 4
@@ -41,23 +43,6 @@ class RuntimeSettings:
     # Whether INT8 must give the right answers on any CPU, however slowly.
     exact_sums: bool
     cache_folder: str
-
-
-class Runner(ABC):
-    """A loaded graph with an input in place. Dropping it frees what it holds."""
-
-    @abstractmethod
-    def time_ms(self) -> float:
-        """Run once and say how long it took, without transfers to or from a GPU."""
-
-    @abstractmethod
-    def infer(self, images: Floats) -> Floats:
-        """The first output for one batch."""
-
-    def infer_batches(self, images: Floats, batch_size: int) -> Floats:
-        """Several whole batches in one call, since a call may have to cross a slow link."""
-        starts = range(0, len(images), batch_size)
-        return np.concatenate([self.infer(images[at : at + batch_size]) for at in starts])
 
 
 class Burst(NamedTuple):
@@ -109,6 +94,17 @@ class Runtime(ABC):
 
     def load_engine(self, engine: bytes) -> Runner:
         raise DensenasError("This backend runs no engines.")
+
+    def load_frames(self, network: Runner, path: dict[str, Any]) -> Runner:
+        """The whole way from frames to that network's answers. `path` is a `FramePath`."""
+        if path["interpolation"].startswith("opencv"):
+            cv2 = opencv()
+            self.resources.callback(cv2.setNumThreads, cv2.getNumThreads())
+            cv2.setNumThreads(self.settings.threads)
+        return FrameRunner(network, FramePath(**path), self.settings.batch_size)
+
+    def load_decoding(self, file: bytes) -> Runner:
+        return DecodingRunner(file)
 
     def sense(self) -> Reading | None:
         return read_board() if self._on_board or not self.card else self._sensors.read()

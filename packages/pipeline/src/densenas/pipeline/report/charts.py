@@ -100,7 +100,7 @@ def evidence(contents: RunContents) -> Iterator[Chart]:
     table = contents.table
     if table and table.complete and table.networks:
         fitted, held_out = (
-            [(n.ms, table.total_ms(n.architecture)) for n in table.networks if n.held_out == held]
+            [(n.ms, table.network_ms(n.architecture)) for n in table.networks if n.held_out == held]
             for held in (False, True)
         )
         axes = _axes("", "")

@@ -56,6 +56,10 @@ class RunContents:
         )
         exports = self._exports() if self.model else []
         self.int8_forms = {e.path: e.conditions.int8_form for e in exports}
+        # The file that the example runs, and the one whose way from a frame is shown.
+        by_name = sorted(exports, key=lambda e: (Path(e.path).stem != "model", e.path))
+        self.shipped = next((e for e in by_name if e.origin.built_for is None), None)
+        self.framed = next((e for e in by_name if e.frame_ms), None)
         # An accuracy on other images cannot stand beside the run's own.
         self.exports = [
             e

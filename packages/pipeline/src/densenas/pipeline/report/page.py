@@ -11,12 +11,14 @@ from markupsafe import Markup, escape
 from densenas.core.errors import DensenasError
 from densenas.core.progress import ms_text
 from densenas.core.storage.writing import StrPath, write_atomic
+from densenas.export.examples.writing import example
 from densenas.latency import Prediction, predict
+from densenas.latency.backends import BACKENDS
+from densenas.latency.backends.formats import Onnx
 from densenas.pipeline.report import charts, summary
 from densenas.pipeline.report.contents import RunContents
 from densenas.pipeline.report.diagram import draw_space
 from densenas.pipeline.report.repeating import commands
-from densenas.pipeline.report.snippet import onnx_snippet
 
 
 def _prediction(contents: RunContents) -> Prediction | None:
@@ -25,6 +27,14 @@ def _prediction(contents: RunContents) -> Prediction | None:
         return predict(network, table) if network and table else None
     except DensenasError:
         return None  # The network lies outside the table's space.
+
+
+def _snippet(contents: RunContents) -> str | None:
+    if contents.model is None:
+        return None
+    shipped = contents.shipped
+    kind = BACKENDS[shipped.conditions.backend].FORMAT if shipped else Onnx()
+    return example(kind.EXAMPLES[0], contents.model, shipped, in_folder=False)
 
 
 def _prose(sentences: str) -> Markup:
@@ -63,8 +73,7 @@ def write_report(run: StrPath = "run") -> Path:
         trial=summary.trial(contents),
         baseline=summary.baseline(contents),
         doubts=list(summary.doubts(contents)),
-        snippet=contents.model
-        and onnx_snippet(contents.model.preprocessing, contents.int8_forms.get("model.onnx")),
+        snippet=_snippet(contents),
         prediction=prediction,
         diagram=distribution
         and draw_space(distribution, contents.search.blocks if contents.search else ()),

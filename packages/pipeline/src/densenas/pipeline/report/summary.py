@@ -156,6 +156,8 @@ def doubts(contents: RunContents) -> Iterator[str]:
             else:
                 yield f"{export.path} is {lost:.1f} points less accurate than the model in FP32."
     yield from filter(None, starmap(overflow_notice, contents.int8_forms.items()))
+    if contents.framed and contents.framed.frame_notice:
+        yield contents.framed.frame_notice
     if contents.notice:
         yield contents.notice
     if (plan := contents.search_plan) and 0 < plan.total_steps < _SHORT_SHARE * (

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from densenas.core.graphs.onnx_writer import build_graph
 from densenas.core.networks.model import Model
 from densenas.core.networks.modules import to_device
+from densenas.latency.backends import BACKENDS
 from densenas.latency.measuring.measurement import measure_under
 from densenas.latency.tables.table import Table
 from densenas.search.comparison.records import Contender
@@ -36,11 +36,14 @@ def in_int8(
         return one
     measured_ms = None
     if one.measured_ms is not None:
-        graph = build_graph(
+        graph = BACKENDS[table.conditions.backend].FORMAT.write(
             one.architecture.whole,
             slowest.weights,
             table.conditions.batch_size,
             int8=slowest.quantization,
-        ).SerializeToString()
+        )
         measured_ms = measure_under(table, None, lambda b: b.load_graph(graph), None).measured_ms
+        measured_ms = measured_ms and measured_ms + table.frame_cost_ms(
+            one.architecture.input_shape
+        )
     return one.replace(predicted_ms=None, measured_ms=measured_ms)

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from densenas.core.sources.model_header import Box
 from densenas.core.spaces.encoding import Array
-from densenas.search.data.decoding import Box
 
 Augment = Literal["none", "light", "photo", "paper"]
 Mirror = Literal["none", "left-right", "up-down", "both"]
@@ -101,3 +101,15 @@ def resized_batch(images: Tensor, size: Sequence[int]) -> Tensor:
     if tuple(images.shape[2:]) == tuple(size):
         return images
     return functional.interpolate(images, tuple(size), mode="bicubic", antialias=True)
+
+
+def roughly_resized_batch(images: Tensor, size: Sequence[int]) -> Tensor:
+    """Half of the images without antialiasing, as OpenCV's plain filters would leave them."""
+    if tuple(images.shape[2:]) == tuple(size) or len(images) < 4:
+        return resized_batch(images, size)
+    linear, cubic, rest = images.tensor_split([len(images) // 4, len(images) // 2])
+    rough = (
+        functional.interpolate(x, tuple(size), mode=mode)
+        for x, mode in ((linear, "bilinear"), (cubic, "bicubic"))
+    )
+    return torch.cat([*rough, resized_batch(rest, size)])

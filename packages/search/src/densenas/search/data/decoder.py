@@ -8,16 +8,17 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import get_all_start_methods, get_start_method
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from densenas.core.sources.model_header import Preprocessing
+from densenas.latency.timing.frames import opencv, resize
 from densenas.search.data.augmentation import LEAST_AREA, random_crop
-from densenas.search.data.decoding import UnreadableImageError, evaluation_box, resized
+from densenas.search.data.decoding import UnreadableImageError, as_frame, resized
 from densenas.search.data.image_cache import ImageCache
 from densenas.search.data.images import Images
 from densenas.search.data.shard import Shard
@@ -25,39 +26,56 @@ from densenas.search.data.stores import Indices, Pixels
 
 UNREADABLE = -100  # The label that the loss ignores.
 BATCH_TIMEOUT_S = 300.0
-# Positions in the set, and the seed of their crops.
-Order = tuple[Indices, tuple[int, ...] | None]
 # Pixels, labels, and what could not be read.
 Decoded = tuple[Tensor, Tensor, list[str]]
 _MAX_WORKERS = 8
 _WORKER_DEATH_S = 5.0
+# Half of the training images are resized as a user might by mistake, so that the model forgives it.
+_FILTERS = (*["opencv-linear-area"] * 3, "opencv-linear", "opencv-cubic", "opencv-nearest")
+
+
+class Order(NamedTuple):
+    """Positions in the set. With a `seed` their filters may vary, and with `crops` their boxes."""
+
+    positions: Indices
+    seed: tuple[int, ...] | None = None
+    crops: bool = False
 
 
 class Decoder(Dataset[Decoded]):
     """A batch is the same with the `cache` and without it."""
 
     def __init__(
-        self, images: Images, preprocessing: Preprocessing, least_area: float | None
+        self,
+        images: Images,
+        preprocessing: Preprocessing,
+        least_area: float | None,
+        varies_filters: bool,
     ) -> None:
         """With a `least_area`, it makes random crops."""
         self.images, self.preprocessing = images, preprocessing
-        self._least_area = least_area
+        self._least_area, self._varies_filters = least_area, varies_filters
+        self._keeps_frames = bool(least_area or varies_filters)
         self.cache: ImageCache | None = None
 
     def _prepared(self, index: int) -> Pixels:
         """All the work that is the same in every epoch."""
-        settings, side_px = self.preprocessing, max(self.preprocessing.input_size)
+        settings, store = self.preprocessing, self.images.store
+        if settings.in_opencv and not self._keeps_frames:  # The recipe begins at the whole frame.
+            return resized(store.open(index, None, settings.pixel_range), settings)
+        # The recipe halves its last image, and other filters need that detail too.
+        height, width = (side * (1 + settings.in_opencv) for side in settings.input_size)
         # Twice the size that is needed, since a reduced decode is a rougher filter than ours.
-        image = self.images.store.open(index, 2 * side_px, settings.pixel_range)
-        if self._least_area is None:
-            return resized(image, settings, evaluation_box(image, settings))
+        frame = as_frame(store.open(index, 2 * max(height, width), settings.pixel_range), settings)
+        if not self._keeps_frames:
+            return resized(frame, settings)
         # The smallest crop still has all the pixels that the network takes.
-        height, width = settings.input_size
-        scale = max(height / image.height, width / image.width) / math.sqrt(self._least_area)
-        if scale < 1 and self._least_area > LEAST_AREA["paper"]:
-            size = round(scale * image.width), round(scale * image.height)
-            image = image.resize(size, Image.Resampling.BICUBIC)
-        return np.asarray(image)
+        least_area, (rows, columns) = self._least_area or 1, frame.shape[:2]
+        scale = max(height / rows, width / columns) / math.sqrt(least_area)
+        if scale >= (0.7 if settings.in_opencv else 1) or least_area <= LEAST_AREA["paper"]:
+            return frame
+        size = round(scale * rows), round(scale * columns)
+        return resize(frame, size, "opencv-linear" if settings.in_opencv else "bicubic")
 
     def cache_if_it_fits(self, ranks: Shard) -> None:
         """Judged by a few images. A set as large as ImageNet is decoded as it is due."""
@@ -69,27 +87,28 @@ class Decoder(Dataset[Decoded]):
         if sizes and np.mean(sizes) * len(self.images) <= cache.capacity_bytes:
             self.cache = cache
 
-    def _pixels(self, index: int, rng: np.random.Generator | None) -> Pixels:
+    def _pixels(self, index: int, rng: np.random.Generator | None, crops: bool) -> Pixels:
         if (pixels := self.cache.get(index) if self.cache else None) is None:
             pixels = self._prepared(index)
             if self.cache:
                 self.cache.put(index, pixels)
-        if self._least_area is None:
+        if not self._keeps_frames:
             return pixels
-        image = Image.fromarray(pixels)
-        left, top, right, bottom = evaluation_box(image, self.preprocessing)
-        aspect = (bottom - top) / (right - left)
-        box = random_crop(aspect, self._least_area, rng) if rng else (0, 0, 1, 1)
-        return resized(image, self.preprocessing, box)
+        box = self.preprocessing.box_in(*pixels.shape[:2])
+        if self._least_area:
+            aspect = (box[3] - box[1]) / (box[2] - box[0])
+            box = random_crop(aspect, self._least_area, rng) if rng and crops else (0, 0, 1, 1)
+        varied = _FILTERS[rng.integers(len(_FILTERS))] if rng and self._varies_filters else None
+        return resized(pixels, self.preprocessing, box, varied)
 
     def __getitem__(self, order: Order) -> Decoded:
-        (positions, crop_seed), settings = order, self.preprocessing
-        rng = np.random.default_rng(crop_seed) if crop_seed else None
+        (positions, seed, crops), settings = order, self.preprocessing
+        rng = np.random.default_rng(seed) if seed else None
         pixels = np.zeros((len(positions), *settings.input_size, len(settings.mean)), np.uint8)
         labels, problems = self.images.labels[positions], []
         for slot, index in enumerate(self.images.indices[positions]):
             try:
-                pixels[slot] = self._pixels(index, rng)
+                pixels[slot] = self._pixels(index, rng, crops)
             except UnreadableImageError as error:
                 labels[slot] = UNREADABLE
                 problems.append(str(error))
@@ -115,7 +134,7 @@ class Decoder(Dataset[Decoded]):
         return self._from_processes(orders, workers, pin=ranks.device.type == "cuda")
 
     def _from_threads(self, orders: Iterable[Order], threads: int) -> Iterator[Decoded]:
-        """They share the cache, and Pillow releases the interpreter while it works."""
+        """They share the cache, and the libraries release the interpreter while they work."""
         pool = ThreadPoolExecutor(threads)
         due: deque[Future[Decoded]] = deque()
         try:
@@ -151,3 +170,4 @@ class Decoder(Dataset[Decoded]):
 def _leave_process_group(worker: int) -> None:
     """A signal to the whole group must leave the workers alive until the checkpoint is written."""
     os.setpgrp()
+    opencv().setNumThreads(0)  # Its threads do not survive a fork.

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from densenas.core.errors import DensenasError
-from densenas.core.sources.model_header import Preprocessing
+from densenas.core.sources.model_header import Box, Preprocessing
+from densenas.latency.timing.frames import resize
 from densenas.search.data.depth import PixelRange, deep_values, to_8_bits
 
 MAX_PIXELS = 160_000_000
@@ -22,8 +23,6 @@ _ODD_TIFF = "it is damaged, or is a TIFF of 64-bit floats, of colour floats or o
 # The key in an image's `info` for its upright width and height before any reduction.
 STORED_SIZE = "densenas-stored-size"
 _ORIENTATION = 0x0112
-# Left, top, right and bottom, as fractions of the frame.
-Box = tuple[float, float, float, float]
 
 
 class UnreadableImageError(DensenasError):
@@ -106,24 +105,19 @@ def in_memory(image: Any, name: str, pixel_range: PixelRange | None = None) -> I
     )
 
 
+def as_frame(image: Image.Image, preprocessing: Preprocessing) -> NDArray[np.uint8]:
+    """A grey image keeps its one channel until it is small."""
+    return np.asarray(image.convert("L") if len(preprocessing.mean) == 1 else image)
+
+
 def resized(
-    image: Image.Image, preprocessing: Preprocessing, box: Box = (0, 0, 1, 1)
+    image: Image.Image | NDArray[np.uint8],
+    preprocessing: Preprocessing,
+    box: Box | None = None,
+    interpolation: str | None = None,
 ) -> NDArray[np.uint8]:
-    """The part in `box` as [height, width, channels], at the network's input size."""
-    height, width = preprocessing.input_size
-    image = image.convert("L" if len(preprocessing.mean) == 1 else "RGB")
-    left, top, right, bottom = box
-    region = (left * image.width, top * image.height, right * image.width, bottom * image.height)
-    image = image.resize(
-        (width, height), Image.Resampling[preprocessing.interpolation.upper()], region
-    )
-    return np.asarray(image).reshape(height, width, -1)
-
-
-def evaluation_box(image: Image.Image, preprocessing: Preprocessing) -> Box:
-    if preprocessing.crop_fraction is None:
-        return (0, 0, 1, 1)
-    height, width = preprocessing.input_size
-    scale = preprocessing.crop_fraction * min(image.width / width, image.height / height)
-    x, y = scale * width / image.width / 2, scale * height / image.height / 2
-    return (0.5 - x, 0.5 - y, 0.5 + x, 0.5 + y)
+    """As [height, width, channels], at the network's input size. By default, as in evaluation."""
+    frame = as_frame(image, preprocessing) if isinstance(image, Image.Image) else image
+    box, size = box or preprocessing.box_in(*frame.shape[:2]), preprocessing.input_size
+    small = resize(frame, size, interpolation or preprocessing.interpolation, box)
+    return np.dstack([small] * len(preprocessing.mean)) if small.ndim == 2 else small

@@ -1,5 +1,6 @@
 """Batches on the device. Each depends on the seed and its step alone, so resuming is exact."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
@@ -10,13 +11,14 @@ import torch
 from torch import Tensor
 
 from densenas.core.errors import DensenasError, log
+from densenas.core.networks.model import Model
 from densenas.core.ops.primitives import Shape
-from densenas.core.sources.model_header import Preprocessing
+from densenas.core.sources.model_header import Preprocessing, plain_preprocessing
 from densenas.search.data.augmentation import Augmentation, augment_batch
 from densenas.search.data.decoder import Decoder, Order
 from densenas.search.data.decoding import resized
 from densenas.search.data.depth import PixelRange
-from densenas.search.data.images import Images
+from densenas.search.data.images import Images, usual_size
 from densenas.search.data.shard import Shard
 from densenas.search.data.stores import ArrayStore, Indices
 
@@ -30,19 +32,30 @@ def preprocessing_for(
     shape: Shape,
     crop_fraction: float | None = None,
     pixel_range: PixelRange | None = None,
+    donor: Model | None = None,
 ) -> Preprocessing:
-    """With the channel statistics of a few hundred of the training images."""
+    """With the channel statistics of the `donor`, or else of a few hundred of the images.
+
+    A donor that was trained here keeps its resize too, so that its user's code goes on working.
+    """
     if shape.channels not in (1, 3):
         raise DensenasError(f"Images have 1 or 3 channels, not {shape.channels}. Set --channels.")
-    size, ones = (shape.height, shape.width), (1.0,) * shape.channels
-    bare = Preprocessing(input_size=size, mean=ones, std=ones, pixel_range=pixel_range)
-    pixels = np.stack([resized(image, bare) for image in images.probe(256, max(size), pixel_range)])
-    values = pixels.reshape(-1, shape.channels)[:: 1 + pixels.size // 2**22] / 255
-    return bare.replace(
+    found, modes, pixels = plain_preprocessing(shape).replace(pixel_range=pixel_range), set(), []
+    for image in images.probe(256, max(found.input_size), pixel_range):
+        modes.add(image.mode)
+        pixels.append(resized(image, found))
+    levels = np.reshape(pixels, (-1, shape.channels))
+    values = levels[:: 1 + levels.size // 2**22] / 255
+    found = found.replace(
         mean=values.mean(0).round(4).tolist(),
         std=np.maximum(values.std(0), 0.01).round(4).tolist(),
         crop_fraction=crop_fraction or None,
+        grey_frames=modes == {"L"} and shape.channels == 3,
     )
+    if donor is None:
+        return found
+    kept = {"mean", "std", *["interpolation"] * bool(donor.trained_on or not donor.parent)}
+    return found.replace(**{key: getattr(donor.preprocessing, key) for key in kept})
 
 
 ShardT = TypeVar("ShardT", bound=Shard)
@@ -63,7 +76,15 @@ class Feed(Generic[ShardT]):
         self.augment = augment or Augmentation()
         self.unreadable: set[str] = set()
         self.waited_s = 0.0
-        self._decoder = Decoder(images, preprocessing, self.augment.least_area)
+        self._passes = 0
+        # Only a training has an `augment`, and filters only differ where frames are shrunk.
+        self.varies_filters = (
+            augment is not None
+            and preprocessing.in_opencv
+            and images.store.encoded
+            and math.prod(usual_size(images)) > 2 * math.prod(preprocessing.input_size)
+        )
+        self._decoder = Decoder(images, preprocessing, self.augment.least_area, self.varies_filters)
         # For a whole row of pixels, since a CPU is slow to broadcast over three values.
         width = preprocessing.input_size[1]
         mean, std = (
@@ -77,7 +98,7 @@ class Feed(Generic[ShardT]):
         shape = (height, width, len(preprocessing.mean))
         if height * width > _SMALL_PIXELS or len(images) * np.prod(shape) > _MAX_CACHED_BYTES:
             return None
-        if self.augment.kind == "photo":  # Its crops need more pixels than the input has.
+        if self.augment.kind == "photo" or self.varies_filters:  # These need more pixels.
             return None
         store = images.store
         uncropped = preprocessing.crop_fraction is None or self.augment.least_area
@@ -88,7 +109,7 @@ class Feed(Generic[ShardT]):
             )
             return pixels.to(self.ranks.device), labels.to(self.ranks.device)
         chunks = np.array_split(np.arange(len(images)), 1 + len(images) // 256)
-        parts = list(self._decoded([(chunk, None) for chunk in chunks]))
+        parts = list(self._decoded([*map(Order, chunks)]))
         return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
 
     def _decoded(self, orders: Iterable[Order]) -> Iterator[Batch]:
@@ -103,7 +124,9 @@ class Feed(Generic[ShardT]):
         """Normalised float NCHW images, channels-last."""
         if self._cache:
             pixels, labels = self._cache
-            picks = (torch.from_numpy(p).to(pixels.device, non_blocking=True) for p, _ in orders)
+            picks = (
+                torch.from_numpy(o.positions).to(pixels.device, non_blocking=True) for o in orders
+            )
             raw: Iterator[Batch] = ((pixels[pick], labels[pick]) for pick in picks)
         else:
             raw = self._decoded(orders)
@@ -128,8 +151,12 @@ class Feed(Generic[ShardT]):
                 order = np.resize(rng.permutation(len(labels)), steps * batch_size)
             for step in range(max(start, epoch * steps), (epoch + 1) * steps):
                 batch = order[step % steps * batch_size :][:batch_size]
-                crop_seed = (seed, 2, step, self.ranks.rank) if crops else None
-                yield batch[self.ranks.rank :: self.ranks.size], crop_seed
+                mine = batch[self.ranks.rank :: self.ranks.size]
+                yield Order(mine, (seed, 2, step, self.ranks.rank), crops)
+
+    def _keep_decoded(self) -> None:
+        if self._cache is None and self._decoder.cache is None and self.images.store.encoded:
+            self._decoder.cache_if_it_fits(self.ranks)
 
     def shuffled(
         self, batch_size: int, seed: int, start: int = 0, crops: bool = True
@@ -138,11 +165,8 @@ class Feed(Generic[ShardT]):
 
         Without `crops`, any random crop is left out of the augmentation.
         """
-        if self._cache is None and self._decoder.cache is None and self.images.store.encoded:
-            self._decoder.cache_if_it_fits(self.ranks)
-        batches = self._fetched(
-            self._orders(batch_size, seed, start, crops and bool(self.augment.least_area))
-        )
+        self._keep_decoded()
+        batches = self._fetched(self._orders(batch_size, seed, start, crops))
         for step, (images, labels) in enumerate(batches, start):
             rng = np.random.default_rng([seed, 3, step, self.ranks.rank])
             images = augment_batch(
@@ -158,9 +182,11 @@ class Feed(Generic[ShardT]):
 
     def once(self, batch_size: int) -> Iterator[Batch]:
         """Each image once, on one rank, in even batches of mixed classes, as norms may need."""
-        mine = self.positions
+        mine, self._passes = self.positions, self._passes + 1
+        if self._passes == 2:
+            self._keep_decoded()
         parts = np.array_split(mine, -(-len(mine) // batch_size)) if len(mine) else []
-        orders: list[Order] = [(part, None) for part in parts]
+        orders = [*map(Order, parts)]
         return ((self._laid_out(images), labels) for images, labels in self._fetched(orders))
 
     def _laid_out(self, images: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from densenas.search.training.confidence import fit_temperature
 from densenas.search.training.leaks import count_copied, count_seen, warn_of_seen
 from densenas.search.training.mistakes import find_mistakes
 from densenas.search.training.records import TrainResult
+from densenas.search.training.slips import top1_with_slips
 
 
 def conclude(
@@ -31,6 +32,8 @@ def conclude(
     history: History,
 ) -> TrainResult:
     batch_size = evaluation_batch_size(model.architecture.input_size)
+    # A search's teacher holds no images back, and arrays come from no camera.
+    ships = validation is not None and data.test.store.encoded
     if validation:  # A training that an earlier release began may hold out what its teacher saw.
         validation = validation.where(~validation.among(model.trained_on))
     if validation:
@@ -59,6 +62,7 @@ def conclude(
         copied_images=count_copied(data),
         counts=dict(zip(data.class_names, np.transpose(counts).tolist(), strict=True)),
         data_warnings=data.warnings,
+        top1_with_slips=top1_with_slips(model, data.test, scores.top1, ranks) if ships else {},
     )
     if ranks.leads:
         model.save(run.model)

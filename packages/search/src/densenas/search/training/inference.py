@@ -19,7 +19,6 @@ from densenas.core.storage.writing import StrPath
 from densenas.search.data.decoding import (
     UnreadableImageError,
     decode,
-    evaluation_box,
     in_memory,
     resized,
 )
@@ -84,7 +83,7 @@ def classify(
         except UnreadableImageError as error:
             results.append(Classified(image=path, label=None, probabilities={}, error=str(error)))
             continue
-        pixels = torch.tensor(resized(image, settings, evaluation_box(image, settings))) / 255
+        pixels = torch.tensor(resized(image, settings)) / 255
         values = (pixels - torch.tensor(settings.mean)) / torch.tensor(settings.std)
         shares = (model.network(values.permute(2, 0, 1)[None])[0] / model.temperature).softmax(0)
         best = {names[i]: float(shares[i]) for i in shares.argsort(descending=True)[: max(top, 1)]}

@@ -50,3 +50,4 @@ class TrainResult(Evaluation, Document):
     # Each class's training and test images.
     counts: dict[str, tuple[int, int]] | None = None
     data_warnings: tuple[str, ...] = ()
+    top1_with_slips: dict[str, float] = added({})

@@ -1,5 +1,6 @@
 """The images of a run, at the service of its export."""
 
+import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ from densenas.core.sources.finding import home_of
 from densenas.core.storage.writing import StrPath
 from densenas.search.data.dataset import Data
 from densenas.search.data.feed import Feed
+from densenas.search.data.images import usual_size
 from densenas.search.engine.distributed import Distributed, choose_device
 from densenas.search.engine.failures import explained_failures
 from densenas.search.engine.scoring import evaluation_batch_size, score_network
@@ -58,6 +60,14 @@ class RunImages:
             return None
         fingerprint = found.fingerprint(found.test)
         return ScoredOn(fingerprint=fingerprint, images=len(found.test), own=found.own)
+
+    def usual_frame(self, model: Model) -> tuple[tuple[int, int], bytes] | None:
+        if isinstance(found := self._images(model), DensenasError):
+            return None
+        size, file = usual_size(found.data.train), io.BytesIO()
+        image = next(found.data.train.probe(pixel_range=model.preprocessing.pixel_range))
+        image.resize(size[::-1]).save(file, "JPEG", quality=90)
+        return size, file.getvalue()
 
     def quantized(self, model: Model, form: Int8Form) -> Int8Network:
         """A run keeps it, so that the same file can be written again without the images.

@@ -124,10 +124,8 @@ def train(
         seen = b"".join(m.trained_on or b"" for m in (donor, guide) if m and not as_released)
         images, validation = split_for_training(data.train, fraction, seen, data.by_groups)
         preprocessing = preprocessing_for(
-            data.train, architecture.input_shape, settings.crop_fraction, data.pixel_range
+            data.train, architecture.input_shape, settings.crop_fraction, data.pixel_range, donor
         )
-        if donor:
-            preprocessing = preprocessing.normalised_as(donor.preprocessing)
         settings, trial = settle_augmentation(settings, images, preprocessing, donor, ranks, end_s)
         preprocessing = preprocessing.replace(crop_fraction=settings.crop_fraction or None)
         sizes = [architecture.input_size, *([guide.architecture.input_size] if guide else [])]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from densenas.core.networks.modules import build_network, recompute_norm_statistics, to_device
 from densenas.core.spaces.architecture import Architecture
-from densenas.search.data.augmentation import resized_batch
+from densenas.search.data.augmentation import resized_batch, roughly_resized_batch
 from densenas.search.engine.distributed import RankFeed
 from densenas.search.engine.optimizer import WeightOptimizer
 from densenas.search.engine.precision import training_dtype
@@ -60,7 +60,8 @@ class Trainer:
         self.optimizer.objective = teacher.loss if teacher else None
 
     def _logits(self, images: Tensor) -> Tensor:
-        logits: Tensor = self._forward(resized_batch(images, self._size))
+        resize = roughly_resized_batch if self.feed.varies_filters else resized_batch
+        logits: Tensor = self._forward(resize(images, self._size))
         return logits
 
     def steps(self, start: int) -> Iterator[Tensor]:

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from densenas.core.ops.layers import Layer, Segment
 from densenas.latency.backends.base import Backend
-from densenas.latency.timing.runtime import Runner
+from densenas.latency.timing.runner import Runner
 
 _MOST_COMPILERS = 4
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from densenas.core.errors import DensenasError, require
 from densenas.latency.timing.inputs import fixed_dims, timing_input
-from densenas.latency.timing.runtime import Runner, Runtime, RuntimeSettings
+from densenas.latency.timing.runner import Runner
+from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
 if TYPE_CHECKING:
     from densenas.core.graphs.weights import Floats

@@ -15,7 +15,8 @@ from densenas.latency.backends.tensorrt.messages import SKIPPED_TACTICS
 from densenas.latency.timing.gpu.cards import Card
 from densenas.latency.timing.gpu.streams import Buffer, Launch, Stream, device_errors, open_stream
 from densenas.latency.timing.inputs import fixed_dims, timing_input
-from densenas.latency.timing.runtime import Runner, Runtime, RuntimeSettings
+from densenas.latency.timing.runner import Runner
+from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
 if TYPE_CHECKING:
     from densenas.core.graphs.weights import Floats

@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING, cast
 
+from densenas.core.errors import UnavailableError
 from densenas.core.ops.layers import Segment
+from densenas.core.sources.model_header import Preprocessing
 from densenas.latency.backends.base import Backend
-from densenas.latency.timing.runtime import Runner
+from densenas.latency.timing.runner import Runner
 
 if TYPE_CHECKING:
     from densenas.latency.backends.torch.runtime import TorchRuntime
@@ -18,6 +20,11 @@ class TorchBackend(Backend):
 
     def load(self, segment: Segment, in_floats: bool = False) -> Runner:
         return cast("TorchRuntime", self.runtime).load_layers(segment)
+
+    def from_frames(
+        self, network: Runner, how: Preprocessing, frame_size: tuple[int, int], takes_pixels: bool
+    ) -> Runner:
+        raise UnavailableError("The torch backend runs no files.")
 
     def load_exported(self, graph: bytes, segment: Segment) -> Runner:
         return self.load(segment)

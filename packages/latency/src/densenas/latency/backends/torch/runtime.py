@@ -16,7 +16,8 @@ from densenas.core.ops.layers import Segment
 from densenas.latency.timing.gpu.streams import device_errors
 from densenas.latency.timing.gpu.torch_stream import TorchStream
 from densenas.latency.timing.inputs import timing_input
-from densenas.latency.timing.runtime import Runner, Runtime, RuntimeSettings
+from densenas.latency.timing.runner import Runner
+from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
 
 class TorchRuntime(Runtime):

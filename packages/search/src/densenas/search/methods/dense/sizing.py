@@ -29,7 +29,9 @@ def _range_ms(space: Space, timer: Timer) -> tuple[float, float]:
         # So steep a tilt leaves only the extreme network likely.
         extreme = Distribution(encoding).tilt(macs, sign * 1e4 / encoding.cost_range(macs)[1])
         jobs.append(
-            timer.job(encoding.architecture(extreme.sample(np.random.default_rng(0))).whole)
+            timer.budgeted_job(
+                encoding.architecture(extreme.sample(np.random.default_rng(0))).whole
+            )
         )
     timer.time(jobs, _TIMING_S)
     low, high = (timer.timings([job.key])[job.key].ms for job in jobs)

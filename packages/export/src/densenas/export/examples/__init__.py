@@ -1,0 +1,1 @@
+"""Programs that run an exported file as `search predict` runs its model."""

@@ -1,0 +1,103 @@
+"""From a decoded frame to an answer. Evaluation and timing share this resize."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from densenas.core.errors import DensenasError, require
+from densenas.latency.timing.runner import Runner
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from densenas.core.graphs.weights import Floats
+
+    Frame = NDArray[np.uint8]
+
+
+@lru_cache(maxsize=None)
+def opencv() -> Any:
+    return require("cv2", "Install it with `pip install opencv-python-headless`.")
+
+
+def resize(
+    frame: Frame, size: Sequence[int], interpolation: str, box: Sequence[float] = (0, 0, 1, 1)
+) -> Frame:
+    """The part in `box`, as `Preprocessing` describes it. A grey frame has two axes."""
+    (height, width), (rows, columns) = size, frame.shape[:2]
+    region = (box[0] * columns, box[1] * rows, box[2] * columns, box[3] * rows)
+    library, _, name = interpolation.partition("-")
+    if library != "opencv":
+        pillow = require("PIL.Image", "Install it with `pip install pillow`.")
+        kind = getattr(pillow, interpolation.upper())
+        return np.asarray(pillow.fromarray(frame).resize((width, height), kind, region))
+    cv2 = opencv()
+    if tuple(box) != (0, 0, 1, 1):
+        margins = (region[0], region[1], columns - region[2], rows - region[3])
+        left, top, right, bottom = (int(margin + 1e-6) for margin in margins)
+        frame = frame[top : rows - bottom, left : columns - right]
+    if name == "linear-area":
+        name = "linear"
+        if frame.shape[0] > height or frame.shape[1] > width:
+            # Halving is the quick case of INTER_AREA, and takes out most of the aliasing.
+            frame, name = cv2.resize(frame, (2 * width, 2 * height)), "area"
+    kind = getattr(cv2, f"INTER_{name.upper()}")
+    resized: Frame = cv2.resize(frame, (width, height), interpolation=kind)
+    return resized
+
+
+@dataclass(frozen=True)
+class FramePath:
+    """`frame` is height, width and channels. Without a `mean`, the graph itself normalises."""
+
+    frame: Sequence[int]
+    input_size: Sequence[int]
+    interpolation: str
+    box: Sequence[float]
+    mean: Sequence[float] = ()
+    std: Sequence[float] = ()
+
+
+class FrameRunner(Runner):
+    """By the clock on the wall, so transfers to and from a card count."""
+
+    def __init__(self, network: Runner, path: FramePath, batch_size: int) -> None:
+        self._network, self._path = network, path
+        shape = path.frame if path.frame[2] > 1 else path.frame[:2]
+        self._frames = [np.random.default_rng(0).integers(0, 256, shape, np.uint8)] * batch_size
+        self._mean, self._std = (
+            255 * np.array(values, np.float32).reshape(-1, 1, 1) for values in (path.mean, path.std)
+        )
+
+    def time_ms(self) -> float:
+        path, start = self._path, time.perf_counter()
+        images = [resize(f, path.input_size, path.interpolation, path.box) for f in self._frames]
+        batch: Any = np.stack(images) if images[1:] else images[0]
+        batch = batch.reshape(len(images), *path.input_size, -1)
+        if path.mean:
+            planes = np.ascontiguousarray(batch.transpose(0, 3, 1, 2), np.float32)
+            batch = (planes - self._mean) / self._std
+        self._network.infer(batch).argmax(1)
+        return (time.perf_counter() - start) * 1e3
+
+    def infer(self, images: Floats) -> Floats:
+        return self._network.infer(images)
+
+
+class DecodingRunner(Runner):
+    def __init__(self, file: bytes) -> None:
+        self._cv2, self._file = opencv(), np.frombuffer(file, np.uint8)
+
+    def time_ms(self) -> float:
+        start = time.perf_counter()
+        self._cv2.imdecode(self._file, self._cv2.IMREAD_UNCHANGED)
+        return (time.perf_counter() - start) * 1e3
+
+    def infer(self, images: Floats) -> Floats:
+        raise DensenasError("Decoding a file gives no answers.")
