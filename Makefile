@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint device cpp
 
 demo: .venv/installed
 	$(BIN)/densenas demo
@@ -23,10 +23,25 @@ lint: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(INSTALL) -e '.[cpu,heic,openvino,parquet,tensorboard,dev]'
+	$(INSTALL) -e '.[cpu,heic,litert,openvino,parquet,tensorboard,dev]'
 ifeq ($(shell uname -sm),Linux x86_64)
 	@# GPU libraries that need no card. onnxruntime-gpu would overwrite onnxruntime, so it stays apart.
 	$(INSTALL) tensorrt-rtx-cu13-libs tensorrt-rtx-cu13-bindings
 	$(INSTALL) --no-deps --upgrade --target .venv/onnxruntime-gpu onnxruntime-gpu==1.32.0
 endif
+	touch $@
+
+# For the tests of --host: Python 3.8 with NumPy and onnxruntime alone. These two need micromamba.
+device: .venv/device/installed
+# For the tests of the C++ example.
+cpp: .venv/cpp/installed
+
+.venv/device/installed: | .venv/installed
+	micromamba create -qy -p $(@D) -c conda-forge python=3.8 pip
+	$(@D)/bin/pip install -q --no-deps numpy==1.24.4 onnxruntime==1.19.2
+	$(@D)/bin/pip install -q --no-deps --upgrade --target .venv/tflite-runtime tflite-runtime==2.14.0
+	touch $@
+
+.venv/cpp/installed: | .venv/installed
+	micromamba create -qy -p $(@D) -c conda-forge 'onnxruntime-cpp=1.24.2=*cpu'
 	touch $@

@@ -19,6 +19,7 @@ def alone(tmp_path, monkeypatch):
     monkeypatch.setenv("DENSENAS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setattr(measurement, "_DEFAULT_SECONDS", 0.1)
+    monkeypatch.setattr(measurement, "_VERDICT_PATIENCE", 1)
     monkeypatch.setattr("densenas.latency.doctor._TIMING_S", 0.01)
     monkeypatch.setattr("densenas.search.training.quantizing._STEPS", 5)
     torch.set_num_threads(1)

@@ -105,19 +105,19 @@ class Context:
 
     def execute_async_v3(self, handle):
         assert handle == 7, "not the backend's own stream"
-        assert self.addresses.keys() == {"images", "logits"}, "an unbound tensor"
+        assert self.addresses.keys() == self.engine.shapes.keys(), "an unbound tensor"
         self.device.queue.append(self._compute)
         return True
 
     def _compute(self):
-        source, target = (self.device.memory[self.addresses[name]] for name in ("images", "logits"))
+        source, target = (self.device.memory[self.addresses[name]] for name in self.engine.shapes)
         assert source.written, "the input was never written"
         if self.session is None or source.bytes is not self.seen:
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads = 1
             options.add_session_config_entry("session.x64quantprecision", "1")
             self.session = self.session or onnxruntime.InferenceSession(self.engine.model, options)
-            images = np.frombuffer(source.bytes, np.float32).reshape(
+            images = np.frombuffer(source.bytes, self.engine.takes).reshape(
                 self.get_tensor_shape("images")
             )
             logits = self.session.run(None, {"images": images})[0]
@@ -147,6 +147,9 @@ def tensorrt(device, version):
             graph = onnx.load_from_string(model).graph
             self.least, self.most, self.model = int(least), int(most), model
             self.shapes = {value.name: dims_of(value) for value in (*graph.input, *graph.output)}
+            self.takes = onnx.helper.tensor_dtype_to_np_dtype(
+                graph.input[0].type.tensor_type.elem_type
+            )
             kernels = [t.dims for t in graph.initializer if len(t.dims) > 1]
             self.ms = sum(0.1 + np.prod(dims) / 1e3 for dims in kernels)
             self.get_tensor_name, self.get_tensor_shape = (
@@ -158,7 +161,9 @@ def tensorrt(device, version):
             return mode.INPUT if name == "images" else mode.OUTPUT
 
         def get_tensor_dtype(self, name):
-            return SimpleNamespace(name="FLOAT")
+            return SimpleNamespace(
+                name="UINT8" if name == "images" and self.takes == np.uint8 else "FLOAT"
+            )
 
         def create_execution_context(self):
             return Context(self, device)

@@ -95,7 +95,7 @@ def test_a_build_that_is_mostly_disturbed_holds_or_says_so(device, caplog):
 
 
 def test_an_interrupted_build_continues_and_widening_measures_only_what_is_new(device):
-    device.fail_after = 45
+    device.fail_after = 30
     with pytest.raises(KeyboardInterrupt):
         build_table(SPACE)
     partial = Table.load("lut.json")

@@ -67,7 +67,7 @@ def test_away_from_the_device_it_is_predicted_only_and_fp16_is_in_the_graph(monk
         onnx.TensorProto.FLOAT16
     }
     # Without ONNX Runtime, ONNX's own evaluator checks the file.
-    monkeypatch.setattr(onnx_file, "find_spec", lambda name: None)
+    monkeypatch.setattr(onnx_file, "is_installed", lambda name: False)
     assert 0 < export_onnx(network, "full.onnx", table).parity_error < 1e-4
 
 

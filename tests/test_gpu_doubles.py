@@ -36,7 +36,7 @@ BUILD = ("latency", "build-lut", "--gpu", 0, "--space", "tiny.toml", "--max-seco
 def test_the_three_commands_on_a_titan_xp_after_running_out_of_memory(machine, monkeypatch):
     device, trt = machine(TITAN, "8.6.1")
     monkeypatch.setattr(distributed, "torch_problem", lambda index: "No kernels.")
-    device.allocations_left = 100
+    device.allocations_left = 60
     assert "ran out of memory. Lower --batch-size" in refused(*BUILD)
     kept = Table.load("lut.json").entries
     assert kept

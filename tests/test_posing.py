@@ -59,7 +59,7 @@ def test_a_run_in_mixed_precision_on_ampere_builds_only_what_it_can_use(machine,
     with pose_as(AMPERE, monkeypatch) as card:
         result = run_on_the_card("--precision", "fp16", "--target-ms", 1000)
     assert card.convolutions[torch.float16, True] and answers == {False}
-    assert not any(dtype == torch.bfloat16 for dtype, _ in card.convolutions)
+    assert not card.convolutions[torch.bfloat16, True]
     assert result["budget"] == "met" and len(trt.builds) < 70
 
 

@@ -46,3 +46,13 @@ def export_flags(folder: Path) -> list[str]:
     record, model = folder / "model.onnx.json", folder / "model.safetensors"
     made_from = read_json(record).get("model_identity") if record.exists() else None
     return ["--force"] if made_from and made_from != stored_identity(model) else []
+
+
+def export_command(run: Path) -> str:
+    """That of the files which the run's backend takes."""
+    from densenas.core.storage.run_folder import RunFolder
+    from densenas.latency.backends import BACKENDS
+    from densenas.latency.tables.table import table_of
+
+    table = table_of(RunFolder(run))
+    return BACKENDS[table.conditions.backend if table else "onnxruntime"].FORMAT.command

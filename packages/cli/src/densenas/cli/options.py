@@ -134,7 +134,9 @@ engine = bundle(
     click.option("--optimization-level", type=int, help="TensorRT's effort, 0 to 5. [default: 3]"),
 )
 backend = bundle(
-    click.option("--backend", metavar="NAME", help="torch, onnxruntime, openvino or tensorrt."),
+    click.option(
+        "--backend", metavar="NAME", help="onnxruntime, openvino, litert, tensorrt or torch."
+    ),
     engine,
     click.option("--threads", type=int, help="CPU threads. [default: 1]"),
     click.option(

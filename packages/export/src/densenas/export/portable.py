@@ -1,11 +1,10 @@
 """A graph in one self-contained file, which runs on any device."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
-from densenas.core.errors import log
+from densenas.core.errors import DensenasError, log
 from densenas.core.graphs.quantization import Int8Form, overflow_notice, weight_levels
 from densenas.core.networks.model_images import ModelImages
 from densenas.core.spaces.architecture import Architecture, InputSize
@@ -16,13 +15,14 @@ from densenas.export.record import Export, Origin, earlier_export, sha256
 from densenas.export.source import ExportSource, Findings, Infers
 from densenas.latency.backends import BACKENDS, preferred_backend
 from densenas.latency.backends.formats import GraphFormat, Onnx
+from densenas.latency.backends.litert.tflite import Tflite
 from densenas.latency.conditions import BackendName, BackendSettings, Conditions
 from densenas.latency.hosts import current_host, working_on
 from densenas.latency.hosts.base import ThisHost
 from densenas.latency.measuring.devices import AwayError, backend_for
 from densenas.latency.measuring.measurement import Measurement, not_measured, predicted_only
 from densenas.latency.tables.table import Table
-from densenas.latency.timing.machine import sums_overflow
+from densenas.latency.timing.machine import is_installed, sums_overflow
 
 
 def export_onnx(
@@ -78,6 +78,62 @@ def export_onnx(
     )
 
 
+def export_litert(
+    source: StrPath | Architecture = "run",
+    out: StrPath | None = None,
+    table: Table | None = None,
+    settings: BackendSettings | None = None,
+    *,
+    dynamic_batch: bool = False,
+    max_seconds: float | None = None,
+    input_size: InputSize = None,
+    target_ms: float | None = None,
+    images: ModelImages | None = None,
+    input_type: InputType | None = None,
+    bgr: bool = False,
+    measure: bool = True,
+    force: bool = False,
+) -> Export:
+    """Write one .tflite file for LiteRT, check it against torch and time it.
+
+    The arguments, the result and the errors are those of `export_onnx`.
+    """
+    exported = ExportSource(source, table, input_size, target_ms, images, settings, input_type, bgr)
+    return export_graph(
+        Tflite(),
+        exported,
+        out,
+        settings,
+        dynamic_batch=dynamic_batch,
+        max_seconds=max_seconds,
+        measure=measure,
+        force=force,
+    )
+
+
+def _settings_for(
+    kind: GraphFormat, table: Table | None, given: BackendSettings | None
+) -> BackendSettings | None:
+    """None for the table's own. A table of a backend with other files lends only its sizes."""
+    settings = given or (table.settings if table else BackendSettings())
+    if preferred_backend(settings).FORMAT.suffix == kind.suffix:
+        keeps_form = given and table and given.int8_form is None
+        return (
+            settings.replace(int8_form=table.conditions.int8_form)
+            if table and keeps_form
+            else given
+        )
+    if settings.backend not in (None, table and table.conditions.backend):
+        raise DensenasError(
+            f"The {settings.backend} backend runs no {kind.name} files. Remove --backend."
+        )
+    name = next(name for name, one in BACKENDS.items() if kind.suffix in one.suffixes())
+    kept = settings.model_dump(include={"batch_size", "threads", "frame_size"})
+    return BackendSettings(**kept).replace(
+        backend=name, precision="int8" if settings.precision == "int8" else "fp32"
+    )
+
+
 def export_graph(
     kind: GraphFormat,
     exported: ExportSource,
@@ -90,8 +146,7 @@ def export_graph(
     force: bool,
 ) -> Export:
     table, path = exported.table, Path(out) if out else exported.default_path(kind.suffix)
-    if settings and table and settings.int8_form is None:
-        settings = settings.replace(int8_form=table.conditions.int8_form)
+    settings = _settings_for(kind, table, settings)
     wanted = settings or (table.conditions if table else BackendSettings())
     form = (
         wanted.int8_form
@@ -176,7 +231,7 @@ def _on_cpu(
     exact = bool(form and weight_levels(form) == 127 and sums_overflow())
     able = [one for one in BACKENDS.values() if one.HAS_EXACT_SUMS or not exact]
     for one in sorted(able, key=lambda one: one.name != wanted):
-        if kind.suffix in one.suffixes() and "CPU" in one.DEVICES and find_spec(one.LIBRARY):
+        if kind.suffix in one.suffixes() and "CPU" in one.DEVICES and is_installed(one.LIBRARY):
             with working_on(ThisHost()), one(BackendSettings(batch_size=batch_size), exact) as here:
                 return one.name, here.load_graph(graph).infer_batches
     name, infer = kind.reference(graph)

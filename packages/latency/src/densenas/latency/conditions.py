@@ -9,7 +9,7 @@ from densenas.core.storage.cache import cache_folder
 from densenas.core.storage.records import Record, added, differences
 from densenas.latency.timing.runtime import RuntimeSettings
 
-BackendName = Literal["torch", "onnxruntime", "tensorrt", "openvino"]
+BackendName = Literal["torch", "onnxruntime", "tensorrt", "openvino", "litert"]
 Precision = Literal["fp32", "tf32", "fp16", "int8"]
 _FrameSide = Annotated[int, Field(ge=1, le=16384)]
 FrameSize = tuple[_FrameSide, _FrameSide]

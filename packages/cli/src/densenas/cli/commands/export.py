@@ -75,6 +75,18 @@ def onnx(**flags: Any) -> Output:
 
 @export.command()
 @_common
+@click.option("--dynamic-batch", is_flag=True, help="Accept any batch size.")
+@options.backend
+@options.host
+def litert(**flags: Any) -> Output:
+    """One .tflite file for LiteRT, at the table's batch size and precision."""
+    from densenas.export import export_litert
+
+    return _run(export_litert, **flags)
+
+
+@export.command()
+@_common
 @click.option(
     "--batch-range", type=options.Numbers("MIN:MAX", ":", int), help="Batch sizes to accept."
 )

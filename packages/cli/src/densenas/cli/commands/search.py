@@ -161,7 +161,13 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
     ]
     folder = Path(result.model).parent
     warn_of_doubts(folder)
-    following = ["densenas", "export", "onnx", *_named(folder), *next_steps.export_flags(folder)]
+    following = [
+        "densenas",
+        "export",
+        next_steps.export_command(folder),
+        *_named(folder),
+        *next_steps.export_flags(folder),
+    ]
     return Output(result.to_dict(), lines, following)
 
 

@@ -17,7 +17,7 @@ from densenas.core.graphs.quantization import (
     gained_nodes,
     grid_for,
     is_signed,
-    weight_levels,
+    weight_scales,
 )
 from densenas.core.graphs.weights import Floats, Weights
 from densenas.core.ops.layers import Segment
@@ -103,11 +103,8 @@ class _Writer:
         names = f"{path}.weight", f"{path}.bias"
         if self.int8 is None:
             return [*map(self.constant, names, (weight, bias))]
-        step, largest = self.grids[source].scale, np.abs(weight).reshape(len(weight), -1).max(1)
-        # A dead channel's tiny weights must leave its bias room in 32 bits.
-        scale = np.maximum(
-            largest / weight_levels(self.int8.form), np.abs(bias) / step / 2**30 + 1e-12
-        )
+        step = self.grids[source].scale
+        scale = weight_scales(weight, bias, step, self.int8.form)
         if is_signed(self.int8.form):  # TensorRT 8.6 takes constants only as floats.
             rounded = self._through_integers(
                 self.constant(names[0], weight), scale, 0 * scale, np.int8, axis=0

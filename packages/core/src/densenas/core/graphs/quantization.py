@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from densenas.core.graphs.weights import Floats
 from densenas.core.ops.layers import Layer
 from densenas.core.ops.primitives import Conv, Linear
 
@@ -15,7 +16,10 @@ from densenas.core.ops.primitives import Conv, Linear
 # symmetric ones. Without VNNI, an x86 sum of products overflows unless the weights have 7 bits.
 # A fused form is unsigned, for a runtime that does all that follows a convolution in one pass.
 # `signed-inputs` places its rounding as NVIDIA advises, and `signed` is that of earlier tables.
-Int8Form = Literal["unsigned", "unsigned-7-bit", "fused", "fused-7-bit", "signed", "signed-inputs"]
+# `asymmetric` is LiteRT's: the unsigned grid, stored as signed bytes.
+Int8Form = Literal[
+    "unsigned", "unsigned-7-bit", "fused", "fused-7-bit", "signed", "signed-inputs", "asymmetric"
+]
 Range = tuple[float, float]
 IMAGES = "images"
 
@@ -44,9 +48,18 @@ def weight_levels(form: Int8Form) -> int:
     return 63 if form.endswith("7-bit") else 127
 
 
+def weight_scales(weight: Floats, bias: Floats, input_step: float, form: Int8Form) -> Floats:
+    """For each output channel. A dead one's tiny weights must leave its bias room in 32 bits."""
+    largest = np.abs(weight).reshape(len(weight), -1).max(1)
+    scales: Floats = np.maximum(
+        largest / weight_levels(form), np.abs(bias) / input_step / 2**30 + 1e-12
+    )
+    return scales
+
+
 def fuses_activations(form: Int8Form) -> bool:
     """All of them, and not only ReLU and ReLU6."""
-    return not form.startswith("unsigned")
+    return form.startswith(("fused", "signed"))
 
 
 def has_gains(form: Int8Form) -> bool:

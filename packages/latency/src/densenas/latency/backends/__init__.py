@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 from densenas.latency.backends.base import Backend
+from densenas.latency.backends.litert import LiteRTBackend
 from densenas.latency.backends.onnxruntime import OnnxRuntimeBackend
 from densenas.latency.backends.openvino import OpenVinoBackend
 from densenas.latency.backends.tensorrt import TensorRTBackend
@@ -11,7 +12,8 @@ from densenas.latency.conditions import BackendSettings
 from densenas.latency.hosts import current_host
 
 BACKENDS: dict[str, type[Backend]] = {
-    kind.name: kind for kind in (TorchBackend, OnnxRuntimeBackend, TensorRTBackend, OpenVinoBackend)
+    kind.name: kind
+    for kind in (TorchBackend, OnnxRuntimeBackend, TensorRTBackend, OpenVinoBackend, LiteRTBackend)
 }
 
 

@@ -18,6 +18,8 @@ from densenas.core.ops.layers import Segment
 class GraphFormat(ABC):
     name: ClassVar[str]
     suffix: ClassVar[str]
+    # What follows `densenas export`.
+    command: ClassVar[str]
     # The examples that are written beside such a file.
     EXAMPLES: ClassVar[tuple[str, ...]]
 
@@ -49,7 +51,7 @@ class GraphFormat(ABC):
 
 
 class Onnx(GraphFormat):
-    name, suffix = "ONNX", ".onnx"
+    name, suffix, command = "ONNX", ".onnx", "onnx"
     EXAMPLES = ("classify.py", "classify.cpp", "CMakeLists.txt")
 
     def write(

@@ -185,7 +185,7 @@ class RemoteHost(Host):
     def open(self, runtime: str, modules: Sequence[str], settings: RuntimeSettings) -> Runtime:
         needed = ["numpy", *modules, *["pycuda"] * (settings.gpu is not None)]
         found = zip(needed, self._ask(list[bool], "installed", needed), strict=False)
-        if missing := [module for module, installed in found if not installed]:
+        if missing := [name.partition("|")[0] for name, installed in found if not installed]:
             advice = install_advice(missing, self.machine, settings.gpu is not None)
             raise UnavailableError(f"{self.name} lacks {' and '.join(missing)}. {advice}")
         if self.address[0]:

@@ -100,4 +100,5 @@ def this_machine() -> Machine:
 
 
 def is_installed(module: str) -> bool:
-    return find_spec(module) is not None
+    """`a|b` asks for either."""
+    return any(map(find_spec, module.split("|")))

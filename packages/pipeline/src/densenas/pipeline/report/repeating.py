@@ -8,6 +8,7 @@ from pathlib import Path
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import stored_identity
+from densenas.latency.backends import BACKENDS
 from densenas.pipeline.report.contents import RunContents
 from densenas.search.engine.recipe import Recipe
 from densenas.search.engine.stages import Plan
@@ -92,5 +93,6 @@ def commands(contents: RunContents) -> list[str]:
         ):
             flags += ["--teacher", "MODEL"]
         lines.append(["search", "train", source, *flags, "--out", "again"])
-        lines.append(["densenas", "export", "onnx", "again"])
+        backend = contents.table.conditions.backend if contents.table else "onnxruntime"
+        lines.append(["densenas", "export", BACKENDS[backend].FORMAT.command, "again"])
     return [shlex.join(map(str, line)) for line in lines]

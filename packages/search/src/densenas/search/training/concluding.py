@@ -30,10 +30,11 @@ def conclude(
     run: RunFolder,
     ranks: Distributed,
     history: History,
+    ships: bool,
 ) -> TrainResult:
+    """A search's teacher is a model that never `ships`."""
     batch_size = evaluation_batch_size(model.architecture.input_size)
-    # A search's teacher holds no images back, and arrays come from no camera.
-    ships = validation is not None and data.test.store.encoded
+    ships = ships and data.test.store.encoded  # Arrays come from no camera.
     if validation:  # A training that an earlier release began may hold out what its teacher saw.
         validation = validation.where(~validation.among(model.trained_on))
     if validation:

@@ -183,7 +183,7 @@ def train(
         model = Model(
             architecture, data.class_names, preprocessing, task.network, trained_on, start.parent
         )
-        return conclude(model, data, validation, run, ranks, history)
+        return conclude(model, data, validation, run, ranks, history, ships=fraction > 0)
 
 
 def _sized_for(start: Start, data: Data, begun: TrainPlan | None) -> Start:

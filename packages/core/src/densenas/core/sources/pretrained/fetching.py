@@ -10,7 +10,7 @@ from densenas.core.sources.pretrained.hub import CARD, CONFIG, download
 from densenas.core.storage.reading import read_text
 from densenas.core.storage.writing import StrPath
 
-_FILE_SUFFIXES = (".json", ".safetensors", ".onnx", ".engine", ".toml", ".pt", ".pth")
+_FILE_SUFFIXES = (".json", ".safetensors", ".onnx", ".engine", ".tflite", ".toml", ".pt", ".pth")
 
 
 def is_pretrained(source: StrPath) -> bool:

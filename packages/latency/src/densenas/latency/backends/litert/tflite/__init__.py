@@ -1,0 +1,44 @@
+"""The .tflite format."""
+
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from densenas.core.errors import UnavailableError
+from densenas.core.graphs.weights import Floats, Weights
+from densenas.core.ops.layers import Segment
+from densenas.latency.backends.formats import GraphFormat
+from densenas.latency.backends.litert.runtime import INSTALL
+from densenas.latency.backends.litert.tflite.file import schema
+from densenas.latency.backends.litert.tflite.writer import write_tflite
+
+
+class Tflite(GraphFormat):
+    name, suffix, command = "LiteRT", ".tflite", "litert"
+    EXAMPLES = ("classify_litert.py",)
+
+    def write(
+        self,
+        segment: Segment,
+        weights: Weights,
+        batch_size: int | None,
+        *,
+        half: bool = False,
+        **how: Any,
+    ) -> bytes:
+        return write_tflite(segment, weights, batch_size, **how)
+
+    def precisions_in(self, path: Path) -> set[str] | None:
+        content, kinds = path.read_bytes(), schema().TensorType
+        if content[4:8] != b"TFL3":
+            return None
+        try:
+            tensors = schema().ModelT.InitFromPackedBuf(content).subgraphs[0].tensors
+        except (struct.error, ValueError, IndexError, TypeError):
+            return None
+        names = {kinds.FLOAT16: "fp16", kinds.INT8: "int8"}
+        return {names.get(tensor.type, "fp32") for tensor in tensors}
+
+    def reference(self, graph: bytes) -> tuple[str, Callable[[Floats], Floats]]:
+        raise UnavailableError(f"Only LiteRT can check this file. {INSTALL}")

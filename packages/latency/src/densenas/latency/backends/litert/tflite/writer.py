@@ -1,0 +1,244 @@
+"""The LiteRT graph of a description: channels last, in operators that XNNPACK takes."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from densenas.core.graphs.onnx_writer import INPUT_NAME, OUTPUT_NAME, PROBABILITIES_NAME
+from densenas.core.graphs.pixels import PixelInput
+from densenas.core.graphs.quantization import IMAGES, Grid, Quantization, grid_for, weight_scales
+from densenas.core.graphs.weights import Floats, Weights
+from densenas.core.ops.layers import Layer, Segment
+from densenas.core.ops.primitives import INPUT, Conv, Linear, Node, Shape, output_shape
+from densenas.latency.backends.litert.tflite.file import Rounding, TfliteFile
+
+# Numbers from the schema.
+_SAME, _VALID = 0, 1
+_FUSED = {"": 0, "relu": 1, "relu6": 3}
+_SIGMOID_GRID = Grid(1 / 256, 0, 0, 255)  # The specification fixes it.
+
+
+class _Value(NamedTuple):
+    """A tensor. Without a `grid` it holds floats, and if `rectified` none below zero."""
+
+    number: int
+    shape: Shape
+    grid: Grid | None
+    rectified: bool = False
+
+
+def _rounding(grid: Grid | None) -> Rounding | None:
+    return grid and (grid.scale, grid.zero - 128, 0)
+
+
+class _Writer:
+    def __init__(self, batch_size: int | None, weights: Weights) -> None:
+        self.file, self.batch, self._weights = TfliteFile(), batch_size or -1, weights
+
+    def value(self, name: str, shape: Shape, grid: Grid | None) -> _Value:
+        dims = self.batch, *shape[1:], shape.channels
+        return _Value(
+            self.file.tensor(name, dims, "int8" if grid else "float32", _rounding(grid)),
+            shape,
+            grid,
+        )
+
+    def emit(
+        self,
+        operator: str,
+        inputs: Sequence[_Value | int],
+        out: _Value,
+        options: str = "",
+        **fields: object,
+    ) -> _Value:
+        numbers = [each if isinstance(each, int) else each.number for each in inputs]
+        self.file.operator(operator, numbers, out.number, options, **fields)
+        return out
+
+    def on_grid(self, name: str, x: _Value, grid: Grid | None) -> _Value:
+        """From floats to that grid, or back."""
+        if (grid is None) == (x.grid is None):
+            return x
+        out = self.value(f"{name}.{'int8' if grid else 'float'}", x.shape, grid)
+        return self.emit("QUANTIZE" if grid else "DEQUANTIZE", [x], out)._replace(
+            rectified=x.rectified
+        )
+
+    def normalised(self, pixels: PixelInput, shape: Shape) -> tuple[int, _Value]:
+        """The input, and the floats that the network takes."""
+        dims = self.batch, *shape[1:], pixels.channels
+        source = self.file.tensor(INPUT_NAME, dims, "uint8", (1, 0, 0))
+        x = self.emit(
+            "DEQUANTIZE",
+            [source],
+            self.value("pixels", shape._replace(channels=pixels.channels), None),
+        )
+        for kind, values in zip(("Sub", "Mul"), pixels.offset_and_gain, strict=True):
+            # A whole row, since it is slow to broadcast over three values.
+            row = self.file.constant(f"pixels.{kind}.by", np.tile(values, (shape.width, 1)))
+            x = self.emit(kind.upper(), [x, row], self.value(f"pixels.{kind}", shape, None), kind)
+        return source, x
+
+    def _padded(
+        self, path: str, x: _Value, kernel: int, stride: int, for_maximum: bool = False
+    ) -> tuple[_Value, int]:
+        """SAME is only torch's padding where it adds as much on both sides."""
+        if kernel == 1 or stride == 1 or (x.shape.height % 2 and x.shape.width % 2):
+            return x, _SAME
+        pad, (channels, height, width) = kernel // 2, x.shape
+        sides = np.array([[0, 0], [pad, pad], [pad, pad], [0, 0]], np.int32)
+        inputs: list[_Value | int] = [x, self.file.constant(f"{path}.padding", sides)]
+        if for_maximum and not x.rectified:
+            least = np.array([-128], np.int8) if x.grid else np.array([-3e38], np.float32)
+            inputs.append(self.file.constant(f"{path}.least", least, _rounding(x.grid)))
+        out = self.value(
+            f"{path}.padded", Shape(channels, height + 2 * pad, width + 2 * pad), x.grid
+        )
+        return self.emit("PADV2" if inputs[2:] else "PAD", inputs, out), _VALID
+
+    def _parameters(
+        self, path: str, x: _Value, weight: Floats, bias: Floats, depthwise: bool
+    ) -> list[int]:
+        order, axis = ((1, 2, 3, 0), 3) if depthwise else ((0, 2, 3, 1), 0)
+        if x.grid is None:
+            return [
+                self.file.constant(f"{path}.weight", weight.transpose(order)),
+                self.file.constant(f"{path}.bias", bias),
+            ]
+        scale = weight_scales(weight, bias, x.grid.scale, "asymmetric")
+        sums, zeros = scale * np.float32(x.grid.scale), 0 * scale
+        levels = np.rint(weight.T / scale).T.astype(np.int8).transpose(order)
+        return [
+            self.file.constant(f"{path}.weight", levels, (scale, zeros, axis)),
+            self.file.constant(
+                f"{path}.bias", np.rint(bias / sums).astype(np.int32), (sums, zeros, 0)
+            ),
+        ]
+
+    def _conv(self, path: str, spec: Conv, x: _Value, out: _Value, fused: str) -> _Value:
+        tensors = self._parameters(path, x, *self._weights(path, spec), spec.depthwise)
+        x, padding = self._padded(path, x, spec.kernel, spec.stride)
+        how = {
+            "padding": padding,
+            "strideH": spec.stride,
+            "strideW": spec.stride,
+            "fusedActivationFunction": _FUSED[fused],
+        }
+        if spec.depthwise:
+            return self.emit(
+                "DEPTHWISE_CONV_2D", [x, *tensors], out, "DepthwiseConv2D", depthMultiplier=1, **how
+            )
+        return self.emit("CONV_2D", [x, *tensors], out, "Conv2D", **how)
+
+    def _linear(self, path: str, spec: Linear, x: _Value) -> _Value:
+        """Always in floats, as the logits are not rounded."""
+        tensors = map(
+            self.file.constant, (f"{path}.weight", f"{path}.bias"), self._weights(path, spec)
+        )
+        logits = self.file.tensor(path, (self.batch, spec.out_channels), "float32")
+        out = _Value(logits, Shape(spec.out_channels, 1, 1), None)
+        return self.emit(
+            "FULLY_CONNECTED", [self.on_grid(path, x, None), *tensors], out, "FullyConnected"
+        )
+
+    def _gate(self, path: str, x: _Value, hard: bool, grid: Grid | None) -> _Value:
+        if not hard:
+            return self.emit("LOGISTIC", [x], self.value(path, x.shape, grid and _SIGMOID_GRID))
+
+        def number(name: str, value: float) -> int:
+            if grid is None:
+                return self.file.constant(f"{path}.{name}", np.array([value], np.float32))
+            return self.file.constant(
+                f"{path}.{name}", np.array([127], np.int8), (value / 255, -128, 0)
+            )
+
+        sixes = self.value(f"{path}.sixes", x.shape, grid and grid_for((0, 6), "asymmetric"))
+        self.emit(
+            "ADD", [x, number("three", 3)], sixes, "Add", fusedActivationFunction=_FUSED["relu6"]
+        )
+        return self.emit(
+            "MUL", [sixes, number("sixth", 1 / 6)], self.value(path, x.shape, grid), "Mul"
+        )
+
+    def node(
+        self, path: str, node: Node, inputs: list[_Value], fused: str, grid: Grid | None
+    ) -> _Value:
+        """`fused` is the ReLU that follows, if any, and `grid` that of the result."""
+        spec, x = node.primitive, inputs[0]
+        if isinstance(spec, Linear):
+            return self._linear(path, spec, x)
+        if spec in ("sigmoid", "hsigmoid"):
+            return self._gate(path, x, spec == "hsigmoid", grid)
+        out = self.value(path, output_shape(spec, x.shape), x.grid if spec == "maxpool" else grid)
+        out = out._replace(rectified=bool(fused))
+        if isinstance(spec, Conv):
+            return self._conv(path, spec, x, out, fused)
+        if spec == "add":
+            return self.emit("ADD", inputs, out, "Add", fusedActivationFunction=_FUSED[fused])
+        if spec == "pool":
+            axes = self.file.constant(f"{path}.axes", np.array([1, 2], np.int32))
+            return self.emit("MEAN", [x, axes], out, "Reducer", keepDims=True)
+        if spec == "maxpool":
+            x, padding = self._padded(path, x, 3, 2, for_maximum=True)
+            window = {"strideH": 2, "strideW": 2, "filterHeight": 3, "filterWidth": 3}
+            return self.emit("MAX_POOL_2D", [x], out, "Pool2D", padding=padding, **window)
+        if spec == "hswish" and grid is None:  # In INT8, XNNPACK only takes its parts.
+            return self.emit("HARD_SWISH", [x], out)
+        if spec in ("hswish", "silu"):
+            inputs = [
+                x,
+                self._gate(
+                    f"{path}.gate", x, spec == "hswish", grid and grid_for((0, 1), "asymmetric")
+                ),
+            ]
+        return self.emit("MUL", inputs, out, "Mul")
+
+    def layer(self, index: int, layer: Layer, x: _Value, int8: Quantization | None) -> _Value:
+        def grid_after(node: Node) -> Grid | None:
+            if int8 is None or not int8.rounds(index, layer, node.name):
+                return None
+            return int8.grid(f"{index}.{node.name}", node.primitive in _FUSED)
+
+        in_floats = int8 is None or index in int8.floats
+        values = {INPUT: self.on_grid(f"{index}.input", x, None) if in_floats else x}
+        relus = {node.inputs[0]: node for node in layer.nodes if node.primitive in _FUSED}
+        for node in layer.nodes:
+            if node.primitive not in _FUSED:
+                last, inputs = relus.get(node.name, node), [values[name] for name in node.inputs]
+                fused, grid = (
+                    "" if last is node else str(last.primitive),
+                    None if in_floats else grid_after(last),
+                )
+                x = values[last.name] = self.node(f"{index}.{node.name}", node, inputs, fused, grid)
+        return self.on_grid(f"{index}.output", x, grid_after(layer.nodes[-1])) if in_floats else x
+
+
+def write_tflite(
+    segment: Segment,
+    weights: Weights,
+    batch_size: int | None,
+    *,
+    int8: Quantization | None = None,
+    metadata: Mapping[str, str] | None = None,
+    pixels: PixelInput | None = None,
+) -> bytes:
+    writer = _Writer(batch_size, weights)
+    if pixels:
+        source, x = writer.normalised(pixels, segment.input)
+    else:
+        source = (x := writer.value(INPUT_NAME, segment.input, None)).number
+    x = writer.on_grid(INPUT_NAME, x, int8.grid(IMAGES) if int8 and 0 not in int8.floats else None)
+    for index, layer in enumerate(segment.layers):
+        x = writer.layer(index, layer, x, int8)
+    result = writer.on_grid(OUTPUT_NAME, x, None).number
+    writer.file.tensors[result].name = OUTPUT_NAME
+    if pixels:
+        file, dims = writer.file, (writer.batch, x.shape.channels)
+        soft, shares = (file.tensor(name, dims, "float32") for name in ("soft", PROBABILITIES_NAME))
+        # XNNPACK takes no softmax with a temperature of its own.
+        softening = file.constant("softening", np.array([1 / pixels.temperature], np.float32))
+        file.operator("MUL", [result, softening], soft, "Mul")
+        file.operator("SOFTMAX", [soft], shares, "Softmax", beta=1.0)
+        result = shares
+    return writer.file.to_bytes(source, result, metadata or {})
