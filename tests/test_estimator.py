@@ -6,7 +6,7 @@ from helpers import tiny_space
 from simulation import CALL_MS, Simulated, true_ms
 
 from densenas.core import DensenasError
-from densenas.latency import Table, build_table, measure, timer, validate
+from densenas.latency import Table, build_table, measure, validate
 from densenas.latency.backends import BACKENDS
 from densenas.latency.measuring.validation import score
 
@@ -16,7 +16,7 @@ def device(monkeypatch):
     kind = type("Device", (Simulated,), {"loaded": []})
     monkeypatch.setitem(BACKENDS, "onnxruntime", kind)
     monkeypatch.setitem(BACKENDS, "torch", kind)
-    monkeypatch.setattr(timer, "GROUP_BYTES", 30 * 2**20)
+    monkeypatch.setattr("densenas.latency.hosts.base.ThisHost.group_bytes", 30 * 2**20)
     return kind
 
 

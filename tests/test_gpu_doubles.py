@@ -256,7 +256,7 @@ def test_the_card_is_only_sampled_while_it_is_timed_and_a_retry_gets_its_time(mo
     timer = Timer(backend)
     timer.time([timer.job(part) for part in tiny_space().segments()[:3]], 2.0)
     assert events[:5] == ["load"] * 4 + ["sample"]
-    monkeypatch.setattr("densenas.latency.timer.GROUP_BYTES", 1)
+    monkeypatch.setattr("densenas.latency.hosts.base.ThisHost.group_bytes", 1)
     began_s, loaded_s = backend.now_s(), timer.loading_s
     timer.time([timer.job(part) for part in tiny_space().segments()[3:6]], 2.0)
     assert backend.now_s() - began_s - (timer.loading_s - loaded_s) == pytest.approx(2.0, rel=0.1)

@@ -144,7 +144,8 @@ doubles = {{"tensorrt": fake_gpu.tensorrt(device, "8.5.2.2"), "pycuda": fake_gpu
 for name, module in doubles.items():
     module.__spec__ = importlib.machinery.ModuleSpec(name, None)
 cards._query_cards = lambda: [cards.Card(0, "Xavier", (7, 2), "CUDA 11.4", "0")]
-kept = {{"densenas.latency.timing.gpu.cards": cards, "pycuda.driver": fake_gpu.pycuda_driver(device)}}
+driver = fake_gpu.pycuda_driver(device)
+kept = {{"densenas.latency.timing.gpu.cards": cards, "pycuda.driver": driver}}
 for name in [name for name in sys.modules if name.startswith("densenas")]:
     del sys.modules[name]
 sys.modules.update(doubles | kept)
@@ -170,7 +171,8 @@ exec(sys.argv[-1])
 def test_what_a_device_answers_is_data(answer):
     Path("python").write_text(
         f"#!{sys.executable}\nimport os, sys\nsys.stdin.buffer.readline()\n"
-        f"os.write(1, {b'Welcome!' + bytes([10]) + wire.GREETING + answer!r})\nsys.stdin.buffer.read()"
+        f"os.write(1, {b'Welcome!' + bytes([10]) + wire.GREETING + answer!r})\n"
+        "sys.stdin.buffer.read()"
     )
     Path("python").chmod(0o755)
     with pytest.raises(DensenasError, match="makes no sense"), measuring_on(python="./python"):
@@ -232,7 +234,8 @@ def test_advice_suits_the_system():
     plain = replace(machine.this_machine(), python="python3", needs_venv=False, board="")
     jetson = replace(plain, board="NVIDIA Jetson Xavier NX Developer Kit")
     assert install_advice(["tensorrt", "pycuda"], jetson, True) == (
-        "Run `sudo apt install python3-libnvinfer` there. Run `python3 -m pip install pycuda` there."
+        "Run `sudo apt install python3-libnvinfer` there. "
+        "Run `python3 -m pip install pycuda` there."
     )
     assert "-m venv" in install_advice(["numpy"], replace(plain, needs_venv=True), False)
     assert "64-bit" in install_advice(["onnxruntime"], replace(plain, architecture="armv7l"), False)

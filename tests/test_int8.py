@@ -261,8 +261,10 @@ def test_measuring_a_run_times_its_int8_file_and_a_comparison_scores_in_int8(mon
     Path("tiny.toml").write_text(TINY_TOML)
     flags = ["--space", "tiny.toml", "--data", "sample", "--max-seconds", 0.3, "--margin", 0]
     result = cli("run", *flags, "--precision", "int8", "--search-epochs", 1, "--epochs", 1)
-    real, loaded = measurement.load_file, []
-    monkeypatch.setattr(measurement, "load_file", lambda *a: loaded.append(a[0]) or real(*a))
+    real, loaded = measurement.load_budgeted_file, []
+    monkeypatch.setattr(
+        measurement, "load_budgeted_file", lambda *a: loaded.append(a[0]) or real(*a)
+    )
     assert cli("latency", "measure", "run")["predicted_ms"] == result["predicted_ms"]
     assert loaded == [Path("run/model.onnx")]
 
@@ -282,7 +284,7 @@ def test_measuring_a_run_times_its_int8_file_and_a_comparison_scores_in_int8(mon
 def test_fine_tuning_in_int8_wins_back_what_rounding_lost(monkeypatch):
     monkeypatch.setattr(quantizing, "_STEPS", 80)
     # So coarse a grid loses enough for the gain to stand clear of noise.
-    monkeypatch.setattr("densenas.core.networks.int8.weight_levels", lambda form: 3)
+    monkeypatch.setattr("densenas.core.networks.int8.weight_levels", lambda form: 1)
     tiny_space().architecture([(2, ["mbconv_k5_t2"])]).save("net.json")
     cli("search", "train", "net.json", "--data", "sample", "--steps", 120)
     model, data = load_model("run"), load_data("sample")

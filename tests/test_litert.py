@@ -90,7 +90,7 @@ def test_the_file_runs_in_tflite_runtime_2_14(precision, most):
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_parents_stay_inside_xnnpack_and_a_node_outside_it_is_named(caplog, precision):
     with LiteRTBackend(BackendSettings(precision=precision, frame_size=(99, 99))) as backend:
-        for name in TIMM:
+        for name in (name for name, stored in TIMM.items() if "shapes" in stored):
             backend.load_budgeted(load_architecture(checkpoint(name), 64).whole)
         assert "outside XNNPACK" not in caplog.text
         backend.load(with_every_op((64, 64)).whole)

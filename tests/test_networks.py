@@ -18,6 +18,7 @@ from densenas.core.networks.probes import probe_images, random_network
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
+from densenas.export.interface import Interface
 from densenas.export.parity import check_parity
 
 
@@ -54,13 +55,13 @@ def test_parity_fails_when_one_early_weight_is_corrupted(name):
     architecture = random_architecture(name) if isinstance(name, int) else load_architecture(name)
     network = random_network(architecture)
     graph = build_graph(architecture.whole, folded_weights(network), 4)
-    assert check_parity(architecture, network, runner(graph), 4, "fp32") < 1e-4
+    assert check_parity(architecture, network, Interface(), runner(graph), 4, "fp32") < 1e-4
     first = graph.graph.initializer[0]
     weights = onnx.numpy_helper.to_array(first).copy()
     weights.flat[4] += weights.std()
     first.CopyFrom(onnx.numpy_helper.from_array(weights, first.name))
     with pytest.raises(DensenasError, match="differs from torch"):
-        check_parity(architecture, network, runner(graph), 4, "fp32")
+        check_parity(architecture, network, Interface(), runner(graph), 4, "fp32")
 
 
 @pytest.mark.parametrize("kernel", [5, 7, 9])

@@ -128,15 +128,15 @@ def test_test_images_steer_nothing():
 
 
 def test_the_search_finds_the_only_size_that_shows_the_classes_and_beats_random_parts():
-    """Stripes of one pixel run across or down. At the smaller size, both are plain grey."""
+    """Stripes of one pixel run across or down. At the smaller sizes, both are plain grey."""
     rng, stripes = np.random.default_rng(0), np.tile([0, 120], (64, 32))
     labels = rng.integers(0, 2, 200)
     pixels = np.stack([stripes.T if label else stripes for label in labels])
     data = array_data((pixels + rng.integers(0, 60, pixels.shape)).astype(np.uint8), labels)
-    space = load_space(small_parent()).at_sizes([16, 64]).adapt(classes=2)
+    space = load_space(small_parent()).at_sizes([8, 16, 32, 64]).adapt(classes=2)
     table = made_up_table(space, lambda part: 0.01 + part.macs / 1e8)
-    # The teacher sees the largest size, and the budget admits parts at either.
-    target = 0.8 * table.total_ms(space.parent(16))
+    # The teacher sees the largest size, and the budget admits parts at each.
+    target = 0.7 * table.total_ms(space.parent(8))
     how = SearchSettings(target=target, steps=30, batch_size=16, candidates=6, augment="none")
     assert search(table, data, how).input_size == (64, 64)
     found, *others = compare("run", data, TrainSettings(steps=20, batch_size=16)).contenders

@@ -151,7 +151,7 @@ def test_from_a_table_to_a_front_a_comparison_and_a_repeat():
     trained = cli("search", "train", *short)
     plan = json.loads(Path("run/train-settings.json").read_text())
     assert plan["teacher_identity"] and plan["settings"]["optimizer"] == "adamw"
-    assert trained["seen_images"] == 0
+    assert trained["seen_images"] is None  # Nobody knows what a folder's weights have seen.
     page = Path(cli("report")["path"]).read_text()
     for command in html.unescape(re.search(r"<pre>(.*?)</pre>", page, re.S)[1]).splitlines():
         cli(*shlex.split(command.removeprefix("densenas ")))

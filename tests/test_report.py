@@ -31,7 +31,9 @@ def test_the_report_opens_with_the_verdict_and_its_commands_repeat_the_run(finis
     ):
         # Not comparable, so that a noisy table cannot add its doubts.
         times = {"measured_ms": share * target_ms, "median_ms": median_share * target_ms}
-        stored.replace(**times, comparable=False).save("run/measurement.json")
+        stored.replace(**times, uncorrected_ms=times["measured_ms"], comparable=False).save(
+            "run/measurement.json"
+        )
         page = Path(cli("report")["path"]).read_text()
         assert f">The budget is {verdict}.</h1>" in page
         assert "`" not in page and (

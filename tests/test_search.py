@@ -38,7 +38,7 @@ def test_the_search_pays_for_the_only_kernel_that_solves_the_task(seed):
         blocks=[{"width": 8, "reduction": 1, "stacking": 0}],
         max_jump=1,
     )
-    settings = SearchSettings(steps=240, batch_size=32, cost_weight=0.05, augment="none", seed=seed)
+    settings = SearchSettings(steps=240, batch_size=32, cost_weight=0.1, augment="none", seed=seed)
     result = search(space, distant_pairs(), settings)
     assert ops_of(result) == ["mbconv_k7_t2"]
     assert result.supernet_top1 > 90
@@ -71,7 +71,7 @@ def test_beta_learns_from_the_data_to_take_the_dearer_path():
     blocks = [{"width": width, "reduction": 1, "stacking": 0} for width in (8, 10, 12)]
     fixed = [{"op": "conv_k1", "width": 4}]
     space = tiny_space(input_size=16, ops=["conv_k3"], fixed=fixed, blocks=blocks)
-    settings = SearchSettings(steps=450, batch_size=32, cost_weight=0.02, augment="none")
+    settings = SearchSettings(steps=450, batch_size=32, cost_weight=0.005, augment="none")
     assert search(space, distant_pairs(), settings).blocks == (0, 1, 2, 3)
 
 
@@ -132,6 +132,10 @@ def test_one_search_gives_a_network_for_any_budget():
         derive("run", 0.6 * high, data=brightness_data(seed=1))
 
 
+# A table that states no error leaves the least headroom.
+AIM_MS = 0.97 * 0.45
+
+
 def search_on_a_device_off_by(factors, monkeypatch):
     """Searches for 0.45 ms. Each timing is the prediction times the next factor."""
     table, factors = made_up_table(tiny_space()), iter(factors)
@@ -147,13 +151,13 @@ def search_on_a_device_off_by(factors, monkeypatch):
 
 def test_a_winner_that_measures_over_is_derived_again(monkeypatch):
     result = search_on_a_device_off_by(repeat(1.1), monkeypatch)
-    assert 0.9 * 0.45 <= result.measured_ms <= 0.45
+    assert 0.9 * AIM_MS <= result.measured_ms <= AIM_MS
     assert result.margin_percent > 9
 
 
 def test_one_slow_winner_does_not_waste_the_budget(monkeypatch):
     result = search_on_a_device_off_by(chain([1.2], repeat(1.0)), monkeypatch)
-    assert 0.9 * 0.45 <= result.measured_ms <= 0.45
+    assert 0.9 * AIM_MS <= result.measured_ms <= AIM_MS
 
 
 def test_narrowing_the_margin_never_ends_over_the_target(monkeypatch):

@@ -19,7 +19,7 @@ from densenas.search.supernet.shared_weights import SharedWeights
 def make_search(space, data, settings, steps=30):
     split = SearchData(data, space, settings)
     feeds = split.feeds(
-        preprocessing_for(split.training, space.input_shape, "none"), Distributed.join("cpu")
+        preprocessing_for(split.training, space.input_shape), Distributed.join("cpu")
     )
     costs = Encoding(space).costs(lambda part: part.macs / 1e6)
     return DenseTrainer(split.encoding, costs, feeds, settings, settings.target, steps, likeliest)

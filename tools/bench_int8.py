@@ -18,6 +18,7 @@ from densenas.latency import BackendSettings, build_table
 from densenas.latency.backends import open_backend
 from densenas.search import fit_space, load_data
 from densenas.search.engine.distributed import Distributed
+from densenas.search.methods.base import Sizing
 from densenas.search.methods.pretrained.sizing import choose_parent
 
 FOLDER = WORK / "int8"
@@ -38,7 +39,9 @@ def table_for(data, floats_ms):
     """At the sizes that `densenas run` would choose."""
     images, settings, ms = load_data(PHOTOS[data]), BackendSettings(**INT8), floats_ms / SPEED_UP
     space = fit_space(load_space("pretrained"), images)
-    space = choose_parent(space, (), images, (ms, ms), None, settings, Distributed.join("cpu"))
+    space = choose_parent(
+        space, Sizing((), images, (ms, ms), None, settings, Distributed.join("cpu"))
+    )
     table = build_table(space, FOLDER / f"{data}.json", settings, force=True)
     return {
         "budget_ms": round(ms, 3),

@@ -23,6 +23,7 @@ from densenas.latency.timer import Timer
 from densenas.search import Comparison, fit_space, load_data
 from densenas.search.data.images import usual_size
 from densenas.search.engine.distributed import Distributed
+from densenas.search.methods.base import Sizing
 from densenas.search.methods.pretrained.sizing import choose_parent
 
 FOLDER = WORK / "parent"
@@ -51,7 +52,7 @@ def table_for(data, case):
     whole = space.parent(shaped_like(usual_size(images.train), side))
     roughly_ms = 1.08 * share * times_ms([whole], 3)[0]
     how = None, BackendSettings(), Distributed.join("cpu")
-    space = choose_parent(space, (), images, (roughly_ms, roughly_ms), *how)
+    space = choose_parent(space, Sizing((), images, (roughly_ms, roughly_ms), *how))
     # A slow spell can leave out the baseline's own size.
     space = space.at_sizes(sorted({*space.input_sizes, *[whole.input_size] * (share == 1)}))
     table = build_table(space, FOLDER / f"{data}-{case}.json", force=True)

@@ -67,7 +67,7 @@ def make_task(variant, lut, batch_size, steps, ranks):
     settings = SearchSettings(target=target, **common)
     if paper:
         plain_torch()
-        ranks = replace(ranks, encoding=torch.contiguous_format)
+        ranks = replace(ranks, memory_format=torch.contiguous_format)
         settings = SearchSettings.preset("paper", mixed_precision=False, **common)
     split, costs = SearchData(data, space, settings), Pricing(Encoding(space), table).near(target)
     feeds = split.feeds(preprocessing, ranks)

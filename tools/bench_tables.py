@@ -22,6 +22,8 @@ CASES = {
     "parent onnxruntime, int8": ([*PARENT, "--precision", "int8"], 3),
     "parent openvino": ([*PARENT, "--backend", "openvino"], 3),
     "parent openvino, int8": ([*PARENT, "--backend", "openvino", "--precision", "int8"], 3),
+    "parent litert": ([*PARENT, "--backend", "litert"], 3),
+    "parent litert, int8": ([*PARENT, "--backend", "litert", "--precision", "int8"], 3),
     "small onnxruntime, batch 32": ([*SMALL, "--batch-size", 32], 1),
     "small onnxruntime, 2 threads": ([*SMALL, "--threads", 2], 1),
     "mobile onnxruntime, 2 threads": ([*MOBILE, "--threads", 2], 1),
@@ -65,10 +67,11 @@ def run_case(name, flags, seed, results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of: {list(CASES)}")
+    parser.add_argument("--repeats", type=int, default=3, help="at most")
     parser.add_argument("--out", default=RESULTS / "tables.json")
     arguments = parser.parse_args()
     results = Results(arguments.out)
-    for repeat in (1, 2, 3):
+    for repeat in range(1, arguments.repeats + 1):
         for name in arguments.cases:
             flags, repeats = CASES[name]
             if repeat <= repeats and f"{name} #{repeat}" not in results:

@@ -101,7 +101,7 @@ margin = click.option("--margin", type=float, metavar="PERCENT", help="Stay this
 space = click.option(
     "--space",
     metavar="NAME|FILE",
-    help="A preset, a TOML file, a pretrained network, or pretrained.",
+    help="A preset, a TOML file, a pretrained network, a checkpoint, a run, or pretrained.",
 )
 input_size = click.option(
     "--input-size", type=Numbers("N|HxW", "[xX×]", int), help="Input size in pixels."
@@ -148,6 +148,11 @@ backend = bundle(
 learning = bundle(
     click.option("--preset", default="default", help="default, or paper for the published recipe."),
     click.option(
+        "--effort",
+        type=click.Choice(["quick", "normal", "thorough"]),
+        help="How long every stage is. [default: normal; thorough for a whole run on a GPU]",
+    ),
+    click.option(
         "--augment",
         type=click.Choice(["auto", "none", "light", "photo", "paper"]),
         help="light shifts the whole frame, and photo crops it. [default: a short trial decides]",
@@ -182,7 +187,7 @@ recipe = bundle(
     device,
 )
 teacher = click.option(
-    "--teacher", metavar="MODEL", help="Distil from this model of the same classes."
+    "--teacher", metavar="MODEL", help="Distil from this model, checkpoint or ONNX file."
 )
 max_minutes = click.option("--max-minutes", type=POSITIVE, help="Fit the schedule into this time.")
 max_classes = click.option("--max-classes", type=int, help="Search on the first N classes only.")
@@ -253,3 +258,44 @@ def host(command: Callable[..., Any]) -> Callable[..., Any]:
             "--python", metavar="PATH", help="The interpreter there, or another one here."
         ),
     )(on_host)
+
+
+_ONNX: dict[str, tuple[str, dict[str, Any]]] = {
+    "mean": (
+        "mean",
+        {"type": Numbers("R,G,B", ",", float, pair=False), "help": "For values from 0 to 1."},
+    ),
+    "std": ("std", {"type": Numbers("R,G,B", ",", float, pair=False), "help": "Likewise."}),
+    "size": (
+        "input_size",
+        {"type": Numbers("N|HxW", "[xX×]", int), "help": "If it takes any size."},
+    ),
+    "crop": ("crop_fraction", {"type": float, "help": "The share of the centre that it sees."}),
+    "classes": ("classes", {"metavar": "A,B,...|FILE", "help": "[default: the data's, in order]"}),
+    "bgr": ("bgr", {"is_flag": True, "default": None, "help": "It takes BGR."}),
+}
+
+
+def onnx_files(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """The flags that describe an ONNX file without metadata, in any of these arguments."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def described(**flags: Any) -> Any:
+            given = {key: flags.pop(f"onnx_{flag}") for flag, (key, _) in _ONNX.items()}
+            if given := {key: value for key, value in given.items() if value is not None}:
+                from densenas.cli.resolving import onnx_file
+
+                if not (files := [n for n in names if str(flags[n]).lower().endswith(".onnx")]):
+                    raise click.UsageError("The --onnx flags describe an .onnx file. Give one.")
+                flags |= {name: onnx_file(flags[name], given) for name in files}
+            return command(**flags)
+
+        return bundle(*(click.option(f"--onnx-{f}", **how) for f, (_, how) in _ONNX.items()))(
+            described
+        )
+
+    return decorate
+
+
+rival = click.option("--rival", metavar="MODEL", help="Show this model as the one to beat.")

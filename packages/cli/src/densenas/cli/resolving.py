@@ -8,6 +8,7 @@ from densenas.core.errors import DensenasError, log
 from densenas.core.sources.finding import home_of
 from densenas.core.sources.spaces import load_space
 from densenas.core.spaces.kinds import AnySpace
+from densenas.core.storage.reading import read_text
 from densenas.latency.backends import preferred_backend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.tables.table import Table
@@ -15,6 +16,7 @@ from densenas.search.data.dataset import Data
 from densenas.search.data.loading import fit_space, load_data, suitable_space
 
 if TYPE_CHECKING:
+    from densenas.search import OnnxFile
     from densenas.search.engine.recipe import Recipe
 
 DEFAULT_TABLE = "lut.json"
@@ -94,3 +96,13 @@ def target(flags: Flags, with_table: bool) -> tuple[float, float] | None:
         raise DensenasError("--target-ms needs a table. Give --lut, or use --target-mmacs.")
     found: tuple[float, float] | None = ms or mmacs
     return found
+
+
+def onnx_file(path: str, given: Flags) -> "OnnxFile":
+    """Classes come with commas between them, or one to a line in a file."""
+    from densenas.search import OnnxFile
+
+    if names := given.get("classes"):
+        listed = names.split(",") if "," in names else read_text(names).splitlines()
+        given = given | {"classes": [name.strip() for name in listed if name.strip()]}
+    return OnnxFile.parse({"path": path, **given}, "The --onnx flags")

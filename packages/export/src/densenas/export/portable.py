@@ -96,7 +96,27 @@ def export_litert(
 ) -> Export:
     """Write one .tflite file for LiteRT, check it against torch and time it.
 
-    The arguments, the result and the errors are those of `export_onnx`.
+    Args:
+        source: A run, a model, an architecture or its file, or a published or pretrained network.
+        out: The file to write. By default, one beside the source.
+        table: The table that predicts, and whose conditions are used. By default, a run's own.
+        settings: Conditions to use instead of the table's.
+        dynamic_batch: Let the file accept any batch size.
+        max_seconds: The longest wait for a quiet spell. By default 30, or 120 with a budget.
+        input_size: One side, or (height, width), in place of the network's own.
+        target_ms: A budget to judge the measurement against. By default, that of the run.
+        images: A `RunImages`, to calibrate INT8 on and to score the file on.
+        input_type: `uint8` takes a resized image as cameras hold it, and gives probabilities. By
+            default `float`, unless the budget covers the frame.
+        bgr: Take uint8 in OpenCV's order of colours.
+        measure: Time the file. Without that, its latency is the table's prediction.
+        force: Replace an earlier result.
+
+    Returns:
+        The file's path, its parity and its latency.
+
+    Raises:
+        DensenasError: The logits differ from torch's, or `out` holds something else.
     """
     exported = ExportSource(source, table, input_size, target_ms, images, settings, input_type, bgr)
     return export_graph(

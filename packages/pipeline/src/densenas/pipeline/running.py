@@ -3,7 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from densenas.core.errors import DensenasError
+from densenas.core.errors import DensenasError, log
+from densenas.core.sources.spaces import with_weights_of
 from densenas.core.spaces.architecture import InputSize
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.writing import StrPath
@@ -14,10 +15,13 @@ from densenas.pipeline.spaces import SpaceRequest, space_for_run
 from densenas.pipeline.stages import PipelineResult, check_given_teacher, run_pipeline
 from densenas.search.data.dataset import Data
 from densenas.search.data.loading import load_data
-from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.distributed import Distributed, choose_device
 from densenas.search.methods import method_for
 from densenas.search.supernet.settings import SearchSettings
+from densenas.search.training.onnx_network import OnnxFile
 from densenas.search.training.settings import TrainSettings
+
+_QUICK_TABLE_S = 25.0
 
 
 def run(
@@ -34,7 +38,8 @@ def run(
     search_settings: SearchSettings | None = None,
     train_settings: TrainSettings | None = None,
     max_minutes: float | None = None,
-    teacher: StrPath | None = None,
+    teacher: StrPath | OnnxFile | None = None,
+    rival: StrPath | OnnxFile | None = None,
     more_gpus: Sequence[int] = (),
     max_seconds: float | None = None,
     margin_percent: float | None = None,
@@ -53,6 +58,7 @@ def run(
             For another device, make the call inside `latency.measuring_on`.
         table: A table to use, instead of choosing a space and measuring it.
         space: What `load_space` takes. By default, one is chosen for the images and the budget.
+            With a `table`, other weights for its parent.
         input_size: One side, or (height, width). By default, the budget decides.
         channels: 1 for grey, 3 for colour. By default, those of the images.
         classes: Of the deployed network. By default, those of the images.
@@ -60,6 +66,7 @@ def run(
         train_settings: The training's recipe.
         max_minutes: The time for the whole run, with its table.
         teacher: A model for the winner to learn from, in place of its fine-tuned parent.
+        rival: A model, a checkpoint or an ONNX file for the report to show as the one to beat.
         more_gpus: Further cards, identical to the first, that share the work.
         max_seconds: The time to spend on sampling. By default it follows the amount of work.
         margin_percent: How far under the target to stay. By default 0 when measuring, and
@@ -82,10 +89,14 @@ def run(
     )
     data, shape = load_data(data), (input_size, channels, classes)
     check_given_teacher(teacher, data)
+    check_given_teacher(rival, data)
+    searching = _with_effort(searching, training, RunFolder(out), device)
+    if searching.effort == "quick":
+        max_seconds = max_seconds or _QUICK_TABLE_S
     if table:
-        given = {"space": space, "input_size": input_size, "channels": channels, "classes": classes}
+        given = {"input_size": input_size, "channels": channels, "classes": classes}
         _refuse_clashes(table, [key for key, value in given.items() if value], backend)
-        chosen = table.space
+        chosen = with_weights_of(space, table.space) if space else table.space
     else:
         ranks = Distributed.join(device, workers)
         request = SpaceRequest(
@@ -98,6 +109,8 @@ def run(
     return run_pipeline(
         *(table or chosen, data, out, searching, training, backend),
         teacher=teacher,
+        rival=rival,
+        parent=space if table else None,
         more_gpus=more_gpus,
         max_seconds=max_seconds,
         margin_percent=margin_percent,
@@ -107,6 +120,20 @@ def run(
         force=force,
         deadline_s=deadline_s,
     )
+
+
+def _with_effort(
+    searching: SearchSettings, training: TrainSettings, run: RunFolder, device: str | None
+) -> SearchSettings:
+    """A GPU has time for more. A run that has begun keeps its own, and a training its search's."""
+    chosen = any(
+        one.given.get(key) for one in (searching, training) for key in ("effort", "epochs", "steps")
+    )
+    begun = run.holds_search or RunFolder(run.teacher).holds_training
+    if chosen or begun or choose_device(device, 0).type == "cpu":
+        return searching
+    log.info("On a GPU, the default is --effort thorough.")
+    return searching.replace(effort="thorough")
 
 
 def _refuse_clashes(table: Table, clashes: list[str], backend: BackendSettings | None) -> None:

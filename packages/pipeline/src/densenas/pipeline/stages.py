@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 from densenas.core.errors import log
-from densenas.core.networks.loading import load_model
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.records import Record
 from densenas.core.storage.run_folder import RunFolder
@@ -23,6 +22,7 @@ from densenas.latency.measuring.devices import at_hand
 from densenas.latency.measuring.measurement import seconds_for_measuring
 from densenas.pipeline.report.page import write_report
 from densenas.pipeline.report.summary import warn_of_doubts
+from densenas.pipeline.rivals import add_rival
 from densenas.search import (
     Data,
     RunImages,
@@ -36,7 +36,9 @@ from densenas.search import (
 )
 from densenas.search.engine.distributed import Distributed
 from densenas.search.methods import method_for
+from densenas.search.training.classifiers import load_classifier
 from densenas.search.training.distilling import check_teacher
+from densenas.search.training.onnx_network import OnnxFile
 
 
 class PipelineResult(Record):
@@ -52,11 +54,13 @@ class PipelineResult(Record):
     warnings: tuple[str, ...] = ()
 
 
-def check_given_teacher(teacher: StrPath | None, data: Data, channels: int | None = None) -> None:
+def check_given_teacher(
+    teacher: StrPath | OnnxFile | None, data: Data, channels: int | None = None
+) -> None:
     """It is only needed after the search, which is too late to hear of a mistake."""
     if teacher:
-        model = load_model(teacher)
-        check_teacher(model, teacher, data.class_names, channels or model.architecture.channels)
+        model = load_classifier(teacher).knowing(data.class_names)
+        check_teacher(model, teacher, data.class_names, channels or len(model.preprocessing.mean))
 
 
 def _set_aside_unused_table(
@@ -84,7 +88,9 @@ def run_pipeline(
     train_settings: TrainSettings | None = None,
     backend: BackendSettings | None = None,
     *,
-    teacher: StrPath | None = None,
+    teacher: StrPath | OnnxFile | None = None,
+    rival: StrPath | OnnxFile | None = None,
+    parent: StrPath | None = None,
     more_gpus: Sequence[int] = (),
     max_seconds: float | None = None,
     margin_percent: float | None = None,
@@ -104,6 +110,9 @@ def run_pipeline(
         train_settings: The training's recipe.
         backend: What a space is measured with.
         teacher: A model for the winner to learn from, in place of its fine-tuned parent.
+        rival: A model, a checkpoint or an ONNX file for the report to show as the one to beat.
+            By default, that `teacher`.
+        parent: Weights of the same shapes as the table's parent, to search inside instead.
         more_gpus: Further cards, identical to the first, that share the work.
         max_seconds: The time to spend on sampling. By default it follows the amount of work.
         margin_percent: How far under the target to stay. By default 0 when measuring, and
@@ -159,6 +168,7 @@ def run_pipeline(
         force=force,
         deadline_s=end_of_share(method_for(table.space).TIME_SHARE, stages_end_s),
         may_skip=True,
+        parent=parent,
     )
     if found.supernet_top1 is None and train_settings and train_settings.max_minutes:
         whole_minutes = train_settings.max_minutes / (1 - DENSE_SEARCH_SHARE)
@@ -188,6 +198,8 @@ def run_pipeline(
             )
             for export in exporters
         ]
+        if other := rival or teacher:
+            add_rival(out, other, data, measure=measure, device=device, workers=workers)
         written: list[Path | str] = [run.table, run.architecture, run.model]
         written += [*(export.path for export in exports), examples_folder(Path(exports[0].path))]
         written.append(write_report(out))

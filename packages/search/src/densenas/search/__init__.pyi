@@ -18,6 +18,7 @@ from .supernet.settings import SearchSettings as SearchSettings
 from .training.evaluation import evaluate as evaluate
 from .training.inference import Classified as Classified
 from .training.inference import classify as classify
+from .training.onnx_network import OnnxFile as OnnxFile
 from .training.records import TrainResult as TrainResult
 from .training.run_images import RunImages as RunImages
 from .training.settings import TrainSettings as TrainSettings

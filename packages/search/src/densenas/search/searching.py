@@ -8,11 +8,13 @@ from densenas.core.errors import DensenasError, log
 from densenas.core.networks.allocator import keeping_freed_memory
 from densenas.core.networks.tensor_files import tensor_bytes
 from densenas.core.sources.model_header import Preprocessing
+from densenas.core.sources.spaces import with_weights_of
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.writing import StrPath, write_atomic
+from densenas.latency.measuring.measurement import seconds_for_measuring
 from densenas.latency.tables.table import Table, table_of
 from densenas.search.data.dataset import Data
 from densenas.search.data.feed import preprocessing_for
@@ -54,6 +56,7 @@ def search(
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     deadline_s: float | None = None,
     may_skip: bool = False,
+    parent: StrPath | None = None,
 ) -> SearchResult:
     """Search for an architecture, and write `arch.json`.
 
@@ -74,6 +77,7 @@ def search(
         checkpoint_seconds: The longest time between two checkpoints.
         deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
         may_skip: If the time is too short for a search to pay, take the largest network that fits.
+        parent: Weights of the same shapes as the table's parent, to search inside instead.
 
     Returns:
         The network, its latency and the history of the search.
@@ -84,6 +88,7 @@ def search(
     """
     settings, run = settings or SearchSettings(), RunFolder(out)
     table, space = (costs, costs.space) if isinstance(costs, Table) else (None, costs)
+    space = with_weights_of(parent, space) if parent else space
     pricing = Pricing(Encoding(space), table)
     ranks = Distributed.join(device, workers)
     measuring = ranks.decide(lambda: pricing.can_measure(measure))
@@ -124,6 +129,7 @@ def search(
             settings.crop_fraction,
             split.pixel_range,
             method.start,
+            begun.resizes_with(method.start) if begun else None,
         )
         settings, trial = settle_augmentation(
             settings, split.training, preprocessing, method.start, ranks, end_s
@@ -154,6 +160,7 @@ def search(
                 settings=settings,
                 wanted_steps=wanted_steps(settings, feeds[0]),
                 trial=trial or (begun and begun.trial),
+                interpolation=preprocessing.interpolation,
             ),
             run.search_settings,
             run.search_products,
@@ -283,6 +290,9 @@ def _conclude(
     result = SearchResult(**dict(derived), supernet_top1=scores.top1, history=tuple(history))
     if model := method.inherited_model(run, derived.architecture, network):
         model.save(run.initial)
+    if deriver.measuring and deriver.pricing.table:
+        seconds = seconds_for_measuring(deriver.deadline_s) / 5
+        method.time_teacher(run, deriver.pricing.table, seconds)
     result.save_in(run)
     run.search_checkpoint.unlink()
     return result

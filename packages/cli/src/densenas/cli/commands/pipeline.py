@@ -74,6 +74,8 @@ def demo(out: str, force: bool) -> Output:
 @click.option("--epochs", "--train-epochs", type=int, help="Of training. [default: likewise]")
 @click.option("--max-minutes", type=options.POSITIVE, help="For the whole run, with its table.")
 @options.teacher
+@options.rival
+@options.onnx_files("teacher", "rival")
 @options.max_classes
 @options.device
 @click.option("--out", default="run", show_default=True, help="The run's folder.")
@@ -88,7 +90,7 @@ def run(data: str | None, lut: str | None, out: str, **flags: Any) -> Output:
 
     if data is None:
         raise click.UsageError("Give --data: a path, or a name such as sample.")
-    shared = ("augment", "mirror", "crop_fraction", "balance", "seed", "accumulate")
+    shared = ("effort", "augment", "mirror", "crop_fraction", "balance", "seed", "accumulate")
     preset, common = flags.pop("preset"), {key: flags.pop(key) for key in shared}
     flags["search_settings"] = SearchSettings.preset(
         preset, epochs=flags.pop("search_epochs"), max_classes=flags.pop("max_classes"), **common
@@ -105,9 +107,15 @@ def run(data: str | None, lut: str | None, out: str, **flags: Any) -> Output:
 
 @click.command(cls=Command)
 @click.argument("run", default="run")
-def report(run: str) -> Output:
+@options.rival
+@options.onnx_files("rival")
+@options.host
+def report(run: str, rival: Any) -> Output:
     """Write RUN/report.html: one file that can be handed on."""
     from densenas.pipeline.report.page import write_report
+    from densenas.pipeline.rivals import add_rival
 
+    if rival:
+        add_rival(run, rival)
     path = str(write_report(run))
     return Output({"path": path}, [text.field("Written", path)])

@@ -45,7 +45,7 @@ def run(
 ) -> Output:
     """Search the table's space. Run again, it continues where it stopped."""
     from densenas.cli import resolving
-    from densenas.core import DensenasError
+    from densenas.core import DensenasError, load_space
     from densenas.core.spaces.kinds import AnySpace
     from densenas.latency import Table
     from densenas.search import SearchSettings, load_data, search
@@ -54,7 +54,12 @@ def run(
     images = None if data is None else load_data(data)
     if macs := macs or bool(flags["target_mmacs"] and not lut):
         costs = resolving.space(space, images, flags)
-    elif any([space, *(flags.pop(key) for key in ("input_size", "channels", "classes"))]):
+    elif any(
+        [
+            *(flags.pop(key) for key in ("input_size", "channels", "classes")),
+            space and not load_space(space).parent_name,
+        ]
+    ):
         raise DensenasError(
             "A table fixes the space and its input. Give these flags to `latency build-lut`, or "
             "add --macs to search without a table."
@@ -65,7 +70,7 @@ def run(
     how |= {"measure": not flags.pop("no_measure"), "margin_percent": flags.pop("margin")}
     flags["target"] = resolving.target(flags, not macs)
     settings = resolving.recipe(SearchSettings, flags.pop("preset"), flags)
-    result = search(costs, images, settings, out, **how)
+    result = search(costs, images, settings, out, parent=None if macs else space, **how)
     lines = [*text.derived(result), text.field("Written", Path(out) / "arch.json")]
     return Output(
         result.to_dict(), lines, ["search", "train", *_named(out), *next_steps.train_flags(out)]
@@ -137,6 +142,7 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
 @options.max_minutes
 @options.input_size
 @options.teacher
+@options.onnx_files("teacher")
 @click.option("--init", metavar="MODEL", help="Fine-tune this model, on any classes.")
 @options.tensorboard
 @click.option("--out", metavar="DIR", help="[default: the run itself, or run]")
@@ -177,6 +183,7 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
 @options.device
 @click.option("--csv", metavar="FILE", help="Also write each image's prediction to this file.")
 @options.force
+@options.onnx_files("model")
 def eval_(model: str, data: str | None, **flags: Any) -> Output:
     """Score a model on its test images, or on other images that it was not trained on."""
     from densenas.search import evaluate

@@ -9,11 +9,9 @@ import torch
 from densenas.core.errors import DensenasError
 from densenas.core.networks.model import Model
 from densenas.core.networks.modules import build_network
-from densenas.core.sources.model_header import Preprocessing
-from densenas.core.sources.pretrained.reading import Pretrained
+from densenas.core.sources.model_header import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
+from densenas.core.sources.pretrained.base import Pretrained
 from densenas.core.spaces.architecture import Architecture
-
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def read_weights(path: Path, architecture: Architecture) -> Model:
@@ -48,7 +46,10 @@ def read_weights(path: Path, architecture: Architecture) -> Model:
     for (_, own), (_, values) in zip(ours, theirs, strict=True):
         own.copy_(values)
     preprocessing = Preprocessing(
-        input_size=architecture.input_size, mean=_MEAN, std=_STD, crop_fraction=224 / 256
+        input_size=architecture.input_size,
+        mean=IMAGENET_MEAN,
+        std=IMAGENET_STD,
+        crop_fraction=224 / 256,
     )
     return Model(architecture, tuple(map(str, range(classes))), preprocessing, network)
 
@@ -59,7 +60,7 @@ def pretrained_model(found: Pretrained) -> Model:
     tensors = network.state_dict().items()
     own = {found.their_name(k): v for k, v in tensors if "num_batches_tracked" not in k}
     found.check_tensors({name: list(tensor.shape) for name, tensor in own.items()})
-    with found.opened("pt") as stored:
-        for name, tensor in own.items():
-            tensor.copy_(stored.get_tensor(name))
+    stored = found.tensors()
+    for name, tensor in own.items():
+        tensor.copy_(stored[name])
     return Model.of(found.header, network)

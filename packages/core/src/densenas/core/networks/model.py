@@ -19,6 +19,7 @@ class Model:
 
     `trained_on` holds a short digest of each training image, end to end, if they are known.
     The softmax of the logits over `temperature` gives calibrated probabilities.
+    `foreign_sources` names the user's files that it learnt from, whose training images are unknown.
     """
 
     architecture: Architecture
@@ -28,6 +29,7 @@ class Model:
     trained_on: bytes | None = field(default=None, repr=False)
     parent: Parent | None = None
     temperature: float = 1.0
+    foreign_sources: tuple[str, ...] = ()
 
     def at_size(self, input_size: int | tuple[int, int]) -> "Model":
         """The same weights, for images of another size."""
@@ -52,6 +54,7 @@ class Model:
             trained_on=base64.b64encode(self.trained_on).decode() if self.trained_on else None,
             parent=self.parent,
             temperature=self.temperature,
+            foreign_sources=self.foreign_sources,
         )
         return tensor_bytes(header, self.network.state_dict(), checksum)
 
@@ -78,4 +81,5 @@ class Model:
             base64.b64decode(header.trained_on) if header.trained_on else None,
             header.parent,
             header.temperature,
+            header.foreign_sources,
         )

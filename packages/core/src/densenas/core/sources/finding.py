@@ -7,9 +7,10 @@ from pathlib import Path
 from densenas.core.errors import DensenasError
 from densenas.core.sources.model_header import ModelHeader
 from densenas.core.sources.net_config import WEIGHT_SUFFIXES, net_config_for, read_net_config
+from densenas.core.sources.pretrained.base import Pretrained
 from densenas.core.sources.pretrained.fetching import is_pretrained
 from densenas.core.sources.pretrained.hub import EXAMPLE
-from densenas.core.sources.pretrained.reading import Pretrained
+from densenas.core.sources.pretrained.opening import open_pretrained
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.spaces.published import PUBLISHED_NAMES, published
 from densenas.core.storage.run_folder import RunFolder
@@ -70,8 +71,8 @@ def find_source(source: StrPath | Architecture) -> Source:
     """
     if isinstance(source, Architecture):
         return Source(source)
-    if is_pretrained(source):
-        return Source((found := Pretrained(source)).architecture, pretrained=found)
+    if found := open_pretrained(source):
+        return Source(found.architecture, pretrained=found)
     path = Path(source)
     if config := net_config_for(path):
         weights = path if path.suffix in WEIGHT_SUFFIXES else config.with_name("weights.pt")
@@ -87,8 +88,8 @@ def find_source(source: StrPath | Architecture) -> Source:
         return Source(load_header(path, ModelHeader).architecture, path, home=home_of(path))
     elif path.exists() and not _begins_as_json(path):
         raise DensenasError(
-            f"{path} is no architecture or model. An exported file is only taken by `latency "
-            "measure`: give its run, or the model.safetensors that it was made from."
+            f"{path} is no architecture or model. An exported file can be timed, scored or "
+            "learnt from, and no more: give its run, or the model.safetensors that it came from."
         )
     elif path.exists():
         return Source(Architecture.load(path), home=home_of(path))

@@ -14,9 +14,11 @@ Interpolation = Literal[
 ]
 # Left, top, right and bottom, as fractions of the frame.
 Box = tuple[float, float, float, float]
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 RESIZE_RECIPE = (
-    "If the frame is higher or wider than (height, width): cv2.resize(cv2.resize(frame, (2 * width, "
-    "2 * height), interpolation=cv2.INTER_LINEAR), (width, height), interpolation=cv2.INTER_AREA). "
+    "If the frame is higher or wider than (height, width): cv2.resize(cv2.resize(frame, "
+    "(2 * width, 2 * height), interpolation=cv2.INTER_LINEAR), (width, height), "
+    "interpolation=cv2.INTER_AREA). "
     "Otherwise: cv2.resize(frame, (width, height), interpolation=cv2.INTER_LINEAR)."
 )
 
@@ -76,6 +78,7 @@ class ModelHeader(Document):
     trained_on: str | None = added(None)  # `Model.trained_on`, in Base64.
     parent: Parent | None = added(None)
     temperature: float = added(1.0, gt=0)
+    foreign_sources: tuple[str, ...] = added(())
 
 
 def plain_preprocessing(shape: Shape) -> Preprocessing:

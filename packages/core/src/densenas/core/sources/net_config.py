@@ -15,7 +15,7 @@ _NORM_EPS = {"mbv2": 1e-3, "res": 1e-5}
 
 def net_config_for(path: Path) -> Path | None:
     """The `net_config` that `path` is, holds, or is the weights of."""
-    if path.suffix in WEIGHT_SUFFIXES:
+    if path.suffix in WEIGHT_SUFFIXES and path.exists():
         return path.with_name("net_config")
     if path.is_dir():
         alone = (path / "net_config").is_file() and not (path / "arch.json").exists()

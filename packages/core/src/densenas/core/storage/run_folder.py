@@ -41,6 +41,7 @@ class RunFolder:
         self.mistakes = self.path / "mistakes.json"
         self.model = self.path / "model.safetensors"
         self.measurement = self.path / "measurement.json"
+        self.rival = self.path / "rival.json"
         self.budget = self.path / "budget.json"
         self.chosen_space = self.path / "chosen-space.json"
         self.notice = self.path / "notice.txt"

@@ -43,3 +43,12 @@ def stored_identity(path: StrPath) -> str:
     with opened(path) as (_, values, checksum):
         fields = {key: value for key, value in values.items() if key not in ("format", "version")}
         return short_hash(to_json(fields).decode() + (checksum or ""))
+
+
+def is_ours(path: StrPath) -> bool:
+    """A damaged file counts as ours, so that loading it names the damage."""
+    try:
+        with opened(path) as (_, values, _):
+            return values is not None
+    except DensenasError:
+        return True

@@ -1,7 +1,5 @@
 """Runtimes that graphs are timed on. Each has a folder."""
 
-from importlib.util import find_spec
-
 from densenas.latency.backends.base import Backend
 from densenas.latency.backends.litert import LiteRTBackend
 from densenas.latency.backends.onnxruntime import OnnxRuntimeBackend

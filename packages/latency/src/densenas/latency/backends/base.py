@@ -61,7 +61,8 @@ class Backend:
             raise DensenasError(f"{asked} needs a GPU. Add --gpu 0, or leave it out.")
         if not self.runs_on(self.host) or (settings.frame_size and not self.RUNS_FILES):
             raise DensenasError(
-                f"The {self.name} backend takes no --host, --python or --frame-size. Choose another."
+                f"The {self.name} backend takes no --host, --python or --frame-size. "
+                "Choose another."
             )
         self.int8_form_for(settings, False)
 

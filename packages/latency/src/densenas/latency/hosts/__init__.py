@@ -1,4 +1,4 @@
-"""Where graphs are timed: in this process, or by an agent in another Python or on another device."""
+"""Where graphs are timed: in this process, or by an agent in another Python or device."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager

@@ -87,8 +87,8 @@ def judge(
     """The verdict, and sentences that give its reason and what to do next."""
     if measured_ms is None or median_ms is None:
         return "not confirmed", (
-            "The latency is predicted only. Run `latency measure` on the table's device, or name that "
-            "with --host."
+            "The latency is predicted only. Run `latency measure` on the table's device, or name "
+            "that with --host."
         )
     wanted = target.conditions or conditions
     # A budget for the network may be held against the whole path, but not the other way round.

@@ -18,6 +18,7 @@ from densenas.core.storage.writing import StrPath
 from densenas.export import Export
 from densenas.latency import Measurement, Table
 from densenas.latency.measuring.verdict import Target, target_of
+from densenas.pipeline.rivals import Rival
 from densenas.search import Comparison, Front, SearchResult, TrainResult
 from densenas.search.engine.checkpoints import read_checkpoint
 from densenas.search.engine.loop import History
@@ -67,6 +68,14 @@ class RunContents:
             if e.exported_top1 is not None and (not e.scored_on or e.scored_on.own)
         ]
         self.measurement = self.measurement or next((e for e in exports if e.measured_ms), None)
+        rival = _stored(Rival, run.rival) if self.model else None
+        self.rival = rival if rival and rival.model_identity == stored_identity(run.model) else None
+        home, taught_by = (
+            RunFolder(run.teacher),
+            self.train_plan and self.train_plan.teacher_identity,
+        )
+        own_teacher = home.model.exists() and taught_by == stored_identity(home.model)
+        self.teacher_timing = _stored(Measurement, home.measurement) if own_teacher else None
         self.mistakes = _stored(Mistakes, run.mistakes) if self.train else None
         self.train_history: History = list(self.train.history) if self.train else []
         if self.train_plan and not self.train and run.train_checkpoint.exists():

@@ -71,6 +71,7 @@ def write_report(run: StrPath = "run") -> Path:
         and contents.train_plan
         and summary.twins(contents.train, contents.train_plan),
         trial=summary.trial(contents),
+        others=summary.others(contents),
         baseline=summary.baseline(contents),
         doubts=list(summary.doubts(contents)),
         snippet=_snippet(contents),

@@ -17,7 +17,7 @@ from densenas.search.methods import method_for
 # Settings that have a flag of their own name. The rest go into --settings.
 _FLAGGED = (
     *("epochs", "steps", "batch_size", "accumulate", "lr", "augment", "mirror", "crop_fraction"),
-    *("balance", "seed", "max_classes", "cost_base", "cost_model", "arch_lr"),
+    *("effort", "balance", "seed", "max_classes", "cost_base", "cost_model", "arch_lr"),
 )
 _RENAMED = {"cost_weight": "--lambda", "crop_fraction": "--crop"}
 

@@ -16,6 +16,7 @@ from densenas.search.data.readers.reader import some
 from densenas.search.data.similarity import twins_warning
 from densenas.search.data.validation import TELLING_GROUPS
 from densenas.search.engine.scoring import interval_percent
+from densenas.search.training.leaks import foreign_warning
 from densenas.search.training.records import TrainPlan
 
 _HANDFUL = 10
@@ -64,6 +65,23 @@ def baseline(contents: RunContents) -> str:
             speed = f" in {ms_text(best.measured_ms)}" if best.measured_ms else ""
             said.append(f"{name.format(size=size)} reached {fmean(best.top1):.1f}%{speed}.")
     return " ".join([*said, f"In that comparison, this network reached {fmean(found.top1):.1f}%."])
+
+
+def others(contents: RunContents) -> str:
+    """What the teacher and the user's own model reached."""
+
+    def reached(name: str, top1: float, size: tuple[int, int], ms: float | None) -> str:
+        speed = f", in {ms_text(ms)}" if ms else ""
+        return f"{name} gets {top1:.1f}% at {size[0]}×{size[1]} pixels{speed}."
+
+    train, rival, timing, said = contents.train, contents.rival, contents.teacher_timing, []
+    if train and train.teacher_top1 is not None and train.teacher_input_size:
+        ms = timing.measured_ms if timing else None
+        said.append(reached("Its teacher", train.teacher_top1, train.teacher_input_size, ms))
+    if rival:
+        name = f"The model to beat, {rival.name},"
+        said.append(reached(name, rival.top1, rival.input_size, rival.measured_ms))
+    return " ".join(said)
 
 
 def confidence(train: TrainResult) -> str:
@@ -145,6 +163,8 @@ def doubts(contents: RunContents) -> Iterator[str]:
     """Whatever undermines the figures."""
     if contents.train and contents.train_plan:
         yield from _of_training(contents.train, contents.train_plan)
+    sources = [n for m in (contents.model, contents.rival) if m for n in m.foreign_sources]
+    yield from filter(None, [foreign_warning([*dict.fromkeys(sources)])])
     for export in contents.exports:
         if contents.train and (lost := contents.train.top1 - (export.exported_top1 or 0)) > 1:
             images = contents.train.images

@@ -13,7 +13,7 @@ from torch import Tensor
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
 from densenas.core.ops.primitives import Shape
-from densenas.core.sources.model_header import Preprocessing, plain_preprocessing
+from densenas.core.sources.model_header import Interpolation, Preprocessing, plain_preprocessing
 from densenas.search.data.augmentation import Augmentation, augment_batch
 from densenas.search.data.decoder import Decoder, Order
 from densenas.search.data.decoding import resized
@@ -33,14 +33,19 @@ def preprocessing_for(
     crop_fraction: float | None = None,
     pixel_range: PixelRange | None = None,
     donor: Model | None = None,
+    interpolation: Interpolation | None = None,
 ) -> Preprocessing:
     """With the channel statistics of the `donor`, or else of a few hundred of the images.
 
     A donor that was trained here keeps its resize too, so that its user's code goes on working.
+    A stage that has begun gives its own `interpolation`.
     """
     if shape.channels not in (1, 3):
         raise DensenasError(f"Images have 1 or 3 channels, not {shape.channels}. Set --channels.")
     found, modes, pixels = plain_preprocessing(shape).replace(pixel_range=pixel_range), set(), []
+    if donor and (donor.trained_on or not donor.parent):
+        interpolation = interpolation or donor.preprocessing.interpolation
+    found = found.replace(interpolation=interpolation or found.interpolation)
     for image in images.probe(256, max(found.input_size), pixel_range):
         modes.add(image.mode)
         pixels.append(resized(image, found))
@@ -54,8 +59,7 @@ def preprocessing_for(
     )
     if donor is None:
         return found
-    kept = {"mean", "std", *["interpolation"] * bool(donor.trained_on or not donor.parent)}
-    return found.replace(**{key: getattr(donor.preprocessing, key) for key in kept})
+    return found.replace(mean=donor.preprocessing.mean, std=donor.preprocessing.std)
 
 
 ShardT = TypeVar("ShardT", bound=Shard)

@@ -10,8 +10,9 @@ from densenas.core.errors import DensenasError
 from densenas.core.storage.records import Record, added
 from densenas.search.data.augmentation import CROP_FRACTION, Augment, Augmentation, Mirror
 
-# What the images are like decides these, so they go wherever a run's network goes.
-IMAGE_SETTINGS = frozenset({"augment", "mirror", "crop_fraction", "balance"})
+# These are chosen once for the images at hand, so they go wherever a run's network goes.
+IMAGE_SETTINGS = frozenset({"augment", "mirror", "crop_fraction", "balance", "effort"})
+_EFFORTS = {"quick": 0.4, "normal": 1, "thorough": 4}
 
 
 class Recipe(Record):
@@ -27,6 +28,8 @@ class Recipe(Record):
     """The length of the schedule in steps. It wins over `epochs`."""
     usual_length: tuple[PositiveInt, PositiveInt, PositiveInt] | None = added(None)
     """Without either: this many steps, in whole epochs from the second number to the third."""
+    effort: Literal["quick", "normal", "thorough"] | None = added(None)
+    """Makes that usual length 0.4, 1 or 4 times as long."""
     max_minutes: float | None = Field(default=None, gt=0)
     """Fit the schedule into this time. `epochs` or `steps` are then upper limits."""
     batch_size: int = Field(default=64, ge=2)
@@ -141,7 +144,8 @@ class Recipe(Record):
         return Augmentation(kind, mirror, whole_frame=not self.crop_fraction)
 
     def total_steps(self, steps_per_epoch: int) -> int:
-        steps, fewest, most = self.usual_length or self.DEFAULT_LENGTH
+        usual, times = self.usual_length or self.DEFAULT_LENGTH, _EFFORTS[self.effort or "normal"]
+        steps, fewest, most = (math.ceil(times * count) for count in usual)
         epochs = self.epochs or min(max(math.ceil(steps / steps_per_epoch), fewest), most)
         return self.steps or epochs * steps_per_epoch
 

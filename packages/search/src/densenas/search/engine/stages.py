@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 from pydantic import Field
 
 from densenas.core.errors import DensenasError, log
+from densenas.core.networks.model import Model
+from densenas.core.sources.model_header import Interpolation
 from densenas.core.storage.documents import Document
 from densenas.core.storage.locks import exclusive
 from densenas.core.storage.reading import read_json
@@ -28,7 +30,7 @@ class Plan(Document):
     """`total_steps` is settled once, when the stage first starts.
 
     `wanted_steps` is what it would be without a time limit. `trial` says how the augmentation was
-    decided, if a trial did that.
+    decided, if a trial did that. Earlier releases stored no `interpolation`, and used Pillow's.
     """
 
     data: DataRecord
@@ -36,10 +38,14 @@ class Plan(Document):
     software: dict[str, str] = Field(default_factory=dict)
     wanted_steps: int | None = added(None)
     trial: str | None = added(None)
+    interpolation: Interpolation | None = added(None)
 
     @property
     def cut_short(self) -> bool:
         return self.total_steps < (self.wanted_steps or math.inf)
+
+    def resizes_with(self, donor: Model | None) -> Interpolation:
+        return self.interpolation or (donor.preprocessing.interpolation if donor else "bilinear")
 
 
 P = TypeVar("P", bound=Plan)

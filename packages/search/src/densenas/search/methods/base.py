@@ -15,6 +15,7 @@ from densenas.core.spaces.encoding import Choice, Encoding
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.writing import StrPath
 from densenas.latency.conditions import BackendSettings
+from densenas.latency.tables.table import Table
 from densenas.latency.timer import Timer
 from densenas.search.comparison.records import Contender
 from densenas.search.data.dataset import Data
@@ -109,6 +110,10 @@ class Method(ABC, Generic[S]):
     def unsearched_network(self, setup: Setup, choice: Choice) -> nn.Sequential:
         """With the weights of `start`, when there is no time to search."""
         return nn.Sequential()
+
+    def time_teacher(self, run: RunFolder, table: Table, max_seconds: float) -> None:
+        """So that a report can show what the budget cost."""
+        return
 
     def inherited_model(
         self, run: RunFolder, architecture: Architecture, network: nn.Sequential

@@ -7,20 +7,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from densenas.core.errors import DensenasError
-from densenas.core.networks.model import Model
 from densenas.core.networks.modules import to_device
 from densenas.core.sources.model_header import Preprocessing
 from densenas.search.data.augmentation import resized_batch
 from densenas.search.engine.distributed import Distributed
+from densenas.search.training.classifiers import Classifier
 from densenas.search.training.settings import TrainSettings
 
 
 def check_teacher(
-    teacher: Model, name: object, class_names: tuple[str, ...], channels: int
+    teacher: Classifier, name: object, class_names: tuple[str, ...], channels: int
 ) -> None:
-    if teacher.class_names != class_names or teacher.architecture.channels != channels:
+    if teacher.class_names != class_names or len(teacher.preprocessing.mean) != channels:
         raise DensenasError(
-            f"The teacher {name} was trained for other classes or channels than this network. "
+            f"{name} was trained for other classes or channels than this network. "
             "Fine-tune it on these images first."
         )
 
@@ -29,7 +29,7 @@ class Teacher:
     """`fed` is how the images that it is given were prepared."""
 
     def __init__(
-        self, model: Model, fed: Preprocessing, settings: TrainSettings, ranks: Distributed
+        self, model: Classifier, fed: Preprocessing, settings: TrainSettings, ranks: Distributed
     ) -> None:
         self._network, self._settings = copy.deepcopy(model.network).eval(), settings
         to_device(self._network, ranks.device, ranks.memory_format)

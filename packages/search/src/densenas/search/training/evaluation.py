@@ -9,10 +9,8 @@ from csv import QUOTE_NONNUMERIC, writer
 import numpy as np
 
 from densenas.core.errors import log
-from densenas.core.networks.loading import load_model
 from densenas.core.networks.model import Model
 from densenas.core.networks.modules import to_device
-from densenas.core.sources.finding import find_source
 from densenas.core.storage.writing import StrPath, write_new
 from densenas.search.data.dataset import Data
 from densenas.search.data.feed import Feed
@@ -29,12 +27,14 @@ from densenas.search.engine.scoring import (
     score,
 )
 from densenas.search.engine.stages import data_for
-from densenas.search.training.leaks import count_seen, warn_of_seen
+from densenas.search.training.classifiers import Classifier, load_classifier
+from densenas.search.training.leaks import count_seen, foreign_warning, warn_of_seen
+from densenas.search.training.onnx_network import OnnxFile
 from densenas.search.training.scored_images import ScoredImages
 
 
 def evaluate(
-    model: Model | StrPath,
+    model: Model | StrPath | OnnxFile,
     data: StrPath | Data | None = None,
     device: str | None = None,
     workers: int | None = None,
@@ -48,7 +48,7 @@ def evaluate(
     images that the model was not trained on. An image of a class that the model lacks is wrong.
 
     Args:
-        model: A model, its file or its run.
+        model: A model, its file or its run, a checkpoint, or any ONNX classifier.
         data: The images, or what `load_data` takes. By default, those of the run.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
         workers: Processes that decode images. By default, their number follows the cores.
@@ -61,9 +61,20 @@ def evaluate(
     Raises:
         DensenasError: The model knows none of the data's classes, or `csv` holds something else.
     """
-    home = None if isinstance(model, Model) else find_source(model).home
-    model = model if isinstance(model, Model) else load_model(model)
-    scored = ScoredImages.of(model, home, data_for(home, data))
+    found = load_classifier(model)
+    images = data_for(found.home, data)
+    found = found.knowing(images.class_names)
+    return score_on(found, ScoredImages.of(found, found.home, images), device, workers, csv, force)
+
+
+def score_on(
+    model: Classifier,
+    scored: ScoredImages,
+    device: str | None,
+    workers: int | None,
+    csv: StrPath | None = None,
+    force: bool = False,
+) -> Evaluation:
     test, names = scored.test, scored.data.class_names
     log.info("%s", scored.description)
     ranks = Distributed.join(device, workers)
@@ -78,11 +89,13 @@ def evaluate(
     counts, trained = np.bincount(predictions.labels, minlength=len(names)), scored.trained
     unknown = {names[n]: counts[n] for n in range(len(model.class_names), len(names)) if counts[n]}
     scores = score(predictions, names, test.groups).replace(
-        seen_images=count_seen(test, model.trained_on),
+        seen_images=count_seen(test, model),
         similar_images=count_similar(test, trained) if trained else None,
         unknown_classes=unknown,
     )
     warn_of_seen(scores)
+    if foreign := foreign_warning(model.foreign_sources):
+        log.warning("%s", foreign)
     sizes = scores.similar_images or 0, len(test), test.group_count
     ours = scored.own and scored.data.test_held_out and scored.data.by_groups
     if test.named_groups is None and (twins := twins_warning(*sizes, ours)):

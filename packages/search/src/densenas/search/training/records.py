@@ -50,4 +50,6 @@ class TrainResult(Evaluation, Document):
     # Each class's training and test images.
     counts: dict[str, tuple[int, int]] | None = None
     data_warnings: tuple[str, ...] = ()
+    teacher_top1: float | None = added(None)
+    teacher_input_size: Size | None = added(None)
     top1_with_slips: dict[str, float] = added({})

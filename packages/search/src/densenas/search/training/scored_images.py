@@ -11,6 +11,7 @@ from densenas.core.storage.run_folder import RunFolder
 from densenas.search.data.dataset import Data
 from densenas.search.data.images import Images
 from densenas.search.engine.stages import data_records
+from densenas.search.training.classifiers import Classifier
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class ScoredImages:
     description: str
 
     @classmethod
-    def of(cls, model: Model, home: RunFolder | None, given: Data) -> "ScoredImages":
+    def of(cls, model: Model | Classifier, home: RunFolder | None, given: Data) -> "ScoredImages":
         if not {*given.class_names} & {*model.class_names}:
             raise DensenasError(
                 f"The model was not trained on the classes {list(given.class_names[:5])}; it knows "
@@ -48,13 +49,13 @@ class ScoredImages:
         return cls._of_other(model, data.with_classes_of(model.class_names))
 
     @classmethod
-    def _of_other(cls, model: Model, data: Data) -> "ScoredImages":
+    def _of_other(cls, model: Model | Classifier, data: Data) -> "ScoredImages":
         if (images := data.unsplit) is None:
             said = f"Scoring the {len(data.test):,} images of the test split."
             return cls(
                 data, data.test, data.train.where(data.train.among(model.trained_on)), False, said
             )
-        if model.trained_on is None:
+        if model.trained_on is None and not model.foreign_sources:
             log.warning(
                 "This model does not record its training images, so some of these may be among "
                 "them. Score it on a separate test folder, or train it again."

@@ -7,6 +7,7 @@ from pydantic import AliasChoices, Field
 from densenas.search.engine.recipe import PAPER_OPTIMIZER, PRETRAINED_OPTIMIZER, Recipe
 
 _PRETRAINED = {**PRETRAINED_OPTIMIZER, "usual_length": (600, 4, 30)}
+_TEMPERATURE_NAMES = AliasChoices("teacher_temperature", "temperature")
 
 
 class TrainSettings(Recipe):
@@ -36,9 +37,7 @@ class TrainSettings(Recipe):
     """
     teacher_weight: float = Field(default=0.7, ge=0, le=1)
     """With a teacher, the share of the loss that is on its answers and not on the labels."""
-    temperature: float = Field(
-        default=2.0, gt=0, validation_alias=AliasChoices("teacher_temperature", "temperature")
-    )
+    temperature: float = Field(default=2.0, gt=0, validation_alias=_TEMPERATURE_NAMES)
     """How far the teacher's and the student's logits are softened. Also `teacher_temperature`."""
 
     @property

@@ -5,13 +5,10 @@ from dataclasses import replace
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.allocator import keeping_freed_memory
-from densenas.core.networks.loading import load_model
 from densenas.core.networks.model import Model
-from densenas.core.sources.finding import find_source
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.spaces.sizes import shaped_like
 from densenas.core.storage.run_folder import RunFolder
-from densenas.core.storage.tensor_headers import stored_identity
 from densenas.core.storage.writing import StrPath
 from densenas.search.data.dataset import Data
 from densenas.search.data.feed import Feed, preprocessing_for
@@ -23,11 +20,13 @@ from densenas.search.engine.loop import CHECKPOINT_SECONDS, run_schedule
 from densenas.search.engine.schedule import count_steps, end_of, wanted_steps
 from densenas.search.engine.stages import data_for, has_more_time, hold, set_aside, settle_plan
 from densenas.search.engine.trial import settle_augmentation
+from densenas.search.training.classifiers import Classifier, load_classifier
 from densenas.search.training.concluding import conclude
 from densenas.search.training.distilling import Teacher, check_teacher
 from densenas.search.training.finding import find_start
 from densenas.search.training.inheriting import settings_for, split_for, with_donors_classes
 from densenas.search.training.leaks import training_digests, warn_of_seen
+from densenas.search.training.onnx_network import OnnxFile
 from densenas.search.training.records import TrainPlan, TrainResult
 from densenas.search.training.settings import TrainSettings
 from densenas.search.training.start import Start
@@ -41,7 +40,7 @@ def train(
     out: StrPath | None = None,
     *,
     init: StrPath | None = None,
-    teacher: StrPath | None = None,
+    teacher: StrPath | OnnxFile | None = None,
     input_size: InputSize = None,
     tensorboard: bool = False,
     device: str | None = None,
@@ -60,8 +59,8 @@ def train(
         out: The folder to write. By default the run itself, `fine-tuned` with `init`, or else
             `run`.
         init: A model to fine-tune. A pretrained `source` is fine-tuned without it.
-        teacher: A model of the same classes to distil from. By default, a network from a
-            pretrained space learns from its fine-tuned parent.
+        teacher: A model, a checkpoint or an ONNX file of the same classes to distil from. By
+            default, a network from a pretrained space learns from its fine-tuned parent.
         input_size: One side, or (height, width), in place of the network's own. A pretrained
             network takes the images' proportions by default.
         tensorboard: Also write TensorBoard logs into the run's folder.
@@ -96,7 +95,11 @@ def train(
         )
     )
     architecture = found.architecture.replace(classes=len(data.class_names))
-    guide = load_model(taught_by) if taught_by and settings.teacher_weight else None
+    guide = (
+        load_classifier(taught_by).knowing(data.class_names)
+        if taught_by and settings.teacher_weight
+        else None
+    )
     if guide and not teacher and guide.class_names != data.class_names:
         log.info("The search's teacher knows other classes, so this trains on the labels alone.")
         guide = None
@@ -124,11 +127,16 @@ def train(
         seen = b"".join(m.trained_on or b"" for m in (donor, guide) if m and not as_released)
         images, validation = split_for_training(data.train, fraction, seen, data.by_groups)
         preprocessing = preprocessing_for(
-            data.train, architecture.input_shape, settings.crop_fraction, data.pixel_range, donor
+            data.train,
+            architecture.input_shape,
+            settings.crop_fraction,
+            data.pixel_range,
+            donor,
+            begun.resizes_with(donor) if begun else None,
         )
         settings, trial = settle_augmentation(settings, images, preprocessing, donor, ranks, end_s)
         preprocessing = preprocessing.replace(crop_fraction=settings.crop_fraction or None)
-        sizes = [architecture.input_size, *([guide.architecture.input_size] if guide else [])]
+        sizes = [architecture.input_size, *([guide.preprocessing.input_size] if guide else [])]
         fed = preprocessing.replace(input_size=max(sizes, key=math.prod))
         feed = Feed(images, fed, ranks, settings.augmentation, settings.balance)
 
@@ -150,12 +158,11 @@ def train(
                 settings=settings,
                 init_sha256=start.sha256,
                 parent=start.parent,
-                teacher_identity=stored_identity(find_source(taught_by).model_path or "")
-                if guide and taught_by
-                else None,
+                teacher_identity=guide.identity if guide else None,
                 class_names=None if as_released else data.class_names,
                 wanted_steps=wanted_steps(settings, feed),
                 trial=trial,
+                interpolation=preprocessing.interpolation,
             ),
             run.train_settings,
             run.train_products,
@@ -179,11 +186,19 @@ def train(
             task, "train", ranks, run.train_checkpoint, checkpoint_seconds, tensorboard
         )
         task.finish()
-        trained_on = training_digests(images, donor, guide)
-        model = Model(
-            architecture, data.class_names, preprocessing, task.network, trained_on, start.parent
+        foreign = dict.fromkeys(
+            name for m in (donor and Classifier.of(donor), guide) if m for name in m.foreign_sources
         )
-        return conclude(model, data, validation, run, ranks, history, ships=fraction > 0)
+        model = Model(
+            architecture,
+            data.class_names,
+            preprocessing,
+            task.network,
+            trained_on=training_digests(images, donor, guide),
+            parent=start.parent,
+            foreign_sources=tuple(foreign),
+        )
+        return conclude(model, guide, data, validation, run, ranks, history, ships=fraction != 0)
 
 
 def _sized_for(start: Start, data: Data, begun: TrainPlan | None) -> Start:

@@ -6,6 +6,7 @@ import re
 from densenas.core.sources.pretrained.layer_list import LayerList
 
 NAMES = r"efficientnet_(b|lite)([0-5])|mobilenetv2_\d{3}"
+KINDS = ("mobilenetv2_100", *(f"efficientnet_{k}{n}" for k in ("b", "lite") for n in range(6)))
 _STRIDES = (1, 2, 2, 2, 1, 2, 1)
 _LAYERS, _MOBILENET_LAYERS = (1, 2, 2, 3, 3, 4, 1), (1, 2, 3, 4, 3, 3, 1)
 _DEPTHS = (1.0, 1.1, 1.2, 1.4, 1.8, 2.2)

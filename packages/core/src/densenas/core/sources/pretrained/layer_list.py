@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from densenas.core.errors import DensenasError
-from densenas.core.spaces.architecture import Block
+from densenas.core.spaces.architecture import Architecture, Block
 
 # A node's name: the prefix of its convolution, and that of its norm or None.
 Sources = Mapping[str, tuple[str, str | None]]
@@ -20,6 +20,10 @@ class LayerList:
     blocks: list[Block] = field(default_factory=list)
     tail: dict[str, object] = field(default_factory=dict)
     sources: list[Sources] = field(default_factory=list)
+
+    def architecture(self, **rest: object) -> Architecture:
+        body = {"fixed": self.fixed, "blocks": self.blocks, **self.tail}
+        return Architecture.parse(body | rest, self.name)
 
     def shape(self, tensor: str) -> list[int]:
         if tensor not in self.shapes:
@@ -77,6 +81,10 @@ class LayerList:
 
     def close_with_head(self, at: str, act: str, norm: str | None) -> None:
         """As MobileNetV3 and V4 end: a convolution, pooling, and a wide layer on the result."""
+        if "conv_head.weight" not in self.shapes:  # A user's own classifier has replaced it.
+            conv = f"{at}.conv"
+            self.close(f"tail_{act}", self.width(conv), {"conv": (conv, f"{at}.bn1")}, "classifier")
+            return
         op = f"tail_e{self.width(f'{at}.conv')}{'_norm' if norm else ''}_{act}"
         sources = {"conv": (f"{at}.conv", f"{at}.bn1"), "head": ("conv_head", norm)}
         self.close(op, self.width("conv_head"), sources, "classifier")

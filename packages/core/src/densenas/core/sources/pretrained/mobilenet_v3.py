@@ -5,6 +5,7 @@ import re
 from densenas.core.sources.pretrained.layer_list import LayerList
 
 NAMES = r"mobilenetv3_(small|large)_\d{3}"
+KINDS = "mobilenetv3_small_100", "mobilenetv3_large_100"
 # Each stage's layers, stride, activation and gate.
 _STAGES = {
     "small": [

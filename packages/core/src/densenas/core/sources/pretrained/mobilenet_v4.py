@@ -5,6 +5,7 @@ import re
 from densenas.core.sources.pretrained.layer_list import LayerList
 
 NAMES = r"mobilenetv4_conv_(small|medium|large)(?:_0\d\d)?"
+KINDS = tuple(f"mobilenetv4_conv_{size}" for size in ("small", "medium", "large"))
 # A stage begins with a stride. Its layers are a convolution (c), a fused block (f), or an inverted
 # bottleneck with a depthwise layer at its start (s), in its middle (m), at both (b) or neither (n).
 _STAGES = {

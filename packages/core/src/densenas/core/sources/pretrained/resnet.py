@@ -12,6 +12,7 @@ _LAYERS = {
     "101": (3, 4, 23, 3),
     "152": (3, 8, 36, 3),
 }
+KINDS = tuple(f"resnet{depth}" for depth in _LAYERS)
 
 
 def read(name: re.Match[str], layers: LayerList) -> None:

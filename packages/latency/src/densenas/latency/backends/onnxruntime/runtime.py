@@ -41,6 +41,18 @@ def _share_one_arena(ort: Any) -> None:
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
 
 
+def plain_session(path: Path) -> Any:
+    """For a file's right answers on any CPU, and not for its time."""
+    ort = require("onnxruntime", _INSTALL_CPU)
+    options = ort.SessionOptions()
+    for entry in ("force_spinning_stop", "x64quantprecision"):
+        options.add_session_config_entry(f"session.{entry}", "1")
+    try:
+        return ort.InferenceSession(str(path), options, [_CPU])
+    except Exception as error:
+        raise DensenasError(f"ONNX Runtime cannot load {path}: {error}") from None
+
+
 class OnnxRuntime(Runtime):
     def __init__(self, settings: RuntimeSettings) -> None:
         super().__init__(settings)

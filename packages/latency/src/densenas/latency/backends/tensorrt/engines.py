@@ -1,6 +1,6 @@
 """Building and loading TensorRT engines, from 8.5 to 11.
 
-The versions differ in `_network_flags`, `_set_precision`, `_set_effort` and `check_supported` alone.
+Versions differ in `_network_flags`, `_set_precision`, `_set_effort` and `check_supported` alone.
 """
 
 from __future__ import annotations

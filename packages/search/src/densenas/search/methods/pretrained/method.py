@@ -4,12 +4,16 @@ from torch import nn
 
 from densenas.core.errors import log
 from densenas.core.networks.model import Model
+from densenas.core.sources.model_header import ModelHeader
 from densenas.core.spaces.architecture import Architecture
 from densenas.core.spaces.encoding import Choice, Encoding
 from densenas.core.spaces.parent import ParentSpace
 from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.tensor_headers import load_header
 from densenas.core.storage.writing import StrPath
 from densenas.core.time_limits import PRETRAINED_SEARCH_SHARE
+from densenas.latency.measuring.measurement import measure_under
+from densenas.latency.tables.table import Table
 from densenas.latency.timer import Timer
 from densenas.search.comparison.records import Contender
 from densenas.search.derivation.pricing import Pricing
@@ -71,6 +75,12 @@ class PretrainedMethod(Method[ParentSpace]):
 
     def unsearched_network(self, setup: Setup, choice: Choice) -> nn.Sequential:
         return part_of(setup.split.encoding, self._tuning.parent, choice, setup.feeds_alone()[0])
+
+    def time_teacher(self, run: RunFolder, table: Table, max_seconds: float) -> None:
+        home = RunFolder(run.teacher)
+        whole = load_header(home.model, ModelHeader).architecture.whole
+        timed = measure_under(table, None, lambda b: b.load_budgeted(whole), None, max_seconds)
+        timed.save(home.measurement)
 
     def inherited_model(
         self, run: RunFolder, architecture: Architecture, network: nn.Sequential

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 from torch import nn
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.loading import load_model
 from densenas.core.networks.model import Model
-from densenas.core.sources.model_header import ModelHeader
+from densenas.core.sources.model_header import ModelHeader, Parent
 from densenas.core.spaces.architecture import Architecture
 from densenas.core.spaces.parent import ParentSpace
 from densenas.core.spaces.sizes import largest_that_fits, side_of
@@ -65,15 +66,27 @@ class ParentTuning:
         has_copy = (
             kept.exists() and (p := load_header(kept, ModelHeader).parent) and p.name == space.name
         )
-        self._source = None if has_copy else space.name
-        self._init = kept if has_copy else None
-        self.parent = load_model(kept if has_copy else space.name)
+        # With --force, the user's own file is read again: they may have trained it further.
+        self._from_copy = bool(has_copy) and not (force and Path(space.name).exists())
+        self.parent = load_model(kept if self._from_copy else space.name)
+        if not self.parent.parent or self.parent.parent.name != space.name:  # One of our own.
+            licence = self.parent.parent.licence if self.parent.parent else None
+            self.parent = replace(
+                self.parent, parent=Parent(name=space.name, revision=None, licence=licence)
+            )
         own = ParentSpace.of(space.name, self.parent.architecture)
         bodies = (each.parent().whole.layers[:-1] for each in (own, own.for_int8("unsigned")))
         if space.parent().whole.layers[:-1] not in bodies:
             raise DensenasError(
-                f"{space.name} is no longer the network that the table is for. Build it again."
+                f"{space.name} is not the network that the table is for. Build the table again."
             )
+
+    def _keep_copy(self, class_names: tuple[str, ...]) -> None:
+        """The teacher must have the search's classes and no others, so other names are dropped."""
+        known = self.parent.class_names
+        other_task = self.parent.trained_on and known != class_names
+        names = tuple(f"earlier class {n}" for n in range(len(known))) if other_task else known
+        replace(self.parent, class_names=names).save(self._folder.initial)
 
     def fine_tune(
         self,
@@ -89,8 +102,10 @@ class ParentTuning:
         shared = {"epochs", "steps", "batch_size", "accumulate", "seed", "mixed_precision"}
         given = split.settings.model_dump(include=shared | IMAGE_SETTINGS)
         log.info("Fine-tuning the whole parent at %dx%d.", *size)
+        if not self._from_copy:
+            ranks.decide(lambda: self._keep_copy(split.class_names))
         train(
-            self._source,
+            None,
             Data(
                 split.training,
                 split.validation,
@@ -100,7 +115,7 @@ class ParentTuning:
             ),
             TrainSettings(**given, validation_fraction=0),
             self._folder.path,
-            init=self._init,
+            init=self._folder.initial,
             input_size=size,
             device=device,
             workers=ranks.workers,

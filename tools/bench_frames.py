@@ -1,0 +1,102 @@
+"""From a decoded frame to an answer, on one thread, for the runs of `bench_inspection.py`.
+
+The Python example of a uint8 file is timed beside the lines that version 0.2.0 printed, which use
+Pillow and NumPy, for the same network. Then the
+C++ example's own clock is held against `frame_ms`. That needs `make cpp`. Run nothing else.
+"""
+
+import argparse
+import json
+import re
+import runpy
+import shutil
+import subprocess
+import time
+
+import cv2
+import numpy as np
+from harness import RESULTS, ROOT, WORK, Results, densenas, pick
+from PIL import Image
+
+from densenas.core import load_model
+
+FOLDER = WORK / "frames"
+FRAMES = (384, 512), (720, 1280)
+ROUNDS, CALLS = 150, 5
+
+
+def released_lines(session, how):
+    """Without reading the file, and without the crop, which would only save a little."""
+    height, width = how.input_size
+
+    def answer(image):
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGB").resize((width, height), Image.BICUBIC)
+        values = ((np.atleast_3d(image) / 255 - how.mean) / how.std).transpose(2, 0, 1)
+        logits = session.run(None, {"images": np.float32([values])})[0][0]
+        return np.exp(logits - np.logaddexp.reduce(logits))
+
+    return answer
+
+
+def side_by_side_ms(calls):
+    """The 10th percentile of short bursts, in alternating rounds."""
+    times_ms = {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name, (function, argument) in calls.items():
+            burst = []
+            for _ in range(CALLS):
+                began_s = time.perf_counter()
+                function(argument)
+                burst.append(time.perf_counter() - began_s)
+            times_ms[name].append(1e3 * min(burst))
+    return {name: round(sorted(each)[ROUNDS // 10], 4) for name, each in times_ms.items()}
+
+
+def cpp_ms(example, model, photo):
+    prefix, build = f"-DCMAKE_PREFIX_PATH={ROOT / '.venv/cpp'}", example / "build"
+    for words in (["-S", example, "-B", build, prefix], ["--build", build]):
+        subprocess.run(["cmake", *words], check=True, stdout=subprocess.DEVNULL)
+    said = subprocess.check_output([build / "classify", model, photo, "--time"], text=True)
+    return dict(
+        zip(("cpp_p10_ms", "cpp_median_ms"), map(float, re.findall(r"(\S+) ms", said)), strict=True)
+    )
+
+
+def one_frame(run, size):
+    how, pixels = load_model(run).preprocessing, run / "model.uint8-bgr.onnx"
+    flags = ["--bgr", "--frame-size", "{}x{}".format(*size), "--force"]
+    row = pick(densenas("export", "onnx", run, *flags), "frame_ms", "network_ms", "exported_top1")
+    noise = np.random.default_rng(0).integers(0, 256, (24, 32, how.frame_channels), np.uint8)
+    frame = cv2.resize(noise, size[::-1], interpolation=cv2.INTER_CUBIC)
+    cv2.imwrite(photo := str(run / "frame.png"), frame)
+    row |= cpp_ms(run / "model.uint8-bgr-example", pixels, photo)
+    floats, ours = (
+        runpy.run_path(run / f"{stem}-example" / "classify.py") for stem in ("model", pixels.stem)
+    )
+    calls = {
+        "released_ms": (released_lines(floats["session"], how), Image.open(photo).copy()),
+        "float_ms": (floats["probabilities"], frame),
+        "uint8_ms": (ours["probabilities"], frame),
+        "resize_ms": (ours["resize"], frame),
+    }
+    return row | side_by_side_ms(calls) | {"input_size": how.input_size}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", default=["flowers-0", "tiles-0"])
+    parser.add_argument("--out", default=RESULTS / "frames.json")
+    arguments = parser.parse_args()
+    results = Results(arguments.out)
+    cv2.setNumThreads(1)
+    for name in arguments.runs:
+        run = shutil.copytree(WORK / "inspection" / name, FOLDER / name, dirs_exist_ok=True)
+        slips = json.loads((run / "train.json").read_text())["top1_with_slips"]
+        for size in FRAMES:
+            if (key := f"{name}, {size[1]}x{size[0]}") not in results:
+                results.record(key, one_frame(run, size) | {"top1_with_slips": slips})
+
+
+if __name__ == "__main__":
+    main()
