@@ -58,18 +58,18 @@ def tiny(monkeypatch, request):
 
 def run_line(line):
     words = shlex.split(line, comments=True)
-    elsewhere = words[:1] == ["torchrun"] or {"--gpu", "trt"} & set(words)
+    elsewhere = words[:1] == ["torchrun"] or {"--gpu", "trt", "--host", "--python"} & set(words)
     if "densenas" in words:
         words = words[words.index("densenas") + 1 :]
     elif words[:1] not in (["latency"], ["search"]):
         return
     if elsewhere:
-        # These need a card or several ranks, so only their flags are checked.
+        # These need a card, another device or several ranks, so only their flags are checked.
         command = densenas
         while hasattr(command, "commands"):
             command = command.commands[words.pop(0)]
         command.make_context("it", words, obj=densenas)
-        if command.name == "build-lut":
+        if command.name == "build-lut" and not Path("lut.json").exists():
             cli("latency", "build-lut")
     else:
         cli(*words)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,9 +20,6 @@ from densenas.latency.timing.gpu.sensors import CardSensors, Reading
 from densenas.latency.timing.gpu.streams import Stream
 from densenas.latency.timing.machine import board_name, system_settings
 from densenas.latency.timing.runner import Runner
-
-if TYPE_CHECKING:
-    pass
 
 BURST_MS = 4.0
 _MAX_BURST_CALLS, _GAUGE_CALLS = 16, 4
