@@ -52,6 +52,7 @@ def stored_settings(run="run"):
     ("frame", "side", "size"),
     [
         ((720, 1280), 128, (96, 160)),
+        ((480, 640), 128, (96, 128)),
         ((128, 512), 128, (64, 256)),
         ((512, 128), 64, (128, 32)),
         ((500, 500), 112, (112, 112)),
@@ -67,12 +68,12 @@ def test_a_spaces_sizes_rise_and_keep_their_area(seed):
     frame, sides = tuple(np.random.default_rng(seed).integers(50, 2000, 2)), range(32, 641, 16)
     assert (np.diff(rising_sizes(frame, sides), axis=0) >= 0).all()
     for side in sides:
-        assert 0.7 < np.prod(shaped_like(frame, side)) / side**2 < 1.4
+        assert 0.55 < np.prod(shaped_like(frame, side)) / side**2 < 1.6
 
 
 def test_spaces_take_the_images_proportions():
     wide = load_data(write_folders(Path("wide"), each=6, size=(300, 1200)))
-    assert fit_space(load_space("mobile"), wide).input_size == (128, 448)
+    assert fit_space(load_space("mobile"), wide).input_size == (128, 512)
     assert fit_space(load_space(small_parent()), wide).input_sizes[0] == (32, 128)
 
 

@@ -12,17 +12,17 @@ import runpy
 import shutil
 import subprocess
 import time
+from functools import partial
 
 import cv2
 import numpy as np
-from harness import RESULTS, ROOT, WORK, Results, densenas, pick
+from harness import RESULTS, ROOT, WORK, Results, densenas, pick, side_by_side_ms
 from PIL import Image
 
 from densenas.core import load_model
 
 FOLDER = WORK / "frames"
 FRAMES = (384, 512), (720, 1280)
-ROUNDS, CALLS = 150, 5
 
 
 def released_lines(session, how):
@@ -39,18 +39,10 @@ def released_lines(session, how):
     return answer
 
 
-def side_by_side_ms(calls):
-    """The 10th percentile of short bursts, in alternating rounds."""
-    times_ms = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name, (function, argument) in calls.items():
-            burst = []
-            for _ in range(CALLS):
-                began_s = time.perf_counter()
-                function(argument)
-                burst.append(time.perf_counter() - began_s)
-            times_ms[name].append(1e3 * min(burst))
-    return {name: round(sorted(each)[ROUNDS // 10], 4) for name, each in times_ms.items()}
+def time_ms(function, frame):
+    began_s = time.perf_counter()
+    function(frame)
+    return 1e3 * (time.perf_counter() - began_s)
 
 
 def cpp_ms(example, model, photo):
@@ -80,7 +72,8 @@ def one_frame(run, size):
         "uint8_ms": (ours["probabilities"], frame),
         "resize_ms": (ours["resize"], frame),
     }
-    return row | side_by_side_ms(calls) | {"input_size": how.input_size}
+    timers = {name: partial(time_ms, *call) for name, call in calls.items()}
+    return row | side_by_side_ms(timers) | {"input_size": how.input_size}
 
 
 def main():

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
 import bench_parent
-from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick
+from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick, side_by_side_ms
 
 from densenas.core import load_space
 from densenas.latency import BackendSettings, build_table
@@ -22,7 +22,6 @@ from densenas.search.methods.base import Sizing
 from densenas.search.methods.pretrained.sizing import choose_parent
 
 FOLDER = WORK / "int8"
-ROUNDS, CALLS = 150, 10
 # The FP32 budget over the INT8 one.
 SPEED_UP = 1.6
 INT8 = {"backend": "openvino", "precision": "int8"}
@@ -74,20 +73,15 @@ def one_run(data, seed, budget_ms, kinds):
 
 
 def add_times(rows):
-    """The 10th percentile of short bursts, in alternating rounds."""
-    runners = {}
+    timers = {}
     for name, row in rows.items():
         for kind in FILES.keys() & row.keys():
             for backend in FILES[kind]:
                 with open_backend(BackendSettings(backend=backend)) as opened:
                     path = path_of(row["data"], row["seed"], kind)
-                    runners[name, kind, backend] = opened.load_graph(path)
-    times_ms = {key: [] for key in runners}
-    for _ in range(ROUNDS):
-        for key, runner in runners.items():
-            times_ms[key].append(min(runner.time_ms() for _ in range(CALLS)))
-    for (name, kind, backend), each in times_ms.items():
-        rows[name][kind][f"{backend}_ms"] = round(sorted(each)[ROUNDS // 10], 4)
+                    timers[name, kind, backend] = opened.load_graph(path).time_ms
+    for (name, kind, backend), ms in side_by_side_ms(timers, calls=10).items():
+        rows[name][kind][f"{backend}_ms"] = ms
 
 
 def summarise(data, rows):

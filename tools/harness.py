@@ -46,6 +46,15 @@ def pick(values, *keys):
     return {key: values[key] for key in keys}
 
 
+def side_by_side_ms(timers, rounds=150, calls=5):
+    """The 10th percentile of short bursts, in alternating rounds. A timer times one call."""
+    times_ms = {name: [] for name in timers}
+    for _ in range(rounds):
+        for name, time_ms in timers.items():
+            times_ms[name].append(min(time_ms() for _ in range(calls)))
+    return {name: round(sorted(each)[rounds // 10], 4) for name, each in times_ms.items()}
+
+
 class Results(dict):
     """A JSON file of named rows, each with its commit and its machine.
 

@@ -32,7 +32,9 @@ def shaped_like(frame: tuple[int, int], side_px: int) -> tuple[int, int]:
         for s in _STEPS_PX
         if s == 1 or (side_px % s == 0 and side_px / stretch >= _FEWEST_STEPS * s)
     )
-    short, long = (max(1, round(side_px * by / step)) * step for by in (1 / stretch, stretch))
+    short = max(1, round(side_px / stretch / step)) * step
+    # Rounded by itself, the long side could turn 4:3 into 5:3.
+    long = round(short * stretch**2 / step) * step
     return (short, long) if frame[0] <= frame[1] else (long, short)
 
 

@@ -1,0 +1,50 @@
+"""Our FP32 networks in ONNX Runtime, against the same in LiteRT, and an INT8 search for LiteRT.
+
+The FP32 networks are those of `bench_inspection.py`, so run that first. The INT8 search has half
+their budget. All files are timed side by side at the end, so run nothing else then.
+"""
+
+import argparse
+from pathlib import Path
+
+from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick, side_by_side_ms
+
+from densenas.latency import BackendSettings
+from densenas.latency.backends import open_backend
+
+FOLDER = WORK / "litert"
+BUDGET_MS = 0.25
+
+
+def files_for(data, seed):
+    """The result of each export, by the name of its row."""
+    floats, run = WORK / "inspection" / f"{data}-{seed}", FOLDER / f"{data}-{seed}"
+    flags = ["--backend", "litert", "--precision", "int8", "--target-ms", BUDGET_MS, "--seed", seed]
+    searched = densenas("run", "--data", PHOTOS[data], *flags, "--out", run)
+    copy = ["--max-seconds", 2, "--out"]
+    return {
+        "onnxruntime, fp32": densenas("export", "onnx", floats, *copy, run / "fp32.onnx"),
+        "litert, fp32": densenas("export", "litert", floats, *copy, run / "fp32.tflite"),
+        "litert, int8": searched["export"],
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", nargs="*", default=list(PHOTOS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--out", default=RESULTS / "litert.json")
+    arguments = parser.parse_args()
+    results, rows, timers = Results(arguments.out), {}, {}
+    for data, seed in ((data, seed) for data in arguments.data for seed in range(arguments.seeds)):
+        for kind, export in files_for(data, seed).items():
+            name = f"{data}, seed {seed}, {kind}"
+            rows[name] = pick(export, "exported_top1", "parity_error")
+            with open_backend(BackendSettings(backend=kind.partition(",")[0])) as backend:
+                timers[name] = backend.load_graph(Path(export["path"])).time_ms
+    for name, ms in side_by_side_ms(timers, rounds=400).items():
+        results.record(name, rows[name] | {"ms": ms})
+
+
+if __name__ == "__main__":
+    main()
