@@ -17,6 +17,7 @@ from densenas.search.data.augmentation import Augmentation
 from densenas.search.data.feed import Feed
 from densenas.search.data.images import Images
 from densenas.search.data.stores import ArrayStore
+from densenas.search.engine import trial
 from densenas.search.engine.distributed import Distributed
 
 
@@ -121,3 +122,13 @@ def test_a_direction_is_not_mirrored_away_unless_that_is_asked_for():
     assert cli(*flags)["top1"] == 100
     assert stored_settings()["mirror"] == "none"
     assert cli(*flags, "--augment", "light", "--out", "mirrored")["top1"] < 80
+
+
+@pytest.mark.parametrize(("shots", "recall", "kind"), [(1, 0.9, "photo"), (6, 0.4, "light")])
+def test_a_trial_that_hardly_sees_the_classes_does_not_approve_crops(shots, recall, kind):
+    """Crops lose nothing in either, but 10 parts in a class could not show a loss."""
+    order = np.arange(300)
+    right = order % 60 < 60 * recall
+    chosen, said = trial._decide(trial._Results(order // 60, order // shots, *[right] * 4), None)
+    assert (chosen.kind, chosen.mirror != "none") == (kind, True)
+    assert ("show that crops are harmless" in said) == (kind == "light")

@@ -51,6 +51,7 @@ class _Results:
     """Whether each validation image was classified rightly, in each part of the trial."""
 
     labels: Indices
+    groups: Indices
     plain: Mask
     # Of classifiers that also learnt from such images. Only crops are judged as crops.
     with_mirrored: Mask
@@ -69,6 +70,14 @@ class _Results:
         chance = self.chance_percent / 100
         error = math.sqrt(chance * (1 - chance) / len(self.labels))
         return self.percent(self.plain) > self.chance_percent + 100 * _SURE * error
+
+    def would_show_loss(self, share: float) -> bool:
+        """Whether losing that share of the lead over chance would stand out from the noise."""
+        in_class = [self.labels == label for label in np.unique(self.labels)]
+        recalls = np.array([self.plain[members].mean() for members in in_class])
+        parts = [len(np.unique(self.groups[members])) for members in in_class]
+        error_percent = 100 * math.sqrt(np.sum(recalls * (1 - recalls) / parts)) / len(parts)
+        return share * (self.percent(self.plain) - self.chance_percent) > error_percent
 
     def keeps_labels(self, right: Mask, share: float) -> bool:
         lead, plain_lead = (self.percent(r) - self.chance_percent for r in (right, self.plain))
@@ -128,6 +137,7 @@ def _try(
     probe = Probe(kept := labels[readable].numpy(), groups)
     return _Results(
         kept,
+        groups,
         probe.right([plain], plain),
         probe.right([plain, mirrored], plain),
         probe.right([plain, upside_down], plain),
@@ -138,10 +148,13 @@ def _try(
 def _decide(found: _Results, mirror: Mirror | None) -> tuple[Augmentation, str]:
     """The choice, and sentences that give it with its evidence."""
     across, crop, over = found.keeps_labels(found.with_mirrored, _KEPT_MIRRORED), False, False
+    telling = True
     if found.crops is not None:
         errors, plain_errors = (100 - found.percent(r) for r in (found.crops, found.plain))
         crop = errors <= _MOST_ERRORS * plain_errors + 1
-        crop = crop and found.keeps_labels(found.crops, _KEPT_IN_CROPS)
+        # A classifier that hardly sees the defects cannot miss them in a crop.
+        telling = found.would_show_loss(1 - _KEPT_IN_CROPS)
+        crop = crop and telling and found.keeps_labels(found.crops, _KEPT_IN_CROPS)
         # Without crops there is little variety left, and parts under a camera have no upright.
         over = not crop and found.keeps_labels(found.with_upside_down, _KEPT_MIRRORED)
     tried: Mirror = ("both" if over else "left-right") if across else "up-down" if over else "none"
@@ -157,7 +170,8 @@ def _decide(found: _Results, mirror: Mirror | None) -> tuple[Augmentation, str]:
         *([] if found.crops is None else [f"{found.percent(found.crops):.0f}% on crops"]),
         f"{found.percent(found.with_mirrored):.0f}% after learning from mirrored images",
     ]
-    weak = "" if found.conclusive else " That is too near chance to show that either is harmless."
+    doubted = "either is" if not found.conclusive else None if telling else "crops are"
+    weak = f" That is too near chance to show that {doubted} harmless." if doubted else ""
     return chosen, (
         f"Training sees {'random crops' if crop else 'the whole frame'}, {mirroring} (--augment "
         f"{chosen.kind} --mirror {chosen.mirror}). In a trial on {len(found.labels):,} images, a "
