@@ -100,7 +100,7 @@ def test_marks_at_the_ends_of_a_strip_are_seen_and_not_cropped_away():
     assert "Training sees the whole frame" in said and "% on crops" in said
     assert "Training sees the whole frame" in Path(cli("report")["path"]).read_text()
     how = load_model("run").preprocessing
-    assert (how.crop_fraction, how.input_size) == (None, (128, 448))
+    assert (how.crop_fraction, how.input_size) == (None, (128, 512))
     flags += ["--input-size", 32, "--steps", 2]
     assert "trial" not in invoke(*flags, "--augment", "photo", "--out", "photo").stderr
     assert stored_settings("photo")["augment"] == "photo"

@@ -20,6 +20,7 @@ CASES = {
     "tiles-ungrouped": (2, [TILES / "now"]),
     **{name: (0.5, [FOLDER / "frames" / name]) for name in FRAMES},
     **{name: (0.5, [path]) for name, path in PHOTOS.items()},
+    "grocery-cropped": (0.5, [PHOTOS["grocery"], "--crop", 0.875]),
 }
 KEYS = "top1", "balanced_top1", "top1_interval", "images"
 

@@ -202,4 +202,6 @@ def settle_augmentation(
 
     chosen, said = ranks.decide(tried)
     log.info("%s", said)
+    if chosen.least_area and settings.crop_fraction is None:
+        log.info("If the edges of your frames never matter, --crop 0.875 may be more accurate.")
     return settings.replace(augment=chosen.kind, mirror=chosen.mirror).completed(), said
