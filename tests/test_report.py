@@ -39,7 +39,7 @@ def test_the_report_opens_with_the_verdict_and_its_commands_repeat_the_run(finis
         assert "`" not in page and (
             verdict == "met" or re.search("<code>(search derive|latency m)", page)
         )
-    assert page.count("data:image/svg+xml") == 8
+    assert "&lt;code" not in page and page.count("data:image/svg+xml") == 8
     for command in html.unescape(re.search(r"<pre>(.*?)</pre>", page, re.S)[1]).splitlines():
         cli(*shlex.split(command.removeprefix("densenas ")))
     assert (

@@ -39,7 +39,7 @@ def _snippet(contents: RunContents) -> str | None:
 
 def _prose(sentences: str) -> Markup:
     """Messages put commands between backticks."""
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(sentences)))
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(sentences))))
 
 
 def write_report(run: StrPath = "run") -> Path:
@@ -67,9 +67,7 @@ def write_report(run: StrPath = "run") -> Path:
         verdict=summary.verdict(contents),
         interval=contents.train and summary.interval(contents.train),
         confidence=contents.train and summary.confidence(contents.train),
-        twins=contents.train
-        and contents.train_plan
-        and summary.twins(contents.train, contents.train_plan),
+        twins=summary.may_be_far_lower(contents),
         trial=summary.trial(contents),
         others=summary.others(contents),
         baseline=summary.baseline(contents),

@@ -22,6 +22,7 @@ from densenas.search.training.records import TrainPlan
 _HANDFUL = 10
 _WIDE_INTERVAL = 10.0
 _SHORT_SHARE = 0.7
+_MANY_TWINS_SHARE = 0.05
 _BASELINES = {
     "parent": "Fine-tuning the whole pretrained network at {size} pixels",
     "distilled-parent": "The same with distillation",
@@ -114,6 +115,15 @@ def twins(train: TrainResult, plan: TrainPlan) -> str | None:
         return None
     ours = plan.data.test_held_out and plan.data.by_groups
     return twins_warning(train.similar_images or 0, train.images, train.groups, ours)
+
+
+def may_be_far_lower(contents: RunContents) -> bool:
+    """Whether so many test images have twins that the headline must say so."""
+    train, plan = contents.train, contents.train_plan
+    if not (train and plan and twins(train, plan)):
+        return False
+    apart = (train.groups or train.images) - (train.similar_images or 0)
+    return apart < (1 - _MANY_TWINS_SHARE) * train.images
 
 
 def _of_training(train: TrainResult, plan: TrainPlan) -> Iterator[str]:

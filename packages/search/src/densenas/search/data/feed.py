@@ -81,12 +81,16 @@ class Feed(Generic[ShardT]):
         self.unreadable: set[str] = set()
         self.waited_s = 0.0
         self._passes = 0
-        # Only a training has an `augment`, and filters only differ where frames are shrunk.
+        # Only a training has an `augment`. Varying the filter costs a resize in every epoch. A
+        # crop needs that anyway, and otherwise it only pays where frames are shrunk a lot.
         self.varies_filters = (
             augment is not None
             and preprocessing.in_opencv
             and images.store.encoded
-            and math.prod(usual_size(images)) > 2 * math.prod(preprocessing.input_size)
+            and (
+                augment.kind == "photo"
+                or math.prod(usual_size(images)) > 2 * math.prod(preprocessing.input_size)
+            )
         )
         self._decoder = Decoder(images, preprocessing, self.augment.least_area, self.varies_filters)
         # For a whole row of pixels, since a CPU is slow to broadcast over three values.
