@@ -94,8 +94,9 @@ def test_a_build_that_is_mostly_disturbed_holds_or_says_so(device, caplog):
     assert "unreliable" in caplog.text
 
 
-def test_an_interrupted_build_continues_and_widening_measures_only_what_is_new(device):
-    device.fail_after = 30
+def test_an_interrupted_build_continues_and_widening_measures_only_what_is_new(device, monkeypatch):
+    monkeypatch.setattr("densenas.latency.hosts.base.ThisHost.group_bytes", 8 * 2**20)
+    device.fail_after = 20
     with pytest.raises(KeyboardInterrupt):
         build_table(SPACE)
     partial = Table.load("lut.json")

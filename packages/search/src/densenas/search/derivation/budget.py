@@ -65,6 +65,9 @@ class Deriver:
                 f"The network measures {winner.ms:.4g} ms, which is over the target. Check "
                 "the table with `latency validate`, or derive with a larger --margin."
             )
+        if target and aim and aim < target:
+            # With the headroom, so that this margin gives this network again without measuring.
+            winner.margin_percent = 100 - aim / target * (100 - winner.margin_percent)
         architecture = encoding.architecture(winner.choice)
         network, scores = self.ranker.inherited(winner.choice)
         derived = Derived(
