@@ -9,10 +9,11 @@ import argparse
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from statistics import fmean, geometric_mean
 
 import numpy as np
-from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick
+from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick, side_by_side_ms
 from matplotlib.figure import Figure
 
 from densenas.core import Architecture, load_space
@@ -27,6 +28,7 @@ from densenas.search.methods.base import Sizing
 from densenas.search.methods.pretrained.sizing import choose_parent
 
 FOLDER = WORK / "parent"
+FRAME_SIZE = 384, 512
 # A budget's name: the size of the whole parent, and the share of its latency.
 BUDGETS = {"160": (160, 1), "96": (96, 1), "64": (64, 1), "half-64": (64, 0.5)}
 LABELS = {
@@ -70,11 +72,11 @@ def one_run(data, case, seed, budget_ms, randoms):
     densenas("search", "run", *flags, "--target-ms", budget_ms, "--seed", seed)
     if BUDGETS[case][1] < 1:  # This budget only extends our curve.
         trained = densenas("search", "train", run, "--seed", seed)
-        return row | {"found": {"px": trained["input_size"][0], "top1": trained["top1"]}}
+        return row | {"found": {"px": trained["input_size"], "top1": trained["top1"]}}
     # Timed beside the other core's work, the baseline could get a smaller size than it is due.
     flags = ["--randoms", randoms, "--seed", seed, "--no-measure"]
     for one in densenas("search", "compare", run, *flags)["contenders"]:
-        row[one["kind"]] = {"px": one["architecture"]["input_size"][0], "top1": one["top1"][0]}
+        row[one["kind"]] = {"px": one["architecture"]["input_size"], "top1": one["top1"][0]}
     return row
 
 
@@ -100,13 +102,36 @@ def add_times(rows, results):
         )
 
 
-def curve(rows, kind):
+def add_frame_times(rows, results):
+    """What the way from a frame adds at each input size, in units of the whole parent's time.
+
+    So it can be added to rows from another processor too, where it is an estimate.
+    """
+    space, timers = load_space("pretrained").adapt(classes=5), {}
+    ones = [row[kind] for row in rows.values() for kind in LABELS if kind in row]
+    sizes = [tuple(np.broadcast_to(one["px"], 2).tolist()) for one in ones]
+    with open_backend(BackendSettings(frame_size=FRAME_SIZE)) as backend:
+        for size in {*sizes}:
+            whole = space.parent(size).whole
+            timers[size, "network"] = backend.load(whole).time_ms
+            timers[size, "path"] = backend.load_budgeted(whole).time_ms
+        ms = side_by_side_ms(timers)
+    parents = [id(row["parent"]) for row in rows.values() if "parent" in row]
+    pairs = list(zip(ones, sizes, strict=True))
+    scale = fmean(one["ms"] / ms[size, "network"] for one, size in pairs if id(one) in parents)
+    for one, size in pairs:
+        one["frame_ms"] = round(one["ms"] + scale * (ms[size, "path"] - ms[size, "network"]), 4)
+    for name, row in rows.items():
+        results.record(name, row)
+
+
+def curve(rows, kind, time="ms"):
     """Mean latency and accuracy at each budget, the least first."""
     groups = [
         [row[kind] for row in rows if row["case"] == case and kind in row]
         for case in reversed(BUDGETS)
     ]
-    return [[fmean(one[key] for one in g) for g in groups if g] for key in ("ms", "top1")]
+    return [[fmean(one[key] for one in g) for g in groups if g] for key in (time, "top1")]
 
 
 def ms_at(top1, of):
@@ -114,9 +139,9 @@ def ms_at(top1, of):
     return math.exp(np.interp(top1, np.maximum.accumulate(of[1]), np.log(of[0]), right=math.inf))
 
 
-def speed_ups(rows, kind):
+def speed_ups(rows, kind, time):
     """At the accuracy of each of their points, and then of each of ours within their range."""
-    ours, theirs = curve(rows, "found"), curve(rows, kind)
+    ours, theirs = curve(rows, "found", time), curve(rows, kind, time)
     within = [top1 for top1 in ours[1] if theirs[1][0] <= top1 <= max(theirs[1])]
     return [[ms_at(a, theirs) / ms_at(a, ours) for a in each] for each in (theirs[1], within)]
 
@@ -143,12 +168,16 @@ def summarise(rows, out):
     for data, each in by_data.items():
         for kind in (*LABELS, "random"):
             print(data, kind, np.round(curve(each, kind), 3).tolist())
-    for kind in ("parent", "distilled-parent"):
-        both = zip(*(speed_ups(each, kind) for each in by_data.values()), strict=True)
+        for kind in LABELS:
+            print(data, kind, "from a frame", np.round(curve(each, kind, "frame_ms")[0], 3))
+    for kind, time in product(("parent", "distilled-parent"), ("ms", "frame_ms")):
+        both = zip(*(speed_ups(each, kind, time) for each in by_data.values()), strict=True)
         for whose, lists in zip(("its", "our"), both, strict=True):
             ratios = np.concatenate(lists)
             mean = geometric_mean(ratios) if ratios.any() and ratios.all() else math.nan
-            print(f"{mean:.2f} times as fast as {kind}, at {whose} points:", ratios.round(2))
+            print(
+                f"{time}: {mean:.2f} times as fast as {kind}, at {whose} points:", ratios.round(2)
+            )
     leads = [row["found"]["top1"] - row["random"]["top1"] for row in rows if "random" in row]
     if leads:
         print("Lead over random parts:", np.round(leads, 1), np.mean(leads).round(2))
@@ -187,6 +216,9 @@ def main():
     rows = {name: row for name, row in results.items() if "found" in row}
     if any("budget" not in row for row in rows.values()):
         add_times(rows, results)
+    rows = {name: results[name] for name in rows}
+    if any("frame_ms" not in row["found"] for row in rows.values()):
+        add_frame_times(rows, results)
     summarise([results[name] for name in rows], results.path.with_suffix(".png"))
 
 

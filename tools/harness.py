@@ -67,7 +67,7 @@ class Results(dict):
         self.origin = {"commit": commit(), **machine()}
 
     def record(self, name, row):
-        self[name] = row = row | self.origin
+        self[name] = row = row | {key: row.get(key, value) for key, value in self.origin.items()}
         self.path.parent.mkdir(parents=True, exist_ok=True)
         rows = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in self.items())
         self.path.write_text(f"{{\n{rows}\n}}\n")
