@@ -1,7 +1,7 @@
 """The verdicts on 24 budgets, inside the default parent on flowers. Run nothing else.
 
-One run searches the whole range. A network is derived for each budget, and exported with its
-inherited weights, since training does not change a latency. A plain loop then times each file.
+One run searches the whole range. A network is derived for each budget, and exported with
+random weights, since training does not change a latency. A plain loop then times each file.
 """
 
 import argparse

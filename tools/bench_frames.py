@@ -13,16 +13,18 @@ import shutil
 import subprocess
 import time
 from functools import partial
+from pathlib import Path
 
 import cv2
 import numpy as np
-from harness import RESULTS, ROOT, WORK, Results, densenas, pick, side_by_side_ms
+from harness import PHOTOS, RESULTS, ROOT, WORK, Results, densenas, pick, side_by_side_ms
 from PIL import Image
 
 from densenas.core import load_model
 
 FOLDER = WORK / "frames"
 FRAMES = (384, 512), (720, 1280)
+BUDGET_MS = 0.8
 
 
 def released_lines(session, how):
@@ -45,7 +47,14 @@ def time_ms(function, frame):
     return 1e3 * (time.perf_counter() - began_s)
 
 
-def cpp_ms(example, model, photo):
+def made_up_frame(size, how):
+    noise = np.random.default_rng(0).integers(0, 256, (24, 32, how.frame_channels), np.uint8)
+    return cv2.resize(noise, size[::-1], interpolation=cv2.INTER_CUBIC)
+
+
+def cpp_ms(model, frame):
+    example, photo = model.with_name(f"{model.stem}-example"), model.with_name("frame.png")
+    cv2.imwrite(str(photo), frame)
     prefix, build = f"-DCMAKE_PREFIX_PATH={ROOT / '.venv/cpp'}", example / "build"
     for words in (["-S", example, "-B", build, prefix], ["--build", build]):
         subprocess.run(["cmake", *words], check=True, stdout=subprocess.DEVNULL)
@@ -56,13 +65,11 @@ def cpp_ms(example, model, photo):
 
 
 def one_frame(run, size):
-    how, pixels = load_model(run).preprocessing, run / "model.uint8-bgr.onnx"
+    how = load_model(run).preprocessing
     flags = ["--bgr", "--frame-size", "{}x{}".format(*size), "--force"]
-    row = pick(densenas("export", "onnx", run, *flags), "frame_ms", "network_ms", "exported_top1")
-    noise = np.random.default_rng(0).integers(0, 256, (24, 32, how.frame_channels), np.uint8)
-    frame = cv2.resize(noise, size[::-1], interpolation=cv2.INTER_CUBIC)
-    cv2.imwrite(photo := str(run / "frame.png"), frame)
-    row |= cpp_ms(run / "model.uint8-bgr-example", pixels, photo)
+    exported, frame = densenas("export", "onnx", run, *flags), made_up_frame(size, how)
+    pixels, photo = Path(exported["path"]), run / "frame.png"
+    row = pick(exported, "frame_ms", "network_ms", "exported_top1") | cpp_ms(pixels, frame)
     floats, ours = (
         runpy.run_path(run / f"{stem}-example" / "classify.py") for stem in ("model", pixels.stem)
     )
@@ -74,6 +81,16 @@ def one_frame(run, size):
     }
     timers = {name: partial(time_ms, *call) for name, call in calls.items()}
     return row | side_by_side_ms(timers) | {"input_size": how.input_size}
+
+
+def within_a_budget():
+    """A whole run whose budget covers the frame."""
+    run, size = FOLDER / "budgeted", FRAMES[-1]
+    flags = ["--target-ms", BUDGET_MS, "--frame-size", "{}x{}".format(*size), "--effort", "quick"]
+    densenas("run", "--data", PHOTOS["flowers"], *flags, "--out", run)
+    exported, how = densenas("export", "onnx", run, "--force"), load_model(run).preprocessing
+    row = pick(exported, "target_ms", "budget", "frame_ms", "network_ms", "exported_top1")
+    return row | cpp_ms(run / "model.onnx", made_up_frame(size, how))
 
 
 def main():
@@ -89,6 +106,8 @@ def main():
         for size in FRAMES:
             if (key := f"{name}, {size[1]}x{size[0]}") not in results:
                 results.record(key, one_frame(run, size) | {"top1_with_slips": slips})
+    if (key := "flowers, within a budget") not in results:
+        results.record(key, within_a_budget())
 
 
 if __name__ == "__main__":
