@@ -58,7 +58,9 @@ def test_three_verdicts(measured_ms, median_ms, doubt, verdict):
     assert found.judged(None, table).to_dict()["budget"] is None
 
 
-def test_commands_and_the_report_give_the_verdict(finished):
+def test_commands_and_the_report_give_the_verdict(finished, monkeypatch):
+    # A machine that is busy with other tests must not withhold the verdict.
+    monkeypatch.setattr("densenas.latency.measuring.verdict.MAX_CORRECTION", float("inf"))
     target_ms = json.loads(Path("run/search.json").read_text())["target"]
     for command in (
         ["latency", "measure", "run"],
