@@ -50,8 +50,9 @@ class Shortcut:
         network = derived.architecture.replace(classes=len(split.class_names))
         shared = split.settings.model_dump(include={"epochs", "steps", "batch_size", "accumulate"})
         recipe = TrainSettings.preset("pretrained", **shared)
-        fitting = steps_that_fit(lambda n: Trainer(network, feed, recipe, n), feed.ranks, end_s)
-        return fitting < self.method.fewest_steps(self.setup, recipe)
+        fewest = self.method.fewest_steps(self.setup, recipe)
+        trainer = partial(Trainer, network, feed, recipe)
+        return steps_that_fit(trainer, feed.ranks, end_s, fewest) < fewest
 
     def take(
         self,

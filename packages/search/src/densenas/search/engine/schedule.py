@@ -1,5 +1,6 @@
 """Choosing a schedule's length."""
 
+import math
 import time
 from collections.abc import Callable
 from itertools import islice
@@ -16,7 +17,10 @@ def end_of(recipe: Recipe, deadline_s: float | None) -> float | None:
     return min(ends + ([] if deadline_s is None else [deadline_s]), default=None)
 
 
-def steps_that_fit(make_task: Callable[[int], Task], ranks: Distributed, end_s: float) -> int:
+def steps_that_fit(
+    make_task: Callable[[int], Task], ranks: Distributed, end_s: float, enough: float = math.inf
+) -> int:
+    """Where far more than `enough` fit, a rough count will do."""
     # Miniature schedules, each longer than the last, until one gives a steady rate.
     for trial_steps in (3, 15, 60):
         steps = make_task(1 + trial_steps).steps(0)
@@ -25,9 +29,10 @@ def steps_that_fit(make_task: Callable[[int], Task], ranks: Distributed, end_s: 
         float(sum(islice(steps, trial_steps)))
         now_s = time.monotonic()
         trial_s, left_s = ranks.decide(lambda: (now_s - began_s, end_s - now_s))  # noqa: B023
-        if trial_s > 0.02 * left_s:
+        fitting = max(1, int(SCHEDULE_SHARE * left_s * trial_steps / trial_s))
+        if trial_s > 0.02 * left_s or fitting > 10 * enough:
             break
-    return max(1, int(SCHEDULE_SHARE * left_s * trial_steps / trial_s))
+    return fitting
 
 
 def wanted_steps(recipe: Recipe, feed: RankFeed) -> int:
@@ -41,6 +46,6 @@ def count_steps(
     """The schedule's length: as the recipe says, or what fits before `end_s`."""
     if end_s is None:
         return wanted_steps(recipe, feed)
-    fitting = steps_that_fit(make_task, feed.ranks, end_s)
     fills_time = recipe.max_minutes and not (recipe.epochs or recipe.steps)
-    return fitting if fills_time else min(fitting, wanted_steps(recipe, feed))
+    most = math.inf if fills_time else wanted_steps(recipe, feed)
+    return int(min(steps_that_fit(make_task, feed.ranks, end_s, most), most))
