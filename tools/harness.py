@@ -63,10 +63,14 @@ class Results(dict):
 
     def __init__(self, path):
         self.path = Path(path)
-        super().__init__(json.loads(self.path.read_text()) if self.path.exists() else {})
+        super().__init__(self._stored())
         self.origin = {"commit": commit(), **machine()}
 
+    def _stored(self):
+        return json.loads(self.path.read_text()) if self.path.exists() else {}
+
     def record(self, name, row):
+        self.update(self._stored())  # Another core may be running other rows.
         self[name] = row = row | {key: row.get(key, value) for key, value in self.origin.items()}
         self.path.parent.mkdir(parents=True, exist_ok=True)
         rows = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in self.items())

@@ -6,7 +6,7 @@ TABLE_SHARE = 0.1  # For sampling.
 LOADING_SHARE = 0.3  # For loading its graphs, which in TensorRT means building an engine for each.
 DENSE_SEARCH_SHARE = 0.4
 PRETRAINED_SEARCH_SHARE = 0.6  # It includes the teacher's training.
-TEACHER_SHARE = 0.55  # Of that search's time.
+TEACHER_SHARE = 0.7  # Of that search's time.
 TRIAL_SHARE = 0.1
 # A stage keeps the rest for selection and evaluation, and for a machine that slows down.
 SCHEDULE_SHARE = 0.8

@@ -147,7 +147,8 @@ def search(
         def total_steps() -> int:
             if may_skip and shortcut and end_s and not taught and shortcut.is_better(end_s):
                 return 0
-            return count_steps(settings, feeds[0], partial(method.trainer, setup), end_s)
+            recipe = settings if method.FILLS_TIME else settings.replace(max_minutes=None)
+            return count_steps(recipe, feeds[0], partial(method.trainer, setup), end_s)
 
         table_hash = table.content_hash if table else None
         if ranks.leads and not force:

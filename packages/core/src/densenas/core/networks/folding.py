@@ -1,4 +1,4 @@
-"""A network's weights for a graph, with each norm folded into its convolution."""
+"""Folding each of a network's norms into its convolution."""
 
 import copy
 
@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from densenas.core.graphs.weights import Floats, Weights
+from densenas.core.networks.modules import ConvNorm
 from densenas.core.ops.primitives import Conv, Linear
 
 
@@ -27,3 +28,12 @@ def folded_weights(network: nn.Module) -> Weights:
         return weight.float().cpu().numpy(), bias.detach().float().cpu().numpy()
 
     return fold
+
+
+def with_norms_folded(network: nn.Module) -> nn.Module:
+    """A copy for evaluation alone, which runs faster."""
+    network = copy.deepcopy(network).eval()
+    for module in [*network.modules()]:
+        if isinstance(module, ConvNorm) and module.norm is not None:
+            module.conv, module.norm = nn.utils.fuse_conv_bn_eval(module.conv, module.norm), None
+    return network

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from densenas.core.errors import DensenasError
 from densenas.core.storage.records import Record, added
@@ -21,13 +21,18 @@ class Recipe(Record):
     PRESETS: ClassVar[dict[str, dict[str, Any]]]
     # The default schedule from scratch: this many steps, in whole epochs within these bounds.
     DEFAULT_LENGTH: ClassVar[tuple[int, int, int]]
+    # The same for weights that are pretrained. Stored settings imply it, so it must not change.
+    PRETRAINED_LENGTH: ClassVar[tuple[int, int, int]]
 
     epochs: int | None = Field(default=None, ge=1)
     """Passes over the training images. By default, their number follows the size of the data."""
     steps: int | None = Field(default=None, ge=1)
     """The length of the schedule in steps. It wins over `epochs`."""
-    usual_length: tuple[PositiveInt, PositiveInt, PositiveInt] | None = added(None)
-    """Without either: this many steps, in whole epochs from the second number to the third."""
+    usual_length: tuple[PositiveInt, NonNegativeInt, PositiveInt] | None = added(None)
+    """Without either: this many steps, in whole epochs from the second number to the third.
+
+    If the second is 0, the last epoch need not be whole.
+    """
     effort: Literal["quick", "normal", "thorough"] | None = added(None)
     """Makes that usual length 0.4, 1 or 4 times as long."""
     max_minutes: float | None = Field(default=None, gt=0)
@@ -127,14 +132,15 @@ class Recipe(Record):
             crop_fraction=implied if self.crop_fraction is None else self.crop_fraction,
         )
 
-    def upgraded(self, pretrained_preset: str | None) -> Self:
+    def upgraded(self, pretrained: bool) -> Self:
         """Stored settings, with what was implied before `mirror` and the others were added."""
         if self.mirror is not None:
             return self
-        known = self.PRESETS[pretrained_preset] if pretrained_preset else {}
         return self.replace(
             crop_fraction=CROP_FRACTION if self.augmentation.least_area else 0,
-            usual_length=known.get("usual_length") if self.optimizer == "adamw" else None,
+            usual_length=self.PRETRAINED_LENGTH
+            if pretrained and self.optimizer == "adamw"
+            else None,
         ).completed()
 
     @property
@@ -146,8 +152,10 @@ class Recipe(Record):
     def total_steps(self, steps_per_epoch: int) -> int:
         usual, times = self.usual_length or self.DEFAULT_LENGTH, _EFFORTS[self.effort or "normal"]
         steps, fewest, most = (math.ceil(times * count) for count in usual)
-        epochs = self.epochs or min(max(math.ceil(steps / steps_per_epoch), fewest), most)
-        return self.steps or epochs * steps_per_epoch
+        if fewest:
+            steps = max(math.ceil(steps / steps_per_epoch), fewest) * steps_per_epoch
+        given = self.steps or (self.epochs and self.epochs * steps_per_epoch)
+        return given or min(steps, most * steps_per_epoch)
 
     def lr_at(self, step: int, total_steps: int) -> float:
         """A linear warm-up, then a cosine."""

@@ -74,6 +74,8 @@ class Method(ABC, Generic[S]):
     # The preset that its settings come from, and its share of a whole run's time.
     PRESET: ClassVar[str]
     TIME_SHARE: ClassVar[float]
+    # Whether its supernet's schedule grows to fill a time limit.
+    FILLS_TIME: ClassVar[bool] = True
     RANKER: ClassVar[type[CandidateRanker]] = CandidateRanker
     DERIVER: ClassVar[type[Deriver]] = Deriver
     # The weights that a search which has begun starts from.

@@ -24,8 +24,7 @@ class SearchPlan(Plan):
     @classmethod
     def from_dict(cls, values: object, source: str) -> Self:
         plan = super().from_dict(values, source)
-        preset = "pretrained" if plan.space.parent_name else None
-        return plan.replace(settings=plan.settings.upgraded(preset))
+        return plan.replace(settings=plan.settings.upgraded(bool(plan.space.parent_name)))
 
 
 def refuse_unsearched(run: RunFolder) -> None:

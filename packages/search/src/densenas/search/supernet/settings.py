@@ -14,12 +14,14 @@ class SearchSettings(Recipe):
     """
 
     DEFAULT_LENGTH: ClassVar = (3000, 4, 50)
+    PRETRAINED_LENGTH: ClassVar = (280, 2, 15)
     PRESETS: ClassVar = {
         "default": {},
         "pretrained": {
             **PRETRAINED_OPTIMIZER,
             "lr": 1e-4,
-            "usual_length": (280, 2, 15),
+            # With a target, more steps neither find a better network nor help its training.
+            "usual_length": (32, 0, 15),
             "validation_fraction": 0.15,
             "candidates": 30,
             "arch_every": 3,

@@ -1,12 +1,11 @@
 """Learning from a teacher's answers for the same crops (Hinton et al., 2015)."""
 
-import copy
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from densenas.core.errors import DensenasError
+from densenas.core.networks.folding import with_norms_folded
 from densenas.core.networks.modules import to_device
 from densenas.core.sources.model_header import Preprocessing
 from densenas.search.data.augmentation import resized_batch
@@ -31,7 +30,8 @@ class Teacher:
     def __init__(
         self, model: Classifier, fed: Preprocessing, settings: TrainSettings, ranks: Distributed
     ) -> None:
-        self._network, self._settings = copy.deepcopy(model.network).eval(), settings
+        self._network, self._settings = with_norms_folded(model.network), settings
+        self.identity = model.identity
         to_device(self._network, ranks.device, ranks.memory_format)
         own, self._size = model.preprocessing, model.preprocessing.input_size
         mean, std, own_mean, own_std = (
@@ -41,11 +41,15 @@ class Teacher:
         self._scale, self._shift = std / own_std, (mean - own_mean) / own_std
         self._alike = (fed.mean, fed.std) == (own.mean, own.std)
 
+    @torch.no_grad()
+    def answers(self, images: Tensor) -> Tensor:
+        x = resized_batch(images, self._size)
+        logits: Tensor = self._network(x if self._alike else x * self._scale + self._shift)
+        return logits
+
     def loss(self, images: Tensor, logits: Tensor, on_labels: Tensor) -> Tensor:
         weight, temperature = self._settings.teacher_weight, self._settings.teacher_temperature
-        with torch.no_grad():
-            x = resized_batch(images, self._size)
-            answers = self._network(x if self._alike else x * self._scale + self._shift)
+        answers = self.answers(images)
         ours, theirs = ((z.float() / temperature).log_softmax(1) for z in (logits, answers))
         divergence = functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
         return (1 - weight) * on_labels + weight * temperature**2 * divergence

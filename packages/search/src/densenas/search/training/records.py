@@ -26,7 +26,7 @@ class TrainPlan(Plan):
     @classmethod
     def from_dict(cls, values: object, source: str) -> Self:
         plan = super().from_dict(values, source)
-        return plan.replace(settings=plan.settings.upgraded("pretrained" if plan.parent else None))
+        return plan.replace(settings=plan.settings.upgraded(bool(plan.parent)))
 
 
 class TrainResult(Evaluation, Document):

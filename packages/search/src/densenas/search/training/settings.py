@@ -6,7 +6,8 @@ from pydantic import AliasChoices, Field
 
 from densenas.search.engine.recipe import PAPER_OPTIMIZER, PRETRAINED_OPTIMIZER, Recipe
 
-_PRETRAINED = {**PRETRAINED_OPTIMIZER, "usual_length": (600, 4, 30)}
+_PRETRAINED_LENGTH = (600, 4, 30)
+_PRETRAINED = {**PRETRAINED_OPTIMIZER, "usual_length": _PRETRAINED_LENGTH}
 _TEMPERATURE_NAMES = AliasChoices("teacher_temperature", "temperature")
 
 
@@ -19,6 +20,7 @@ class TrainSettings(Recipe):
     """
 
     DEFAULT_LENGTH: ClassVar = (9000, 10, 100)
+    PRETRAINED_LENGTH: ClassVar = _PRETRAINED_LENGTH
     PRESETS: ClassVar = {
         "default": {},
         "fine-tune": {"optimizer": "sgd", "lr": 0.03, "weight_decay": 1e-4},

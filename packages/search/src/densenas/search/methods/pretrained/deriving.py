@@ -14,8 +14,8 @@ class PartRanker(CandidateRanker):
     LOGIT_SCALES = (1.0, 1.25, 1.5, 1.8, 2.2, 2.7)
 
     def _allowed_batches(self, size: int, candidates: int) -> float:
-        """No route may go unseen."""
-        return 3 * max(super()._allowed_batches(size, candidates), candidates)
+        """No route may go unseen, however short the supernet's training was."""
+        return 3 * max(super()._allowed_batches(size, candidates), 2 * candidates)
 
 
 class PartDeriver(Deriver):

@@ -38,6 +38,7 @@ _FEWEST_STEPS_PER_TEACHERS = 1.5
 class PretrainedMethod(Method[ParentSpace]):
     PRESET = "pretrained"
     TIME_SHARE = PRETRAINED_SEARCH_SHARE
+    FILLS_TIME = False  # The parent's fine-tuning does.
     RANKER, DERIVER = PartRanker, PartDeriver
     _prepared: Prepared | None = None
 
@@ -50,6 +51,9 @@ class PretrainedMethod(Method[ParentSpace]):
     def begin(
         self, run: RunFolder, settings: SearchSettings, photos: bool, force: bool
     ) -> SearchSettings:
+        if settings.cost_weight is not None and settings.usual_length is None:
+            # Without a target, only the steps can weigh the cost against the data.
+            settings = settings.replace(usual_length=settings.PRETRAINED_LENGTH)
         settings = settings.based_on(self.PRESET, photos)
         self._tuning, self._photos = ParentTuning(self.space, settings, run, force), photos
         self.start = self._tuning.parent

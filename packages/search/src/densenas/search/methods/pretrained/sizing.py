@@ -29,8 +29,11 @@ from densenas.search.methods.base import Sizing
 _SIDES_PX = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256, 288, 320, 384, 448, 512, 640)
 # Parents were trained at this size, and gain from it even where images must be enlarged.
 _PRETRAINED_PX = 224
-# A heavier parent is only worth fetching when the lighter one fits at this size.
-_ROOMY_PX = 160
+# A search makes a parent about this much faster at little loss. The largest input at which the
+# whole parent takes this many budgets is its reach.
+_CUT = 2.0
+# A heavier parent is fetched when the lighter one reaches the first, and tried from the second.
+_ROOMY_PX, _LEAST_REACH_PX = 160, 128
 _LARGER_SIZES, _MOST_SIZES = 3, 12
 _PROBE_IMAGES, _PROBE_BATCH = 1024, 64
 _TIMING_S = 0.6
@@ -113,30 +116,45 @@ def probe_top1(space: ParentSpace, side: InputSize, data: Data, ranks: Distribut
     return balanced_percent(kept, right)
 
 
+def _parents_in_reach(
+    first: ParentSpace, sizing: Sizing, timer: Timer, frame: tuple[int, int]
+) -> dict[ParentSpace, int]:
+    """Each with the side that a search inside it can afford."""
+
+    def reach_px(space: ParentSpace) -> int:
+        return fitting_side(space, timer, _CUT * sizing.target_ms[1], frame) or _SIDES_PX[0]
+
+    found = {first: (last_px := reach_px(first))}
+    for name in sizing.others:
+        if last_px < _ROOMY_PX:
+            break
+        try:
+            space = load_space(name).adapt(classes=first.classes)
+        except UnavailableError as error:
+            log.warning("%s is left out. %s", name, error)
+            continue
+        assert isinstance(space, ParentSpace)
+        if (last_px := reach_px(space)) >= _LEAST_REACH_PX:
+            found[space] = last_px
+    return found
+
+
 def choose_parent(first: ParentSpace, sizing: Sizing) -> ParentSpace:
     """`first`, or one of the others that the budget has room for and that suits the data better."""
     data, target, settings = sizing.data, sizing.target_ms, sizing.backend
     frame = usual_size(data.train)
     with open_backend(settings) as backend:
-        timer = Timer(backend)
-        sides = {first: fitting_side(first, timer, target[1], frame)}
-        for name in sizing.others:
-            if (list(sides.values())[-1] or 0) < _ROOMY_PX:
-                break
-            try:
-                space = load_space(name).adapt(classes=first.classes)
-            except UnavailableError as error:
-                log.warning("%s is left out. %s", name, error)
-                continue
-            assert isinstance(space, ParentSpace)
-            sides[space] = fitting_side(space, timer, target[1], frame)
-    rivals = {space: shaped_like(frame, side) for space, side in sides.items() if side}
+        sides = _parents_in_reach(first, sizing, Timer(backend), frame) if sizing.others else {}
+    rivals = {space: shaped_like(frame, side) for space, side in sides.items()}
     scores = {
         s: probe_top1(s, side, data, sizing.ranks) for s, side in rivals.items() if len(rivals) > 1
     }
     for space, top1 in scores.items():
         log.info(
-            "%s fits at %dx%d px, where its features give %.1f%%.", space.name, *rivals[space], top1
+            "%s is in reach at %dx%d px, where its features give %.1f%%.",
+            space.name,
+            *rivals[space],
+            top1,
         )
     best = max(scores, key=scores.__getitem__, default=first)
     with open_backend(settings) as backend:

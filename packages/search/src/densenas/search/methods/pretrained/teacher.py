@@ -101,6 +101,8 @@ class ParentTuning:
             size = TrainPlan.load(self._folder.train_settings).architecture.input_size
         shared = {"epochs", "steps", "batch_size", "accumulate", "seed", "mixed_precision"}
         given = split.settings.model_dump(include=shared | IMAGE_SETTINGS)
+        minutes = split.settings.max_minutes
+        given["max_minutes"] = minutes and TEACHER_SHARE * minutes
         log.info("Fine-tuning the whole parent at %dx%d.", *size)
         if not self._from_copy:
             ranks.decide(lambda: self._keep_copy(split.class_names))
