@@ -8,6 +8,8 @@ demo: .venv/installed
 	$(BIN)/densenas demo
 
 test: .venv/installed-dev
+	@# Many tests start a process, which would compile the source again where Python keeps no cache.
+	$(BIN)/python -m compileall -q packages tests
 	$(BIN)/pytest -n 2 --dist worksteal -rs
 
 lint: .venv/installed-dev

@@ -16,13 +16,19 @@ from helpers import array_data, made_up_table, small_parent, write_folders
 
 from densenas.core import load_space
 from densenas.core.spaces.sizes import shaped_like
+from densenas.core.storage.run_folder import RunFolder
 from densenas.latency import BackendSettings
 from densenas.latency.timer import Timer
 from densenas.search import SearchSettings, TrainSettings, compare, load_data, search, train
+from densenas.search.engine import schedule
 from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.recipe import Recipe
+from densenas.search.methods import method_for
 from densenas.search.methods.base import Sizing
 from densenas.search.methods.pretrained import sizing
 from densenas.search.methods.pretrained.sizing import choose_parent, probe_top1
+from densenas.search.supernet.records import SearchPlan
+from densenas.search.training.records import TrainPlan
 
 
 @pytest.fixture
@@ -58,6 +64,20 @@ def test_another_parent_is_taken_if_there_is_room_and_its_features_are_better(ch
     assert choose(first, 96, [other.name]).name == first.name
 
 
+def test_a_heavier_parent_is_tried_at_the_size_that_a_search_inside_it_can_afford(
+    choose, monkeypatch
+):
+    first, other = load_space(small_parent()), load_space(small_parent("efficientnet_lite0"))
+    probed = {}
+    monkeypatch.setattr(
+        sizing, "probe_top1", lambda s, size, *_: probed.setdefault(s.name, size)[0]
+    )
+    choose(first, 144, [other.name])
+    budget_macs = 1.01 * first.parent(144).macs
+    for space in (first, other):
+        assert budget_macs < space.parent(probed[space.name]).macs <= 2 * budget_macs
+
+
 def test_only_what_can_win_and_can_be_loaded_in_time_is_measured(choose, monkeypatch):
     parent = load_space(small_parent())
     assert len(choose(parent, 640).segments()) <= 16
@@ -85,6 +105,27 @@ def inside_a_parent():
     (table := made_up_table(space)).save("table.json")
     target = 0.7 * table.total_ms(space.parent())
     return table, SearchSettings(target=target, steps=6, batch_size=8, candidates=3, augment="none")
+
+
+@pytest.mark.parametrize(
+    ("given", "steps"),
+    [({}, 32), ({"effort": "quick"}, 13), ({"epochs": 2}, 14), ({"cost_weight": 0.1}, 105)],
+)
+def test_the_supernet_is_only_trained_for_long_where_that_decides_the_cost(given, steps):
+    """Counted for seven steps in an epoch."""
+    space = load_space(small_parent()).at_sizes([32])
+    settings = method_for(space).begin(RunFolder("run"), SearchSettings(**given), True, False)
+    assert settings.total_steps(7) == steps
+
+
+def test_spare_time_goes_to_the_teacher_and_not_to_the_supernet(monkeypatch):
+    write_folders(Path("pets"), each=20)
+    table, settings = inside_a_parent()
+    monkeypatch.setattr(schedule, "steps_that_fit", lambda *_: 9)
+    monkeypatch.setattr(Recipe, "total_steps", lambda *_: 2)
+    search(table, "pets", settings.replace(steps=None, max_minutes=30))
+    assert SearchPlan.load("run/search-settings.json").total_steps == 2
+    assert TrainPlan.load("run/teacher/train-settings.json").total_steps == 9
 
 
 KILLED = """

@@ -26,6 +26,7 @@ from helpers import (
 
 from densenas.core import load_architecture, load_model, load_space
 from densenas.core.errors import UnavailableError
+from densenas.core.networks.folding import with_norms_folded
 from densenas.core.networks.probes import random_network
 from densenas.core.ops.layers import Layer
 from densenas.core.ops.slices import slices
@@ -117,6 +118,13 @@ def test_the_supernet_starts_as_the_parent_and_a_part_inherits_what_it_computes(
         choice = Distribution(encoding).sample(np.random.default_rng(seed))
         alone = supernet.inherit(choice).train()(supernet.sized(images, choice))
         torch.testing.assert_close(supernet.run_choice(images, choice), alone, **close)
+
+
+def test_a_teacher_with_its_norms_folded_gives_the_same_answers():
+    network = random_network(load_architecture(small_parent(), 32)).eval()
+    images, folded = torch.from_numpy(seeded.images((32, 32))), with_norms_folded(network)
+    torch.testing.assert_close(folded(images), network(images), atol=1e-4, rtol=1e-4)
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in folded.modules())
 
 
 def test_from_a_table_to_a_front_a_comparison_and_a_repeat():

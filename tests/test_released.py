@@ -16,6 +16,7 @@ from densenas.latency import Table
 from densenas.latency.tables.table import Entry
 from densenas.search import RunImages, SearchSettings, TrainSettings, search, train
 from densenas.search.engine.checkpoints import read_checkpoint
+from densenas.search.supernet.records import SearchPlan
 
 STORED = Path(__file__).with_name("stored")
 NAMES = {
@@ -144,6 +145,7 @@ def test_a_pretrained_run_of_0_2_keeps_its_split_and_its_crop(released_0_2):
     searched, trained = (
         json.loads(Path("run", n).read_text()) for n in ("search.json", "train.json")
     )
+    assert SearchPlan.load("run/search-settings.json").settings.usual_length == (280, 2, 15)
     short = ["--data", "parts", "--steps", 4, "--batch-size", 8]
     flags = ["--lut", "run/lut.json", "--target-ms", searched["target"], *short]
     assert cli("search", "run", *flags, "--settings", '{"candidates": 4}') == searched

@@ -1,25 +1,30 @@
 """Our FP32 networks in ONNX Runtime, against the same in LiteRT, and an INT8 search for LiteRT.
 
-The FP32 networks are those of `bench_inspection.py`, so run that first. The INT8 search has half
-their budget. All files are timed side by side at the end, so run nothing else then.
+The FP32 networks are those of `bench_rivals.py`, and the INT8 search has half their budget. All
+files are timed side by side at the end, so run nothing else then.
 """
 
 import argparse
+import shutil
 from pathlib import Path
 
+from bench_rivals import our_run
 from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick, side_by_side_ms
 
 from densenas.latency import BackendSettings
 from densenas.latency.backends import open_backend
 
 FOLDER = WORK / "litert"
-BUDGET_MS = 0.25
+FP32_BUDGET_MS = 0.7
 
 
 def files_for(data, seed):
     """The result of each export, by the name of its row."""
-    floats, run = WORK / "inspection" / f"{data}-{seed}", FOLDER / f"{data}-{seed}"
-    flags = ["--backend", "litert", "--precision", "int8", "--target-ms", BUDGET_MS, "--seed", seed]
+    floats, run = our_run(data, seed, FP32_BUDGET_MS).path, FOLDER / f"{data}-{seed}"
+    if not run.exists():  # It would be the same training.
+        shutil.copytree(floats / "teacher", run / "teacher")
+    flags = ["--backend", "litert", "--precision", "int8", "--target-ms", FP32_BUDGET_MS / 2]
+    flags += ["--seed", seed, "--no-measure", "--margin", 0]
     searched = densenas("run", "--data", PHOTOS[data], *flags, "--out", run)
     copy = ["--max-seconds", 2, "--out"]
     return {
@@ -33,6 +38,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", nargs="*", default=list(PHOTOS))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--train-only", action="store_true")
     parser.add_argument("--out", default=RESULTS / "litert.json")
     arguments = parser.parse_args()
     results, rows, timers = Results(arguments.out), {}, {}
@@ -42,6 +48,8 @@ def main():
             rows[name] = pick(export, "exported_top1", "parity_error")
             with open_backend(BackendSettings(backend=kind.partition(",")[0])) as backend:
                 timers[name] = backend.load_graph(Path(export["path"])).time_ms
+    if arguments.train_only:
+        return
     for name, ms in side_by_side_ms(timers, rounds=400).items():
         results.record(name, rows[name] | {"ms": ms})
 
