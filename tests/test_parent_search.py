@@ -56,6 +56,16 @@ def test_sizes_run_from_the_whole_parents_to_twice_that_as_far_as_the_images_all
     assert choose(parent, 640, frame=(300, 1200)).input_sizes == ((256, 1024),)
 
 
+def test_where_overhead_fills_a_tight_budget_the_sizes_go_further(choose, monkeypatch):
+    parent = load_space(small_parent())
+    overhead = 0.7 * parent.parent(48).macs
+    # As measured for MobileNetV3-Small: 128 px takes about three times as long as 48 px.
+    monkeypatch.setattr(
+        Timer, "time_ms", lambda timer, n, *_, **__: (0.3 * n.macs + overhead) / 1e6
+    )
+    assert [h for h, _ in choose(parent, 48).input_sizes] == [48, 64, 96, 128]
+
+
 def test_another_parent_is_taken_if_there_is_room_and_its_features_are_better(choose, monkeypatch):
     first, other = load_space(small_parent()), load_space(small_parent("efficientnet_lite0"))
     for better in (first, other):

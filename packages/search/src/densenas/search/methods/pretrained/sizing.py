@@ -32,6 +32,8 @@ _PRETRAINED_PX = 224
 # A search makes a parent about this much faster at little loss. The largest input at which the
 # whole parent takes this many budgets is its reach.
 _CUT = 2.0
+# Up to this cut, a thinner network on a larger input can still be the more accurate.
+_DEEPEST_CUT = 4.5
 # A heavier parent is fetched when the lighter one reaches the first, and tried from the second.
 _ROOMY_PX, _LEAST_REACH_PX = 160, 128
 _LARGER_SIZES, _MOST_SIZES = 3, 12
@@ -60,11 +62,14 @@ def fitting_side(
 def _with_sizes(
     space: ParentSpace, timer: Timer, target: tuple[float, float], frame: tuple[int, int]
 ) -> ParentSpace:
-    """From the whole parent's size up to twice that, where a thinner network fits the budget."""
+    """The whole parent's size, and larger ones at which a thinner network fits the budget."""
     low, high = (fitting_side(space, timer, ms, frame) or _SIDES_PX[0] for ms in target)
     high = max(low, high)
+    # A small input's time is mostly overhead, so twice its side can still be far from the limit.
+    thinnest = fitting_side(space, timer, _DEEPEST_CUT * target[1], frame) or 0
+    most = max(2 * high, thinnest, 96)
     # Networks halve their maps five times, so multiples of 32 waste nothing on padding.
-    larger = [s for s in _sides_for(frame) if s % 32 == 0 and low < s <= max(2 * high, 96)]
+    larger = [s for s in _sides_for(frame) if s % 32 == 0 and low < s <= most]
     beyond = [side for side in larger if side > high][_LARGER_SIZES:]
     sizes = rising_sizes(frame, sorted({low, high, *larger} - {*beyond}))
     return space.at_sizes(sizes[: _MOST_SIZES - 1] + sizes[_MOST_SIZES - 1 :][-1:])
