@@ -52,6 +52,7 @@ def test_sizes_run_from_the_whole_parents_to_twice_that_as_far_as_the_images_all
     parent = load_space(small_parent())
     assert [h for h, _ in choose(parent, 64).input_sizes] == [64, 96, 128]
     assert [h for h, _ in choose(parent, 144).input_sizes] == [144, 160, 192, 224]
+    assert choose(parent, 64, frame=(90, 120)).input_sizes == ((48, 64), (64, 80), (96, 128))
     assert choose(parent, 640).input_sizes == ((224, 224),)
     assert choose(parent, 640, frame=(300, 1200)).input_sizes == ((256, 1024),)
 

@@ -94,13 +94,17 @@ def train_rival(ours, model, side_px):
     steps = search.total_steps + training.total_steps
     steps += 0 if is_parent else TrainPlan.load(teacher.train_settings).total_steps
     run = RunFolder(f"{ours.path}-{model}-{side_px}")
+    frame = usual_size(images.train)
+    # In 4:3, two of the sides round to one size. The smaller then fills the gap below it.
+    if (size := shaped_like(frame, side_px)) == shaped_like(frame, side_px + 32):
+        size = shaped_like(frame, side_px - 16)
     trained = train(
         data=images,
         settings=training.settings.replace(steps=steps),
         out=run.path,
         init=teacher.model if is_parent else MODELS[model],
         teacher=teacher.model,
-        input_size=shaped_like(usual_size(images.train), side_px),
+        input_size=size,
     )
     return run, trained.top1
 

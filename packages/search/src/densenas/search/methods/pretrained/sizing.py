@@ -1,6 +1,8 @@
 """Choosing a pretrained parent, and the input sizes to search, for a budget and some images."""
 
+import math
 import time
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -37,6 +39,8 @@ _DEEPEST_CUT = 4.5
 # A heavier parent is fetched when the lighter one reaches the first, and tried from the second.
 _ROOMY_PX, _LEAST_REACH_PX = 160, 128
 _LARGER_SIZES, _MOST_SIZES = 3, 12
+# From this side on, a size has at most so many times the pixels of the one before it.
+_LEAST_USEFUL_PX, _WIDEST_GAP = 64, 3
 _PROBE_IMAGES, _PROBE_BATCH = 1024, 64
 _TIMING_S = 0.6
 # A parent that takes under this share of the budget will meet it, whatever the table says.
@@ -71,7 +75,15 @@ def _with_sizes(
     # Networks halve their maps five times, so multiples of 32 waste nothing on padding.
     larger = [s for s in _sides_for(frame) if s % 32 == 0 and low < s <= most]
     beyond = [side for side in larger if side > high][_LARGER_SIZES:]
-    sizes = rising_sizes(frame, sorted({low, high, *larger} - {*beyond}))
+    sides = sorted({low, high, *larger} - {*beyond})
+    # Rounding to the frame's proportions can leave a wide gap, as from 48×64 to 96×128.
+    between = [
+        (a + b) // 2
+        for a, b in pairwise(sides)
+        if a >= _LEAST_USEFUL_PX
+        and math.prod(shaped_like(frame, b)) > _WIDEST_GAP * math.prod(shaped_like(frame, a))
+    ]
+    sizes = rising_sizes(frame, sorted(sides + between))
     return space.at_sizes(sizes[: _MOST_SIZES - 1] + sizes[_MOST_SIZES - 1 :][-1:])
 
 
