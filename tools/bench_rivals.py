@@ -177,6 +177,7 @@ def plot(by_data, out):
             each = [p[:2] for p in points(rows, "ms") if p[2] == network]
             axes.plot(*np.reshape(each, (-1, 2)).T, "o-", label=network, markersize=4)
         axes.set(title=data, xlabel="Latency (ms)", ylabel="Test top-1 (%)", xscale="log")
+        axes.minorticks_off()
         axes.set_xticks([*RIVALS], [*map(str, RIVALS)])
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].legend(frameon=False, fontsize=8, loc="lower right")
