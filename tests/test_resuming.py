@@ -74,7 +74,7 @@ def test_a_run_killed_at_random_ends_as_one_left_alone():
     rng, kills = random.Random(0), 0
     killed_in_write = subprocess.run([sys.executable, CHILD, "die-in-write", "killed"])
     assert killed_in_write.returncode == -signal.SIGKILL
-    for stage in ("search", "train", "train"):
+    for stage in ("search", "search", "train", "train"):
         process = subprocess.Popen([sys.executable, CHILD, "pipeline", "killed"])
         wait_for(Path(f"killed/{stage}-checkpoint.pt").exists, process)
         before = stamp("killed")
@@ -82,7 +82,7 @@ def test_a_run_killed_at_random_ends_as_one_left_alone():
         time.sleep(rng.uniform(0, 0.1))
         process.kill()
         kills += process.wait() == -signal.SIGKILL
-    assert kills >= 2
+    assert kills >= 3
     subprocess.run([sys.executable, CHILD, "pipeline", "killed"], check=True)
     for name in ("arch.json", "supernet.safetensors", "model.safetensors"):
         assert Path("killed", name).read_bytes() == Path("alone", name).read_bytes(), name
