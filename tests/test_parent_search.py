@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import array_data, made_up_table, small_parent, write_folders
+from helpers import array_data, cli, made_up_table, small_parent, write_folders
 
 from densenas.core import load_space
 from densenas.core.spaces.sizes import shaped_like
@@ -137,6 +137,8 @@ def test_spare_time_goes_to_the_teacher_and_not_to_the_supernet(monkeypatch):
     search(table, "pets", settings.replace(steps=None, max_minutes=30))
     assert SearchPlan.load("run/search-settings.json").total_steps == 2
     assert TrainPlan.load("run/teacher/train-settings.json").total_steps == 9
+    page = Path(cli("report")["path"]).read_text()
+    assert "search run" in page and "--steps" not in page  # It would cut the teacher's too.
 
 
 KILLED = """

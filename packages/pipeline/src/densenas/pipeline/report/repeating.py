@@ -30,9 +30,11 @@ def _flags(
     A training is `balanced` without a flag if its search was.
     """
     wanted = settings.model_dump(mode="json", exclude={"target"})
-    # A time limit would give another schedule on another machine.
-    if settings.max_minutes:
-        wanted |= {"max_minutes": None, "steps": plan.total_steps}
+    # A time limit would give another schedule on another machine. A length that it did not change
+    # stays unsaid, since a search's --steps would also be its teacher's.
+    wanted["max_minutes"] = None
+    if settings.max_minutes and plan.total_steps != plan.wanted_steps:
+        wanted["steps"] = plan.total_steps
 
     def changes(preset: str) -> dict[str, object]:
         base = settings.preset(preset, target=getattr(settings, "target", None))
