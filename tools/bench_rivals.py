@@ -48,9 +48,11 @@ MODELS = {
 RIVALS = {
     0.15: {"small_050": [64]},
     0.3: {"small_050": [96, 128], "small_075": [96], "small_100": [64]},
-    0.7: {"small_100": [96, 128, 160], "v4_small": [64]},
+    0.7: {"small_050": [160], "small_100": [96, 128, 160], "v4_small": [64]},
     3.0: {"small_100": [224], "large_100": [128]},
 }
+# On both photo sets, these lie points under the curve of the others. So they get only seed 0.
+OUTCLASSED = {("small_075", 96), ("small_100", 64), ("small_100", 96), ("v4_small", 64)}
 # Up to this budget, the teacher is the same: the smallest parent at 160 px.
 SAME_TEACHER_MS = 0.7
 
@@ -119,6 +121,8 @@ def train_all(data, seed, budgets_ms, results):
     for budget_ms in budgets_ms:
         for model, sides_px in RIVALS[budget_ms].items():
             for side_px in sides_px:
+                if seed and (model, side_px) in OUTCLASSED:
+                    continue
                 if (name := f"{data}, seed {seed}, {model} at {side_px} px") not in results:
                     trained = train_rival(our_run(data, seed, budget_ms), model, side_px)
                     results.record(name, row_for(data, seed, model, *trained) | {"case": side_px})
