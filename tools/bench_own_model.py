@@ -31,8 +31,8 @@ def users_checkpoint():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target-ms", type=float, default=9)
-    parser.add_argument("--effort", default="quick")
+    parser.add_argument("--target-ms", type=float, default=12)
+    parser.add_argument("--effort", default="normal")
     parser.add_argument("--train-only", action="store_true")
     parser.add_argument("--out", default=RESULTS / "own-model.json")
     arguments = parser.parse_args()

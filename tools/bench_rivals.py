@@ -89,6 +89,12 @@ def our_run(data, seed, budget_ms):
     return run
 
 
+def rivals_size(frame, side_px):
+    """Two sides can round to one size. The smaller then fills the gap below it, if there is one."""
+    below, between, size, above = (shaped_like(frame, side_px + px) for px in (-32, -16, 0, 32))
+    return between if size == above and between != below else size
+
+
 def train_rival(ours, model, side_px):
     teacher, images = RunFolder(ours.teacher), data_for(ours, None)
     search, training = SearchPlan.load(ours.search_settings), TrainPlan.load(ours.train_settings)
@@ -96,10 +102,7 @@ def train_rival(ours, model, side_px):
     steps = search.total_steps + training.total_steps
     steps += 0 if is_parent else TrainPlan.load(teacher.train_settings).total_steps
     run = RunFolder(f"{ours.path}-{model}-{side_px}")
-    frame = usual_size(images.train)
-    # In 4:3, two of the sides round to one size. The smaller then fills the gap below it.
-    if (size := shaped_like(frame, side_px)) == shaped_like(frame, side_px + 32):
-        size = shaped_like(frame, side_px - 16)
+    size = rivals_size(usual_size(images.train), side_px)
     trained = train(
         data=images,
         settings=training.settings.replace(steps=steps),
