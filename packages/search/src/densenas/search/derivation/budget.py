@@ -108,7 +108,7 @@ class Deriver:
             wider = max(100 * (1 - winner.cost / winner.ms), over) + 0.5
             if target * (1 - wider / 100) < self.pricing.lowest:
                 break
-            log.info("Measured %.4g ms, aiming for %.4g ms: deriving again.", winner.ms, target)
+            log.info("Measured %.4g ms, not under %.4g ms: deriving again.", winner.ms, target)
             winner = self._winner(target, wider, limits)
             if not winner.exceeds(target):
                 return self._brought_closer(winner, over, target, limits)
