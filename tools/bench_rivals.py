@@ -51,7 +51,7 @@ RIVALS = {
     0.7: {"small_050": [160], "small_100": [96, 128, 160], "v4_small": [64]},
     3.0: {"small_100": [224], "large_100": [128]},
 }
-# On both photo sets, these lie points under the curve of the others. So they get only seed 0.
+# On both photo sets, these lie points under the curve of the others. There they get only seed 0.
 OUTCLASSED = {("small_075", 96), ("small_100", 64), ("small_100", 96), ("v4_small", 64)}
 # Up to this budget, the teacher is the same: the smallest parent at 160 px.
 SAME_TEACHER_MS = 0.7
@@ -124,7 +124,7 @@ def train_all(data, seed, budgets_ms, results):
     for budget_ms in budgets_ms:
         for model, sides_px in RIVALS[budget_ms].items():
             for side_px in sides_px:
-                if seed and (model, side_px) in OUTCLASSED:
+                if seed and data in PHOTOS and (model, side_px) in OUTCLASSED:
                     continue
                 if (name := f"{data}, seed {seed}, {model} at {side_px} px") not in results:
                     trained = train_rival(our_run(data, seed, budget_ms), model, side_px)
@@ -162,8 +162,23 @@ def front(found):
     return [p for n, p in enumerate(found) if all(p[1] > other[1] for other in found[:n])]
 
 
+def best_of(found):
+    """The front, without those under a line between two others: they would flatter us."""
+
+    def lies_under(point, left, right):
+        log_ms = np.log([left[0], right[0]])
+        return point[1] < np.interp(math.log(point[0]), log_ms, [left[1], right[1]])
+
+    each = front(found)
+    return [
+        point
+        for n, point in enumerate(each)
+        if not any(lies_under(point, left, right) for left in each[:n] for right in each[n + 1 :])
+    ]
+
+
 def against_rivals(rows, time):
-    """For each rival that no faster one matches: our speed-up at its accuracy, and our lead.
+    """For each of the best rivals: our speed-up at its accuracy, and our lead.
 
     Our curve is straight in log latency between its points, and is never extended. So a rival
     below its first point counts as level with that one, and one above its last has no speed-up.
@@ -171,7 +186,7 @@ def against_rivals(rows, time):
     found = points(rows, time)
     ours = front([p for p in found if p[2] == "ours"])
     log_ms, top1s = np.log([p[0] for p in ours]), [p[1] for p in ours]
-    for ms, top1, *case in front([p for p in found if p[2] != "ours"]):
+    for ms, top1, *case in best_of([p for p in found if p[2] != "ours"]):
         speed_up = ms / math.exp(np.interp(top1, top1s, log_ms, right=math.nan))
         yield case, speed_up, np.interp(math.log(ms), log_ms, top1s) - top1
 
@@ -195,12 +210,15 @@ def summarise(results):
     by_data = {d: rows for d in DATA if (rows := [r for r in results.values() if r["data"] == d])}
     plot(by_data, results.path.with_suffix(".png"))
     for time in ("ms", "frame_ms"):
-        known = []
+        means = []
         for data, rows in by_data.items():
+            known = []
             for case, speed_up, lead in against_rivals(rows, time):
                 print(f"{time}, {data}, {case}: {speed_up:.2f} times as fast, {lead:+.1f} points")
                 known += [] if math.isnan(speed_up) else [speed_up]
-        print(f"{time}: the geometric mean of {len(known)} is {geometric_mean(known):.2f}")
+            means.append(geometric_mean(known))
+            print(f"{time}, {data}: the geometric mean of {len(known)} is {means[-1]:.2f}")
+        print(f"{time}: the geometric mean of the sets is {geometric_mean(means):.2f}")
 
 
 def main():
