@@ -1,7 +1,7 @@
 """Our FP32 networks in ONNX Runtime, against the same in LiteRT, and an INT8 search for LiteRT.
 
-The FP32 networks are those of `bench_rivals.py`, and the INT8 search has half their budget. All
-files are timed side by side at the end, so run nothing else then.
+The FP32 networks are those of `bench_rivals.py`. The INT8 search has their parent, their teacher
+and half their budget. All files are timed side by side at the end, so run nothing else then.
 """
 
 import argparse
@@ -11,8 +11,10 @@ from pathlib import Path
 from bench_rivals import our_run
 from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick, side_by_side_ms
 
+from densenas.core.storage.run_folder import RunFolder
 from densenas.latency import BackendSettings
 from densenas.latency.backends import open_backend
+from densenas.search.supernet.records import SearchPlan
 
 FOLDER = WORK / "litert"
 FP32_BUDGET_MS = 0.7
@@ -21,9 +23,10 @@ FP32_BUDGET_MS = 0.7
 def files_for(data, seed):
     """The result of each export, by the name of its row."""
     floats, run = our_run(data, seed, FP32_BUDGET_MS).path, FOLDER / f"{data}-{seed}"
-    if not run.exists():  # It would be the same training.
+    if not run.exists():
         shutil.copytree(floats / "teacher", run / "teacher")
     flags = ["--backend", "litert", "--precision", "int8", "--target-ms", FP32_BUDGET_MS / 2]
+    flags += ["--space", SearchPlan.load(RunFolder(floats).search_settings).space.name]
     flags += ["--seed", seed, "--no-measure", "--margin", 0]
     searched = densenas("run", "--data", PHOTOS[data], *flags, "--out", run)
     copy = ["--max-seconds", 2, "--out"]
