@@ -5,7 +5,7 @@ parent's fine-tuning, the supernet and the training. Our own parent starts from 
 has the first of those behind it.
 
 Training uses one thread. To use several cores, start one process for each `--data` with
-`--train-only`. Then run it once more with nothing beside it, to time all networks together.
+`--train-only`. Then run it once more with nothing beside it, to time those sets' networks together.
 """
 
 import argparse
@@ -53,7 +53,7 @@ RIVALS = {
 }
 # On both photo sets, these lie points under the curve of the others. There they get only seed 0.
 OUTCLASSED = {("small_075", 96), ("small_100", 64), ("small_100", 96), ("v4_small", 64)}
-# Up to this budget, the teacher is the same: the smallest parent at 160 px.
+# Up to this budget, runs share the first one's teacher: the smallest parent at 160 px.
 SAME_TEACHER_MS = 0.7
 
 
@@ -131,10 +131,12 @@ def train_all(data, seed, budgets_ms, results):
                     results.record(name, row_for(data, seed, model, *trained) | {"case": side_px})
 
 
-def add_times(results):
+def add_times(results, sets):
     """In one interleaved run: each network alone, and from a frame of 512×384."""
     wholes = {
-        name: Architecture.from_dict(r["architecture"], name).whole for name, r in results.items()
+        name: Architecture.from_dict(row["architecture"], name).whole
+        for name, row in results.items()
+        if row["data"] in sets
     }
     with open_backend(BackendSettings(frame_size=(384, 512))) as backend:
         loads = {"ms": backend.load, "frame_ms": backend.load_budgeted}
@@ -147,12 +149,12 @@ def add_times(results):
 
 
 def points(rows, time):
-    """The mean latency and accuracy of each case over its seeds, the fastest first."""
+    """Each case's mean latency over its timed seeds and accuracy over all, the fastest first."""
     cases = defaultdict(list)
     for row in rows:
         cases[row["network"], row["case"]].append(row)
     return sorted(
-        (fmean(row[time] for row in each), fmean(row["top1"] for row in each), *case)
+        (fmean(r[time] for r in each if time in r), fmean(r["top1"] for r in each), *case)
         for case, each in cases.items()
     )
 
@@ -237,7 +239,7 @@ def main():
         for data in arguments.data:
             train_all(data, seed, arguments.budgets, results)
     if not arguments.train_only:
-        add_times(results)
+        add_times(results, arguments.data)
         summarise(results)
 
 
