@@ -1,6 +1,6 @@
 """What `--effort` costs and gains. Each case is one whole `densenas run`.
 
-For `normal`, see the rows of `bench_rivals.py` at the same budget.
+For `normal` on grocery, see the rows of `bench_rivals.py` at the same budget.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import torch
 from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick
 
 BUDGET_MS = 0.3
-CASES = {"quick": "flowers", "thorough": "grocery"}
+CASES = {"quick": "flowers", "normal": "flowers", "thorough": "grocery"}
 
 
 def main():
