@@ -11,7 +11,6 @@ from pathlib import Path
 from bench_rivals import our_run
 from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick, side_by_side_ms
 
-from densenas.core.storage.run_folder import RunFolder
 from densenas.latency import BackendSettings
 from densenas.latency.backends import open_backend
 from densenas.search.supernet.records import SearchPlan
@@ -22,17 +21,17 @@ FP32_BUDGET_MS = 0.7
 
 def files_for(data, seed):
     """The result of each export, by the name of its row."""
-    floats, run = our_run(data, seed, FP32_BUDGET_MS).path, FOLDER / f"{data}-{seed}"
+    floats, run = our_run(data, seed, FP32_BUDGET_MS), FOLDER / f"{data}-{seed}"
     if not run.exists():
-        shutil.copytree(floats / "teacher", run / "teacher")
+        shutil.copytree(floats.teacher, run / "teacher")
     flags = ["--backend", "litert", "--precision", "int8", "--target-ms", FP32_BUDGET_MS / 2]
-    flags += ["--space", SearchPlan.load(RunFolder(floats).search_settings).space.name]
+    flags += ["--space", SearchPlan.load(floats.search_settings).space.name]
     flags += ["--seed", seed, "--no-measure", "--margin", 0]
     searched = densenas("run", "--data", PHOTOS[data], *flags, "--out", run)
     copy = ["--max-seconds", 2, "--out"]
     return {
-        "onnxruntime, fp32": densenas("export", "onnx", floats, *copy, run / "fp32.onnx"),
-        "litert, fp32": densenas("export", "litert", floats, *copy, run / "fp32.tflite"),
+        "onnxruntime, fp32": densenas("export", "onnx", floats.path, *copy, run / "fp32.onnx"),
+        "litert, fp32": densenas("export", "litert", floats.path, *copy, run / "fp32.tflite"),
         "litert, int8": searched["export"],
     }
 
