@@ -31,7 +31,7 @@ def users_checkpoint():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target-ms", type=float, default=7.5, help="the budget of the run")
+    parser.add_argument("--target-ms", type=float, default=6.6, help="the budget of the run")
     parser.add_argument("--effort", default="normal")
     parser.add_argument("--train-only", action="store_true")
     parser.add_argument("--out", default=RESULTS / "own-model.json")
