@@ -9,7 +9,8 @@ import torch
 from helpers import TINY_TOML, cli, tiny_space
 
 from densenas.latency.measuring import measurement
-from densenas.latency.timing.gpu import cards, streams
+from densenas.latency.timing import cards
+from densenas.latency.timing.gpu import streams
 
 
 @pytest.fixture(autouse=True)

@@ -4,14 +4,18 @@ Work is queued, and computed by ONNX Runtime when the stream is synchronised.
 """
 
 import enum
+import importlib.machinery
+import sys
 import weakref
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime
 
-from densenas.latency.timing.gpu.cards import Card
+from densenas.latency.timing import cards
+from densenas.latency.timing.cards import Card
 
 
 class Device:
@@ -19,7 +23,9 @@ class Device:
         self.memory, self.queue = weakref.WeakValueDictionary(), []
         self.current, self.clock_ms, self.next_address = 0, 0.0, 4096
         self.allocations_left = np.inf
-        self.build_log = []
+        self.build_log, self.start_error = [], None
+        # How often the primary context is retained, and how often it has been destroyed.
+        self.retained = self.contexts_lost = 0
 
     def synchronize(self):
         while self.queue:
@@ -67,14 +73,24 @@ def pycuda_driver(device):
         assert out.nbytes == len(source.bytes), "wrong size"
         out[...] = np.frombuffer(source.bytes, out.dtype).reshape(out.shape)
 
-    context = SimpleNamespace(
-        push=lambda: setattr(device, "current", device.current + 1),
-        pop=lambda: setattr(device, "current", device.current - 1),
-    )
+    class PrimaryContext:
+        def __init__(self):
+            device.retained += 1
+
+        def push(self):
+            device.current += 1
+
+        def pop(self):
+            device.current -= 1
+
+        def __del__(self):
+            device.retained -= 1
+            device.contexts_lost += not device.retained
+
     return module(
         "pycuda.driver",
         init=lambda: None,
-        Device=lambda index: SimpleNamespace(retain_primary_context=lambda: context),
+        Device=lambda index: SimpleNamespace(retain_primary_context=PrimaryContext),
         Stream=lambda: SimpleNamespace(handle=7, synchronize=device.synchronize),
         Event=Event,
         mem_alloc=Allocation,
@@ -198,10 +214,14 @@ def tensorrt(device, version):
 
         def __init__(self, logger):
             assert device.current, "no context"
+            if device.start_error:
+                logger.log(1, device.start_error)
+                raise TypeError("pybind11::init(): factory function returned nullptr")
             made.append("builder")
-            self.logger = logger
+            self.logger, self.context = logger, device.contexts_lost
 
         def create_network(self, flags):
+            assert self.context == device.contexts_lost, "the builder outlived its context"
             assert flags == 1 << creation_flag[creation[major][-1]]
             return SimpleNamespace(num_inputs=1)
 
@@ -230,7 +250,10 @@ def tensorrt(device, version):
         return SimpleNamespace(parse=parse)
 
     def runtime(logger):
+        context = device.contexts_lost
+
         def deserialize(engine):
+            assert context == device.contexts_lost, "the runtime outlived its context"
             built_by, *rest = engine.split(b" ", 3)
             if built_by.decode() != version:
                 return logger.log(1, "Version tag does not match")
@@ -253,6 +276,47 @@ def tensorrt(device, version):
         builds=builds,
         made=made,
     )
+
+
+def nvml(processes):
+    """A cool card, on which that many processes hold a context."""
+    return module(
+        "pynvml",
+        NVMLError=KeyError,
+        NVML_CLOCK_SM=1500,
+        NVML_CLOCK_MEM=5000,
+        NVML_TEMPERATURE_GPU=84,
+        nvmlDeviceGetPowerUsage=lambda handle: 250_000,
+        nvmlInit=lambda: None,
+        nvmlShutdown=lambda: None,
+        nvmlDeviceGetHandleByPciBusId={TITAN.pci_bus_id: 1}.get,
+        nvmlDeviceGetClockInfo=lambda handle, kind: kind,
+        nvmlDeviceGetTemperature=lambda handle, kind: kind,
+        nvmlDeviceGetCurrentClocksThrottleReasons=lambda handle: 0,
+        nvmlDeviceGetComputeRunningProcesses=lambda handle: range(processes),
+    )
+
+
+def write_interpreter(path, card, version, processes=1):
+    """A Python that has the doubles of a card, TensorRT, pycuda and NVML, and has no densenas."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(
+        f"#!{sys.executable}\nimport sys\nsys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+        f"from fake_gpu import Card, become_device\n"
+        f"become_device({card!r}, {version!r}, {processes})\nexec(sys.argv[-1])\n"
+    )
+    Path(path).chmod(0o755)
+
+
+def become_device(card, version, processes):
+    device = Device()
+    doubles = [tensorrt(device, version), module("pycuda"), pycuda_driver(device), nvml(processes)]
+    for double in doubles:
+        double.__spec__ = importlib.machinery.ModuleSpec(double.__name__, None)
+    cards._query_cards = lambda: [card]
+    for name in [name for name in sys.modules if name.startswith("densenas")]:
+        del sys.modules[name]
+    sys.modules.update({each.__name__: each for each in (*doubles, cards)})
 
 
 TITAN = Card(0, "TITAN Xp", (6, 1), "CUDA 12.6", "0000:01:00.0")

@@ -89,7 +89,7 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, tiny):
             exec(code, names)
         elif kind == "toml":
             Path("densenas.toml").write_text(code)
-            assert cli("data", "check")["classes"] == 2
+            assert cli("data", "check", *["photos"] * ("photos" not in code))["classes"] == 2
         elif kind == "sh":
             for line in code.replace("\\\n", " ").splitlines():
                 run_line(line)

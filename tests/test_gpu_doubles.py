@@ -1,5 +1,6 @@
 """The GPU code paths against doubles. None of this shows that a card works."""
 
+import gc
 import importlib
 import itertools
 import json
@@ -12,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import fake_gpu
 import pytest
 import torch
 from fake_gpu import CURRENT, TITAN
@@ -25,9 +27,11 @@ from densenas.latency.backends import BACKENDS
 from densenas.latency.backends.monitor import Monitor
 from densenas.latency.backends.tensorrt import engine_cache
 from densenas.latency.timer import Timer
-from densenas.latency.timing.gpu import cards, streams
-from densenas.latency.timing.gpu.cards import Card
+from densenas.latency.timing import cards
+from densenas.latency.timing.cards import Card
+from densenas.latency.timing.gpu import streams
 from densenas.latency.timing.gpu.sensors import CardSensors
+from densenas.latency.timing.installing import TENSORRT_8_RECIPE
 from densenas.search.engine import distributed
 
 BUILD = ("latency", "build-lut", "--gpu", 0, "--space", "tiny.toml", "--max-seconds", 0.01)
@@ -85,14 +89,14 @@ def test_each_version_gets_its_precision_and_a_batch_range(machine, version, pre
 
 def test_each_mistake_gets_its_fix(machine):
     machine(TITAN, "10.16.1")
-    assert "Install TensorRT 8.6" in refused(*BUILD)
+    assert "The TITAN Xp needs TensorRT 8.6" in refused(*BUILD)
     assert "no fast FP16" in refused(*BUILD, "--precision", "fp16")
     assert "no GPU 3. Give --gpu one of: 0 (TITAN Xp)" in refused(*BUILD, "--gpu", 3)
     assert not Path("lut.json").exists()
     broken = {
         row["backend"]: row["problem"] for row in cli("doctor")["backends"] if row["gpu"] == 0
     }
-    assert "[pascal]" in broken["tensorrt"]
+    assert all(line in broken["tensorrt"] for line in TENSORRT_8_RECIPE)
     machine(CURRENT, "10.16.1")
     assert "no CUDA graphs" in refused("export", "trt", "arch.json", "--cuda-graphs")
     cli("export", "trt", "arch.json")
@@ -131,20 +135,8 @@ def test_identical_cards_share_a_table(monkeypatch):
 
 
 def test_the_monitor_reports_throttling_and_other_processes(monkeypatch):
-    nvml = SimpleNamespace(
-        NVMLError=KeyError,
-        NVML_CLOCK_SM=1500,
-        NVML_CLOCK_MEM=5000,
-        NVML_TEMPERATURE_GPU=84,
-        nvmlDeviceGetPowerUsage=lambda handle: 250_000,
-        nvmlInit=lambda: None,
-        nvmlShutdown=lambda: None,
-        nvmlDeviceGetHandleByPciBusId={TITAN.pci_bus_id: 1}.get,
-        nvmlDeviceGetClockInfo=lambda handle, kind: kind,
-        nvmlDeviceGetTemperature=lambda handle, kind: kind,
-        nvmlDeviceGetCurrentClocksThrottleReasons=lambda handle: 0x20,
-        nvmlDeviceGetComputeRunningProcesses=lambda handle: [1, 2],
-    )
+    nvml = fake_gpu.nvml(processes=2)
+    nvml.nvmlDeviceGetCurrentClocksThrottleReasons = lambda handle: 0x20
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     monitor = Monitor(CardSensors(TITAN).read)
     assert not monitor.readings
@@ -177,6 +169,9 @@ int cuDeviceGet(int *out, int index) { *out = index; return 0; }
 int cuDeviceGetAttribute(int *out, int which, int d) { *out = which == 75 ? 6 : 1; return 0; }
 int cuDeviceGetName(char *out, int size, int d) { strcpy(out, "TITAN Xp"); return 0; }
 int cuDeviceGetPCIBusId(char *out, int size, int d) { strcpy(out, "0000:01:00.0"); return 0; }
+int cuDeviceGetByPCIBusId(int *out, char *id) { *out = 0; return strcmp(id, "0000:01:00.0"); }
+static int asked;
+int cuDevicePrimaryCtxGetState(int d, unsigned *flags, int *active) { *active = asked++; return 0; }
 """
 
 
@@ -188,11 +183,12 @@ def test_cards_are_read_from_a_driver_library():
         text=True,
         check=True,
     )
-    code = "from densenas.latency.timing.gpu.cards import *; print(list_cards())"
+    code = "from densenas.latency.timing.cards import *; [card] = list_cards(); "
+    code += "print([card], holds_context(card), holds_context(card))"
     environment = {**os.environ, "LD_LIBRARY_PATH": str(Path.cwd())}
     assert (
         subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
-        == f"{[TITAN]}\n"
+        == f"{[TITAN]} False True\n"
     )
 
 
@@ -301,8 +297,28 @@ def test_the_quicker_layout_is_taken_and_a_table_keeps_its_own(monkeypatch):
     assert cli(*flags, "--layout", "channels_first") == cli(*flags)
 
 
-def test_the_gpu_check_goes_through_its_steps_on_a_doubled_card(machine, monkeypatch):
-    _, trt = machine(TITAN, "8.6.1")
+def test_an_executable_stack_is_named_with_its_fix(machine):
+    device, _ = machine(TITAN, "8.6.1")
+    device.start_error = (
+        "Unable to load library: libnvinfer_builder_resource.so.8.6.1: cannot enable executable "
+        "stack as shared object requires: Invalid argument"
+    )
+    said = refused(*BUILD)
+    assert "patchelf --clear-execstack libnvinfer_builder_resource.so.8.6.1" in said
+    assert "glibc" in said and "driver" not in said
+
+
+def test_the_context_outlives_every_stage(machine):
+    device, _ = machine(TITAN, "8.6.1")
+    for _ in range(2):
+        cli("export", "trt", "arch.json", "--force")
+        gc.collect()
+    assert (device.retained, device.contexts_lost) == (1, 0)
+
+
+@pytest.fixture
+def gpu_check(monkeypatch):
+    """The script, with its commands run in this process, where the doubles are."""
     monkeypatch.syspath_prepend(ROOT / "tools")
     gpu_check = importlib.import_module("gpu_check")
 
@@ -321,6 +337,21 @@ def test_the_gpu_check_goes_through_its_steps_on_a_doubled_card(machine, monkeyp
         gpu_check, "SPACE", gpu_check.SPACE.replace("input_size = 96", "input_size = 16")
     )
     monkeypatch.setattr(Timer, "time", partialmethod(Timer.time, at_least=0))
+    return gpu_check
+
+
+def test_the_gpu_check_fails_if_it_never_reaches_tensorrt(machine, gpu_check):
+    machine(TITAN, "10.16.1")
+    check = gpu_check.Check(Path.cwd(), Path("check.json"), {})
+    gpu_check.check_all(check, TITAN)
+    last = check.steps["the three commands reach TensorRT"]
+    assert last["status"] == "failed" and TENSORRT_8_RECIPE[0] in last["reason"]
+    Path("densenas.toml").write_text('python = "env/python"')
+    assert gpu_check.tensorrt_python(None) == str(Path.cwd() / "env/python")
+
+
+def test_the_gpu_check_goes_through_its_steps_on_a_doubled_card(machine, gpu_check):
+    _, trt = machine(TITAN, "8.6.1")
     check = gpu_check.Check(Path.cwd(), Path("check.json"), {})
     gpu_check.check_all(check, TITAN)
     steps = json.loads(Path("check.json").read_text())["steps"]

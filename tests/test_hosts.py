@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import fake_gpu
 import numpy as np
 import pytest
 import sshd
@@ -14,13 +15,15 @@ from helpers import TINY_TOML, cli, invoke, made_up_table, refused, tiny_space, 
 from densenas.core import DensenasError
 from densenas.latency import Table, build_table, measure, measuring_on
 from densenas.latency.backends import monitor
-from densenas.latency.hosts import current_host
-from densenas.latency.hosts.installing import install_advice
+from densenas.latency.hosts import current_host, link
 from densenas.latency.hosts.link import LinkError
+from densenas.latency.hosts.starting import agent_command
 from densenas.latency.timing import board, machine, wire
 from densenas.latency.timing.gpu.sensors import Reading
+from densenas.latency.timing.installing import install_advice
 
 NETWORK = tiny_space().architecture([(2, ["mbconv_k5_t2"])])
+XAVIER = fake_gpu.Card(0, "Xavier", (7, 2), "CUDA 11.4", fake_gpu.TITAN.pci_bus_id)
 DEVICE = str(sshd.DEVICE_PYTHON)
 ON_BOARD = "--host", "board", "--python", DEVICE
 
@@ -101,7 +104,7 @@ def test_the_agent_ends_with_a_killed_workstation_and_a_dead_link_is_made_anew(s
 def test_doctor_names_what_is_missing_and_ends_with_the_fastest_flags(server):
     Path("densenas.toml").write_text(f'host = "board"\npython = "{DEVICE}"')
     said = invoke("doctor").stdout
-    assert f"board lacks openvino. Run `{DEVICE} -m pip install openvino` there." in said
+    assert f"board lacks openvino. Run `{DEVICE} -m pip install openvino`." in said
     assert said.splitlines()[-1].startswith("The fastest choice is: --backend onnxruntime")
 
 
@@ -134,24 +137,7 @@ def test_another_interpreter_gives_the_same_conditions_and_answers(backend):
 
 def test_an_engine_is_built_there_and_brought_back():
     """The doubles of a Jetson's card, its TensorRT 8.5 and pycuda, in the agent's interpreter."""
-    Path("python").write_text(f"""#!{sys.executable}
-import importlib.machinery, sys
-sys.path.insert(0, {str(Path(__file__).parent)!r})
-import fake_gpu
-from densenas.latency.timing.gpu import cards
-device = fake_gpu.Device()
-doubles = {{"tensorrt": fake_gpu.tensorrt(device, "8.5.2.2"), "pycuda": fake_gpu.module("pycuda")}}
-for name, module in doubles.items():
-    module.__spec__ = importlib.machinery.ModuleSpec(name, None)
-cards._query_cards = lambda: [cards.Card(0, "Xavier", (7, 2), "CUDA 11.4", "0")]
-driver = fake_gpu.pycuda_driver(device)
-kept = {{"densenas.latency.timing.gpu.cards": cards, "pycuda.driver": driver}}
-for name in [name for name in sys.modules if name.startswith("densenas")]:
-    del sys.modules[name]
-sys.modules.update(doubles | kept)
-exec(sys.argv[-1])
-""")
-    Path("python").chmod(0o755)
+    fake_gpu.write_interpreter("python", XAVIER, "8.5.2.2")
     NETWORK.save("net.json")
     flags = "export", "trt", "net.json", "--python", "./python", "--max-seconds", 0.01
     result = cli(*flags)
@@ -230,12 +216,68 @@ def test_a_hot_board_is_given_time_to_cool(monkeypatch, cools, paused_s):
     assert (watch.paused_s, watch.warnings) == (paused_s, ["the device throttled (heat)"])
 
 
+def advice(modules, card=None, **system):
+    plain = {"python": "python3", "needs_venv": False, "has_jetpack": False, "system": "Linux"}
+    return install_advice(modules, replace(machine.this_machine(), **plain | system), card)
+
+
 def test_advice_suits_the_system():
-    plain = replace(machine.this_machine(), python="python3", needs_venv=False, board="")
-    jetson = replace(plain, board="NVIDIA Jetson Xavier NX Developer Kit")
-    assert install_advice(["tensorrt", "pycuda"], jetson, True) == (
-        "Run `sudo apt install python3-libnvinfer` there. "
-        "Run `python3 -m pip install pycuda` there."
+    assert advice(["tensorrt", "pycuda"], XAVIER, has_jetpack=True).startswith(
+        "Run `sudo apt install python3-libnvinfer`. "
+        "Run `PATH=/usr/local/cuda/bin:$PATH python3 -m pip install pycuda 'numpy>=1.24,<2'`."
     )
-    assert "-m venv" in install_advice(["numpy"], replace(plain, needs_venv=True), False)
-    assert "64-bit" in install_advice(["onnxruntime"], replace(plain, architecture="armv7l"), False)
+    assert "tensorrt==8.6.1" in advice(["tensorrt"], fake_gpu.TITAN)
+    assert advice(["tensorrt"], fake_gpu.CURRENT) == "Run `python3 -m pip install tensorrt`."
+    assert "-m venv" in advice(["numpy"], needs_venv=True)
+    assert "64-bit" in advice(["onnxruntime"], architecture="armv7l")
+    assert "install tflite-runtime" in advice(["ai_edge_litert"], python_version=(3, 8))
+    assert "install ai-edge-litert" in advice(["ai_edge_litert"], python_version=(3, 11))
+
+
+def test_an_orin_nano_and_a_32_bit_pi_are_known(monkeypatch):
+    (model := Path("proc/device-tree/model")).parent.mkdir(parents=True)
+    for name, is_jetson in {
+        "NVIDIA Orin Nano Developer Kit": True,
+        "Raspberry Pi 4": False,
+    }.items():
+        model.write_text(name)
+        assert machine.has_jetpack(Path()) == is_jetson
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    assert machine.architecture() == "aarch64"
+    monkeypatch.setattr(machine.sys, "maxsize", 2**31 - 1)
+    assert machine.architecture() == "armv7l"
+
+
+def test_a_login_prompt_is_shown_and_not_waited_for_for_ever(monkeypatch):
+    monkeypatch.setattr(link, "_QUIET_START_S", 0.1)
+    monkeypatch.setattr(link, "_LONGEST_START_S", 0.5)
+    monkeypatch.setattr(link, "_CLOSING_S", 0.1)
+    Path("python").write_text("#!/bin/sh\nprintf 'board login: '\nexec sleep 60\n")
+    Path("python").chmod(0o755)
+    said = refused("doctor", "--python", "./python")
+    assert "It says: board login:" in said and "waiting for a login" in said
+
+
+def test_we_never_become_the_master_of_the_users_connections(server):
+    # A socket's path is short, so it lies in the working folder.
+    sharing = "ControlMaster auto\nControlPath master\n"
+    (server / "config").write_text(sharing + (server / "config").read_text())
+    with measuring_on("board", DEVICE):
+        assert current_host().machine.cpu and not Path("master").exists()
+
+
+@pytest.mark.skipif(not sshd.SSH, reason="there is no ssh")
+@pytest.mark.parametrize(
+    ("host", "understood"),
+    [
+        ("::1", {"hostname ::1", "port 22"}),
+        ("pi@[::1]", {"hostname ::1", "user pi"}),
+        ("pi@[::1]:2222", {"hostname ::1", "user pi", "port 2222"}),
+        ("ssh://pi@[::1]:2222", {"hostname ::1", "user pi", "port 2222"}),
+        ("pi@localhost:2222", {"hostname localhost", "user pi", "port 2222"}),
+    ],
+)
+def test_ssh_understands_each_way_to_write_an_address(host, understood):
+    """`ssh -G` prints its settings, and connects to nothing."""
+    command = [sshd.SSH, "-G", "-Fnone", *agent_command(host, None)[1:]]
+    assert understood <= set(subprocess.check_output(command, text=True).splitlines())

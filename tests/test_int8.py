@@ -55,14 +55,22 @@ def test_grids_by_hand():
     assert grid_for((0.5, 2.54), "signed") == pytest.approx((0.02, 0, -128, 127))
 
 
-def test_weights_have_seven_bits_where_a_sum_would_overflow(monkeypatch):
+def test_a_processor_without_vnni_is_known(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
-    for flags, ending in (("avx2", "-7-bit"), ("avx2 avx512_vnni", "")):
+    for flags, overflows in (("avx2", True), ("avx2 avx512_vnni", False)):
         Path("cpu").write_text(f"flags: {flags}")
-        for backend, form in (("onnxruntime", "unsigned"), ("openvino", "fused")):
-            overflows = sums_overflow(Path("cpu"))
-            found = BACKENDS[backend].int8_form_for(BackendSettings(precision="int8"), overflows)
-            assert found == form + ending
+        assert sums_overflow(Path("cpu")) == overflows
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_no_sum_of_a_default_file_can_overflow(backend):
+    """Without VNNI, two products of a pixel and a weight are added in 16 bits."""
+    EVERY_OP.save("net.json")
+    flags = "--backend", backend, "--precision", "int8"
+    graph = onnx.load(cli("export", "onnx", "net.json", *flags)["path"]).graph
+    weights = [t for t in graph.initializer if t.data_type == t.INT8 and len(t.dims) > 1]
+    largest = max(int(np.abs(onnx.numpy_helper.to_array(t)).max()) for t in weights)
+    assert 2**14 < 2 * 255 * largest < 2**15
 
 
 @pytest.mark.parametrize("floats", [(), (0, 1, 5, 6, 9, 19)])
@@ -310,16 +318,17 @@ def test_tensorrts_form_rounds_shortcuts_and_inputs_and_parts_depthwise_from_swi
     assert sources["0.act"][1][0] == ("Conv" if op == "basic_block" else "DequantizeLinear")
 
 
-def test_the_tables_form_is_exported_on_any_cpu_and_its_limit_is_said():
+def test_a_table_of_8_bits_gives_a_file_of_7_and_8_bits_are_only_written_if_asked_for():
     tiny_space().architecture([(2, ["basic_block"])]).save("net.json")
     top1 = cli("search", "train", "net.json", "--data", "sample", "--steps", 100)["top1"]
-    table, other = made_up_table(tiny_space()), "unsigned" + "-7-bit" * (not sums_overflow())
-    int8 = {"backend": "onnxruntime", "precision": "int8", "options": {"int8_form": other}}
+    table = made_up_table(tiny_space())
+    int8 = {"backend": "onnxruntime", "precision": "int8", "options": {"int8_form": "unsigned"}}
     table.replace(conditions=table.conditions.replace(**int8)).save("lut.json")
     for flags in ([], ["--batch-size", 2]):
         result = cli("export", "onnx", "--force", *flags)
-        assert result["conditions"]["options"]["int8_form"] == other
+        assert result["conditions"]["options"]["int8_form"] == "unsigned-7-bit"
         assert result["exported_top1"] == pytest.approx(top1, abs=1.5)
     assert "without VNNI" in invoke("export", "onnx", "--force", "--int8-form", "unsigned").stderr
     assert Path(cli("report")["path"]).read_text().count("x64quantprecision") == 2
-    assert "is unsigned or" in refused("export", "onnx", "--int8-form", "fused")
+    assert cli("export", "onnx")["conditions"]["options"]["int8_form"] == "unsigned"
+    assert "is unsigned-7-bit or" in refused("export", "onnx", "--int8-form", "fused")

@@ -1,20 +1,32 @@
 """These need a real NVIDIA card, and skip without one."""
 
+import re
+import tomllib
+
 import numpy as np
 import pytest
-from helpers import ALL_OPS, brightness_data, tiny_space
+from helpers import ALL_OPS, ROOT, brightness_data, tiny_space
 
 from densenas.core.errors import UnavailableError
 from densenas.core.networks.devices import torch_problem
 from densenas.export import export_trt
-from densenas.latency import BackendSettings, build_table
+from densenas.latency import BackendSettings, build_table, measuring_on
 from densenas.latency.backends import open_backend
-from densenas.latency.timing.gpu.cards import has_fast_fp16, list_cards
+from densenas.latency.timing.cards import has_fast_fp16, list_cards
 from densenas.latency.timing.inputs import timing_input
 from densenas.search import SearchSettings, TrainSettings, search, train
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not list_cards(), reason="there is no GPU")]
 NETWORK = tiny_space(input_size=32).architecture([(1, ALL_OPS), (2, ["mbconv_k5_t2"])])
+
+
+@pytest.fixture(autouse=True)
+def tensorrts_python(request):
+    """TensorRT runs in the Python that the clone's densenas.toml names, if it names one."""
+    config = ROOT / "densenas.toml"
+    python = tomllib.loads(config.read_text()).get("python") if config.exists() else None
+    with measuring_on(python=python if re.search("tensorrt|engine", request.node.name) else None):
+        yield
 
 
 def on_card(name, **settings):

@@ -9,7 +9,7 @@ from helpers import brightness_data, cli, small_parent, tiny_space, write_folder
 from posing import pose_as
 
 from densenas.latency import Table
-from densenas.latency.timing.gpu.cards import Card
+from densenas.latency.timing.cards import Card
 from densenas.search import TrainSettings, train
 from densenas.search.data.feed import Feed, preprocessing_for
 from densenas.search.engine.distributed import Distributed

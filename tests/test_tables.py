@@ -12,7 +12,7 @@ from onnx import helper
 from densenas.core import write_space
 from densenas.core.storage.locks import exclusive
 from densenas.latency import Table
-from densenas.latency.timing.gpu.cards import list_cards
+from densenas.latency.timing.cards import list_cards
 from densenas.latency.timing.machine import cpu_name
 
 

@@ -82,7 +82,7 @@ def missing_tensorrt(requirement, folder):
     for library in re.findall(r"NEEDED\s+(lib(?:nv|cu)\S+)", output("objdump", "-p", module)):
         output("gcc", "-shared", "-fPIC", "-xc", "-", "-o", folder / library, input=code)
     major = requirement.partition("==")[2].partition(".")[0]
-    files = ("gpu/engines.py", "backends/tensorrt.py")
+    files = ("backends/tensorrt/engines.py", "backends/tensorrt/runtime.py")
     names = {TENSORRT[start] + rest for file in files for start, rest in used(file, TENSORRT)}
     names = [n for n in names if major in CONDITIONAL.get(n.rpartition(".")[2], [major])]
     environment = {**os.environ, "LD_LIBRARY_PATH": str(folder), "PYTHONPATH": str(folder)}
@@ -107,7 +107,8 @@ def missing_pycuda(folder):
         member = next(m for m in files if m.name.endswith("src/wrapper/wrap_cudadrv.cpp"))
         wrapper = files.extractfile(member).read().decode()
     variables = ("driver", "_driver", "device", "_context", "_stream", "_start", "_end")
-    names = {rest[1:] for _, rest in used("gpu/streams.py", variables, "PycudaStream")}
+    users = ("PycudaStream", "_primary_context")
+    names = {rest[1:] for by in users for _, rest in used("timing/gpu/streams.py", variables, by)}
     exposed = set(re.findall(r'(?:"|DEF_SIMPLE_\w+\()(\w+)', wrapper))
     return names, sorted(names - exposed)
 
@@ -115,7 +116,7 @@ def missing_pycuda(folder):
 def missing_nvml(folder):
     install("nvidia-ml-py", folder)
     sys.path.append(str(folder))
-    names = [rest[1:] for _, rest in used("gpu/monitor.py", ["nvml"])]
+    names = [rest[1:] for _, rest in used("timing/gpu/sensors.py", ["nvml"])]
     return names, [name for name in names if not hasattr(__import__("pynvml"), name)]
 
 

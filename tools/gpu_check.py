@@ -1,6 +1,8 @@
 """The three commands on a real card and a small space, in under 8 minutes. Writes one JSON file.
 
-Each step is a command in a process of its own. It passes, fails or is skipped with a reason.
+Each step is a command in a process of its own. It passes, fails or is skipped with a reason. On a
+card, the script only succeeds if an engine was built. TensorRT runs in the Python that
+densenas.toml names, as it does for the commands, or in that of --python.
 """
 
 import argparse
@@ -15,8 +17,10 @@ from pathlib import Path
 
 from harness import machine
 
+from densenas.cli.config import CONFIG
 from densenas.core.networks.devices import torch_problem
-from densenas.latency.timing.gpu.cards import has_fast_fp16, has_fast_int8, list_cards
+from densenas.core.storage.reading import read_toml
+from densenas.latency.timing.cards import has_fast_fp16, has_fast_int8, list_cards
 
 LIMIT_S = 460
 # 18 networks of 10 ops: few engines to build, and still enough for the table to state its error.
@@ -85,15 +89,20 @@ class Check:
         return self.note(name, "passed", seconds=seconds, **kept, warnings=warnings)
 
 
-def check_all(check, card):
+def check_all(check, card, python=None):
     """Without a card, the same steps on the CPU: that tries the script itself."""
     problem = torch_problem(card.index) if card else None
     device = f"cuda:{card.index}" if card and not problem else "cpu"
     (check.folder / "space.toml").write_text(SPACE)
+    # Only TensorRT lives in the other Python. The other backends are those of this one.
+    there = ["--python", python] if python else []
+    rows = (check.run("doctor", 70, "doctor") or {}).get("backends", [])
+    if python:
+        found = check.run("doctor, in TensorRT's Python", 70, "doctor", *there) or {}
+        rows = [row for row in rows if row["backend"] != "tensorrt"]
+        rows += [row for row in found.get("backends", []) if row["backend"] == "tensorrt"]
     problems = {"tensorrt": None if card else "TensorRT needs a GPU."}
-    for row in (check.run("doctor", 70, "doctor") or {}).get("backends", []):
-        if (row["gpu"] is None) == (card is None):
-            problems[row["backend"]] = row["problem"]
+    problems |= {r["backend"]: r["problem"] for r in rows if (r["gpu"] is None) == (card is None)}
 
     def table(backend, limit_s, int8=False, skip=None):
         flags = ["--space", "space.toml", "--backend", backend]
@@ -101,6 +110,7 @@ def check_all(check, card):
             ["--precision", "int8", "--out", "int8.json"] if int8 else ["--out", f"{backend}.json"]
         )
         flags += ["--max-seconds", 8, *(["--gpu", card.index, "--batch-size", 32] if card else [])]
+        flags += there * (backend == "tensorrt")
         name, skip = f"build-lut, {backend}" + ", INT8" * int8, problems.get(backend) or skip
         return check.run(name, limit_s, "latency", "build-lut", *flags, skip=skip)
 
@@ -121,7 +131,7 @@ def check_all(check, card):
         3,
         "--force",
     ]
-    engine = ["export", "trt", *export, "--gpu", card.index if card else 0]
+    engine = ["export", "trt", *export, "--gpu", card.index if card else 0, *there]
     no_engine = problems["tensorrt"]
     check.run("export trt", 60, *engine, skip=no_engine)
 
@@ -130,28 +140,40 @@ def check_all(check, card):
             table(name, limit_s)
     skip = check.lacks("build-lut, onnxruntime") or check.lacks(searched)
     check.run("export onnx", 40, "export", "onnx", *export, "--lut", "onnxruntime.json", skip=skip)
-    check.run("export trt, CUDA graphs", 40, *engine, "--cuda-graphs", skip=no_engine or problem)
+    no_graphs = no_engine or problem or (python and "pycuda has no CUDA graphs.")
+    check.run("export trt, CUDA graphs", 40, *engine, "--cuda-graphs", skip=no_graphs)
     slow = None if card and has_fast_fp16(card) else "The card has no fast FP16."
     check.run("export trt, FP16", 60, *engine, "--precision", "fp16", skip=no_engine or slow)
     slow = None if card and has_fast_int8(card) else "The card has no fast INT8."
     check.run("export trt, INT8", 90, *engine, "--precision", "int8", skip=no_engine or slow)
     table("tensorrt", 150, int8=True, skip=slow)
+    if card and (cause := check.lacks("build-lut, tensorrt") or check.lacks("export trt")):
+        check.note("the three commands reach TensorRT", "failed", reason=cause)
+
+
+def tensorrt_python(given):
+    """The steps run in another folder, where neither densenas.toml nor a relative path is found."""
+    python = given or (read_toml(CONFIG).get("python") if CONFIG.exists() else None)
+    return str(Path(python).expanduser().absolute()) if python and os.sep in python else python
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", type=int, default=0)
     parser.add_argument("--cpu", action="store_true", help="try the script without a card")
+    parser.add_argument("--python", help="TensorRT's interpreter; by default that of densenas.toml")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
     arguments = parser.parse_args()
     cards = {} if arguments.cpu else {card.index: card for card in list_cards()}
     card = cards.get(arguments.gpu)
     versions = {d.name: d.version for d in distributions() if d.name.lower().startswith(LIBRARIES)}
+    python = tensorrt_python(arguments.python)
     header = {"machine": machine(), "card": card and vars(card), "versions": versions}
+    header["tensorrt_python"] = python
     with tempfile.TemporaryDirectory() as folder:
         check = Check(Path(folder), arguments.out, header)
         if card or arguments.cpu:
-            check_all(check, card)
+            check_all(check, card, python)
         else:
             check.note("card", "failed", reason=f"There is no GPU {arguments.gpu}.")
     sys.exit(any(step["status"] == "failed" for step in check.steps.values()))

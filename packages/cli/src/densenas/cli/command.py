@@ -29,9 +29,20 @@ class Output:
 
 
 class _Notices(logging.Handler):
+    """A warning is shown once, however many stages meet its cause."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(printable(prefix + record.getMessage()), file=sys.stderr)
+        text = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            if text in self._warned:
+                return
+            self._warned.add(text)
+            text = f"Warning: {text}"
+        tqdm.write(printable(text), file=sys.stderr)
 
 
 def printable(text: str) -> str:

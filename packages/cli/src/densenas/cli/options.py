@@ -123,7 +123,7 @@ engine = bundle(
     click.option(
         "--precision", type=click.Choice(["fp32", "tf32", "fp16", "int8"]), help="[default: fp32]"
     ),
-    click.option("--int8-form", metavar="NAME", help="[default: the table's, or the quickest]"),
+    click.option("--int8-form", metavar="NAME", help="[default: one that is right on any CPU]"),
     click.option(
         "--frame-size",
         type=Numbers("HxW", "[xX×]", int),

@@ -71,7 +71,7 @@ def backend(
     settings = BackendSettings.parse(inherited | given, "Settings")
     if (
         "int8_form" in given
-        and preferred_backend(settings).int8_form_for(settings, False) != settings.int8_form
+        and preferred_backend(settings).int8_form_for(settings) != settings.int8_form
     ):
         forms = " or ".join(chain(*preferred_backend(settings).INT8_FORMS.values()))
         raise DensenasError(

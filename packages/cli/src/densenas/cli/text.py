@@ -93,6 +93,7 @@ def table(found: Table) -> list[str]:
         field("Entries", f"{len(found.entries)}{'' if found.complete else ' (unfinished)'}"),
         field("Error", stated),
         *(field("Unreliable", doubt) for doubt in found.doubts),
+        *([field("Runtime", found.fallback_notice)] if found.fallback_notice else []),
         *([field("Launches", found.launch_notice)] if found.launch_notice else []),
         *([field("INT8", found.int8_notice)] if found.int8_notice else []),
         field("Made", f"{found.created}, hash {found.content_hash[:12]}"),

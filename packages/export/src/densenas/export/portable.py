@@ -1,13 +1,20 @@
 """A graph in one self-contained file, which runs on any device."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from densenas.core.errors import DensenasError, log
-from densenas.core.graphs.quantization import Int8Form, overflow_notice, weight_levels
+from densenas.core.graphs.quantization import (
+    Int8Form,
+    overflow_notice,
+    portable_form,
+    weight_levels,
+)
 from densenas.core.networks.model_images import ModelImages
 from densenas.core.spaces.architecture import Architecture, InputSize
+from densenas.core.storage.run_folder import export_record
 from densenas.core.storage.writing import StrPath
 from densenas.export.examples.writing import write_examples
 from densenas.export.interface import InputType
@@ -139,9 +146,7 @@ def _settings_for(
     if preferred_backend(settings).FORMAT.suffix == kind.suffix:
         keeps_form = given and table and given.int8_form is None
         return (
-            settings.replace(int8_form=table.conditions.int8_form)
-            if table and keeps_form
-            else given
+            settings.replace(int8_form=table.settings.int8_form) if table and keeps_form else given
         )
     if settings.backend not in (None, table and table.conditions.backend):
         raise DensenasError(
@@ -168,11 +173,7 @@ def export_graph(
     table, path = exported.table, Path(out) if out else exported.default_path(kind.suffix)
     settings = _settings_for(kind, table, settings)
     wanted = settings or (table.conditions if table else BackendSettings())
-    form = (
-        wanted.int8_form
-        if isinstance(wanted, Conditions)
-        else preferred_backend(wanted).int8_form_for(wanted, current_host().machine.sums_overflow)
-    )
+    form = _int8_form(wanted, None if force else export_record(path))
     graph = exported.graph(
         kind, None if dynamic_batch else wanted.batch_size, wanted.precision, form
     )
@@ -183,10 +184,23 @@ def export_graph(
     if old and exported.is_complete(old) and (old.measured_ms or not measure) and settings is None:
         result = exported.judged(old.replace(path=str(path)))
     else:
-        examined = _examined(kind, graph, form, exported, wanted, settings, measure, max_seconds)
-        result = exported.store(path, graph, origin, *examined)
+        timed, findings = _examined(
+            kind, graph, form, exported, wanted, settings, measure, max_seconds
+        )
+        timed = timed.replace(conditions=timed.conditions.in_form(form))
+        result = exported.store(path, graph, origin, timed, findings)
     write_examples(result, exported.model, kind)
     return result
+
+
+def _int8_form(
+    wanted: BackendSettings | Conditions, earlier: dict[str, Any] | None
+) -> Int8Form | None:
+    """8-bit weights are only written when they are asked for. A finished file keeps its own."""
+    settings = wanted.settings(0) if isinstance(wanted, Conditions) else wanted
+    form = preferred_backend(settings).int8_form_for(settings)
+    kept = earlier and Conditions.parse(earlier["conditions"], "The export's record").int8_form
+    return kept if kept and portable_form(kept) == form else form
 
 
 def _examined(

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, cast
 
 from pydantic import Field
 
-from densenas.core.graphs.quantization import Int8Form
+from densenas.core.graphs.quantization import Int8Form, portable_form
 from densenas.core.storage.cache import cache_folder
 from densenas.core.storage.records import Record, added, differences
 from densenas.latency.timing.runtime import RuntimeSettings
@@ -38,7 +38,7 @@ class BackendSettings(Record):
     layout: Literal["channels_last", "channels_first"] | None = None
     """The torch backend's memory layout. By default, a short measurement chooses on a card."""
     int8_form: Int8Form | None = None
-    """How INT8 is rounded. By default it is the table's, or else the quickest on the device."""
+    """How INT8 is rounded. The default is the backend's form that is right on any CPU."""
     frame_size: FrameSize | None = None
     """The height and width of the camera's frames. With it, times include resizing a frame."""
 
@@ -75,11 +75,19 @@ class Conditions(Record):
     def int8_form(self) -> Int8Form | None:
         return cast(Int8Form | None, self.options.get("int8_form"))
 
+    def in_form(self, form: Int8Form | None) -> "Conditions":
+        return self.replace(options={**self.options, "int8_form": form}) if form else self
+
+    @property
+    def portable(self) -> "Conditions":
+        """With the INT8 form that takes the same time, and is right on any CPU."""
+        return self.in_form(self.int8_form and portable_form(self.int8_form))
+
     def differences(self, now: "Conditions") -> list[str]:
         """In how networks are timed. What an earlier release did not record cannot differ."""
         known = {key: now.system.get(key) for key in self.system}
         device = self.device if self.is_of(now.device) else now.device
-        before, after = (each.model_dump(exclude={"frame_size"}) for each in (self, now))
+        before, after = (each.portable.model_dump(exclude={"frame_size"}) for each in (self, now))
         return differences(
             before | {"system": self.system}, after | {"system": known, "device": device}
         )
@@ -95,6 +103,6 @@ class Conditions(Record):
 
     def settings(self, gpu: int) -> BackendSettings:
         """The settings that reproduce these conditions, on card `gpu` if they need one."""
-        values = {**dict(self), **self.options, "gpu": gpu if self.on_gpu else None}
+        values = {**dict(self), **self.portable.options, "gpu": gpu if self.on_gpu else None}
         known = {key: values[key] for key in BackendSettings.model_fields if key in values}
         return BackendSettings.parse(known, "The table's conditions")

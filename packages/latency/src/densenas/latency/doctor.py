@@ -17,6 +17,7 @@ from densenas.latency.hosts import current_host
 from densenas.latency.hosts.link import LinkError
 from densenas.latency.timer import Timer
 from densenas.latency.timing.inputs import timing_input
+from densenas.latency.timing.installing import install_advice
 
 _PROBE = place("mbconv_k3_t3", Shape(16, 8, 8), 16)
 TIMED_NETWORK, TIMED_PX = "mobilenet-v2-0.5", 128
@@ -82,6 +83,10 @@ def _check(name: str, gpu: int | None) -> BackendCheck:
         raise
     except Exception as error:  # A broken install fails in any way, and that is the finding.
         problem = str(error)
-        if not (isinstance(error, UnavailableError) or current_host().has(BACKENDS[name].LIBRARY)):
-            problem += f" {name} is not installed either: run `pip install '.[gpu]'`."
+        host, library = current_host(), BACKENDS[name].LIBRARY
+        if not (isinstance(error, UnavailableError) or host.has(library)):
+            problem += f" {name} is not installed either."
+            if gpu is None or host.machine.cards:  # What to install depends on the card.
+                card = host.machine.card(gpu)
+                problem += " " + install_advice([library.partition("|")[0]], host.machine, card)
         return BackendCheck(backend=name, gpu=gpu, works=False, problem=problem)

@@ -138,7 +138,9 @@ def _with_effort(
 
 def _refuse_clashes(table: Table, clashes: list[str], backend: BackendSettings | None) -> None:
     clashes += [
-        k for k, v in backend or () if k != "gpu" and v not in (None, getattr(table.settings, k))
+        key
+        for key, value in backend or ()
+        if key not in ("gpu", "int8_form") and value not in (None, getattr(table.settings, key))
     ]
     if clashes:
         named = " and ".join(f"--{key.replace('_', '-')}" for key in clashes)

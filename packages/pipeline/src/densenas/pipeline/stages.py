@@ -20,6 +20,7 @@ from densenas.latency.backends import BACKENDS, open_backend
 from densenas.latency.hosts.link import LinkError
 from densenas.latency.measuring.devices import at_hand
 from densenas.latency.measuring.measurement import seconds_for_measuring
+from densenas.latency.timing.gpu.streams import release_training_memory
 from densenas.pipeline.report.page import write_report
 from densenas.pipeline.report.summary import warn_of_doubts
 from densenas.pipeline.rivals import add_rival
@@ -186,7 +187,11 @@ def run_pipeline(
 
     def finish() -> PipelineResult:
         images, kind = RunImages(out, data, device, workers), BACKENDS[table.conditions.backend]
-        exporters: list[Callable[..., Export]] = [partial(export_graph, kind.FORMAT)]
+        form = backend and backend.int8_form
+        asked = table.settings.replace(int8_form=form) if form else None
+        exporters: list[Callable[..., Export]] = [
+            partial(export_graph, kind.FORMAT, settings=None if asked == table.settings else asked)
+        ]
         if kind.ENGINE_SUFFIX and at_hand(table):
             exporters.append(partial(export_engine, kind))
         exports = [
@@ -212,4 +217,5 @@ def run_pipeline(
             warnings=warn_of_doubts(out),
         )
 
+    release_training_memory()  # On every rank, as engines may be built on any of their cards.
     return ranks.decide(finish)

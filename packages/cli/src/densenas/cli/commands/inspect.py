@@ -165,7 +165,7 @@ def doctor() -> Output:
     from densenas.core.networks.devices import torch_problem
     from densenas.latency import check_backends
     from densenas.latency.doctor import TIMED_NETWORK, TIMED_PX
-    from densenas.latency.timing.gpu.cards import list_cards
+    from densenas.latency.timing.cards import list_cards
 
     checks, cards = check_backends(), list_cards()
     problem = torch_problem(0) if cards else None

@@ -20,6 +20,7 @@ from densenas.core.ops.primitives import Conv, Linear
 Int8Form = Literal[
     "unsigned", "unsigned-7-bit", "fused", "fused-7-bit", "signed", "signed-inputs", "asymmetric"
 ]
+_SEVEN_BIT_TWINS: dict[Int8Form, Int8Form] = {"unsigned": "unsigned-7-bit", "fused": "fused-7-bit"}
 Range = tuple[float, float]
 IMAGES = "images"
 
@@ -46,6 +47,14 @@ def grid_for(values: Range, form: Int8Form) -> Grid:
 
 def weight_levels(form: Int8Form) -> int:
     return 63 if form.endswith("7-bit") else 127
+
+
+def portable_form(form: Int8Form) -> Int8Form:
+    """The twin of a CPU's form whose sums overflow on no x86 processor.
+
+    The two run in the same kernels, so a table of one holds for the other.
+    """
+    return _SEVEN_BIT_TWINS.get(form, form)
 
 
 def weight_scales(weight: Floats, bias: Floats, input_step: float, form: Int8Form) -> Floats:
@@ -133,10 +142,10 @@ class Quantization:
 
 
 def overflow_notice(file: str, form: Int8Form | None) -> str | None:
-    if form not in ("unsigned", "fused"):
+    if form not in _SEVEN_BIT_TWINS:
         return None
     return (
-        f"{file} has 8-bit weights, and gives wrong answers on an x86 CPU without VNNI. For such "
-        f"a CPU, export with `--int8-form {form}-7-bit`. In ONNX Runtime, setting "
-        "`session.x64quantprecision` to 1 mends it too, more slowly."
+        f"{file} has 8-bit weights, and gives wrong answers on an x86 CPU without VNNI. Export it "
+        "with --force and without --int8-form for a file that is right on every CPU. In ONNX "
+        "Runtime, setting `session.x64quantprecision` to 1 mends it too, more slowly."
     )

@@ -1,5 +1,6 @@
 """Runtimes that graphs are timed on. Each has a folder."""
 
+from densenas.core.errors import log
 from densenas.latency.backends.base import Backend
 from densenas.latency.backends.litert import LiteRTBackend
 from densenas.latency.backends.onnxruntime import OnnxRuntimeBackend
@@ -8,6 +9,8 @@ from densenas.latency.backends.tensorrt import TensorRTBackend
 from densenas.latency.backends.torch import TorchBackend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.hosts import current_host
+from densenas.latency.timing.cards import find_card
+from densenas.latency.timing.installing import install_advice
 
 BACKENDS: dict[str, type[Backend]] = {
     kind.name: kind
@@ -23,5 +26,14 @@ def preferred_backend(settings: BackendSettings) -> type[Backend]:
 def open_backend(settings: BackendSettings) -> Backend:
     """The backend that was asked for, or else the best installed. One never stands in."""
     kind, host = preferred_backend(settings), current_host()
-    falls_back = not settings.backend and TorchBackend.runs_on(host) and not host.has(kind.LIBRARY)
-    return (BACKENDS["torch"] if falls_back else kind)(settings)
+    if settings.backend or not TorchBackend.runs_on(host) or host.has(kind.LIBRARY):
+        return kind(settings)
+    if settings.gpu is not None and (cards := host.machine.cards):
+        log.warning(
+            "TensorRT is not installed in this Python, so eager torch is timed instead. A search "
+            "would then choose what is quick in torch, and not in TensorRT. %s A table that was "
+            "timed in torch needs `latency build-lut --force` after that. If you deploy in torch, "
+            "give --backend torch.",
+            install_advice([kind.LIBRARY], host.machine, find_card(settings.gpu, cards)),
+        )
+    return BACKENDS["torch"](settings)

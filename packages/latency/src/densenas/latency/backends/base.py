@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.graphs.pixels import PixelInput
-from densenas.core.graphs.quantization import Int8Form, Quantization, weight_levels
+from densenas.core.graphs.quantization import Int8Form, Quantization
 from densenas.core.graphs.weights import timing_weights
 from densenas.core.ops.layers import Segment
 from densenas.core.sources.model_header import Preprocessing, plain_preprocessing
@@ -16,8 +17,8 @@ from densenas.latency.backends.monitor import Monitor
 from densenas.latency.conditions import BackendName, BackendSettings, Conditions
 from densenas.latency.hosts import current_host
 from densenas.latency.hosts.base import Host
+from densenas.latency.timing.cards import Card
 from densenas.latency.timing.frames import FramePath
-from densenas.latency.timing.gpu.cards import Card
 from densenas.latency.timing.runner import Runner
 
 
@@ -31,7 +32,7 @@ class Backend:
     RUNS_FILES: ClassVar[bool] = True
     # Of the files that it builds from those graphs for one device, if it does.
     ENGINE_SUFFIX: ClassVar[str | None] = None
-    # Its forms of INT8 on each kind of device, the quickest first.
+    # Its forms of INT8 on each kind of device, the default first.
     INT8_FORMS: ClassVar[dict[str, tuple[Int8Form, ...]]] = {}
     HAS_EXACT_SUMS: ClassVar[bool] = False
 
@@ -46,8 +47,10 @@ class Backend:
         )
         self._facts = facts = self.runtime.facts()
         self.card: Card | None = facts["card"]
-        self.int8_form = self.int8_form_for(settings, self.machine.sums_overflow)
+        self.int8_form = self.int8_form_for(settings)
         self.monitor = Monitor(self.runtime.sense, bool(self.machine.board) or not self.card)
+        if self.card:
+            self.monitor.idle_processes = partial(host.idle_processes, self.card)
         self.reported: list[str] = []  # By the processes of other cards.
 
     def _check(self, settings: BackendSettings) -> None:
@@ -64,7 +67,7 @@ class Backend:
                 f"The {self.name} backend takes no --host, --python or --frame-size. "
                 "Choose another."
             )
-        self.int8_form_for(settings, False)
+        self.int8_form_for(settings)
 
     @classmethod
     def runs_on(cls, host: Host) -> bool:
@@ -82,17 +85,15 @@ class Backend:
             self.runtime.close()
 
     @classmethod
-    def int8_form_for(cls, settings: BackendSettings, sums_overflow: bool) -> Int8Form | None:
-        """The one asked for, if it is this backend's, or else the quickest that is right."""
+    def int8_form_for(cls, settings: BackendSettings) -> Int8Form | None:
+        """The one asked for, if it is this backend's, or else one that is right on any CPU."""
         if settings.precision != "int8":
             return None
         if not (forms := cls.INT8_FORMS.get("CPU" if settings.gpu is None else "GPU")):
             raise DensenasError(
                 "INT8 needs another --backend on this device. See `densenas doctor`."
             )
-        if settings.int8_form in forms:
-            return settings.int8_form
-        return min(forms, key=weight_levels) if sums_overflow else forms[0]
+        return settings.int8_form if settings.int8_form in forms else forms[0]
 
     @classmethod
     def suffixes(cls) -> list[str]:

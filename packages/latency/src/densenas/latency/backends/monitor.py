@@ -19,14 +19,15 @@ class Monitor:
     def __init__(self, sense: Callable[[], Reading | None], is_board: bool = False) -> None:
         self._sense, self._sampled_s, self._is_board = sense, -_INTERVAL_S, is_board
         self.paused_s = 0.0
-        # Counted, not matched by number: a container sees the host's process numbers.
-        self.own_processes = 1
+        # Counted, not matched by number: a container sees the host's process numbers. They are
+        # counted for each sample, since training may take the card while a backend is open.
+        self.idle_processes: Callable[[], int] = lambda: 0
         self.samples: list[Reading] = []
 
     def sample(self) -> None:
         if time.monotonic() - self._sampled_s >= _INTERVAL_S:
             if reading := self._sense():
-                others = max(0, reading.processes - self.own_processes)
+                others = max(0, reading.processes - 1 - self.idle_processes())
                 self.samples.append(reading._replace(processes=others))
                 if self._is_board and HEAT in reading.throttles:
                     self._let_cool(reading.values.get("temperature_c", 0) - _COOLER_BY_C)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -15,12 +16,13 @@ from typing_extensions import TypedDict
 from densenas.core.errors import DensenasError, UnavailableError
 from densenas.core.graphs.weights import Floats
 from densenas.latency.hosts.base import Host
-from densenas.latency.hosts.installing import install_advice
 from densenas.latency.hosts.link import Link, LinkError
 from densenas.latency.hosts.starting import agent_command
-from densenas.latency.timing.gpu.cards import Card
+from densenas.latency.timing.cards import Card
 from densenas.latency.timing.gpu.sensors import Reading
-from densenas.latency.timing.machine import Machine
+from densenas.latency.timing.gpu.streams import release_training_memory
+from densenas.latency.timing.installing import install_advice
+from densenas.latency.timing.machine import Machine, boot_id
 from densenas.latency.timing.runner import Runner
 from densenas.latency.timing.runtime import Burst, Runtime, RuntimeSettings
 
@@ -103,10 +105,17 @@ class RemoteRuntime(Runtime):
             link.tell(*request)
         return runner
 
+    def _make_room(self) -> None:
+        """The agent may be building on the card that this process has trained on."""
+        if self.settings.gpu is not None:
+            release_training_memory()
+
     def load(self, graph: bytes | Path, for_timing: bool) -> Runner:
+        self._make_room()
         return self._runner(not for_timing, "load", graph, for_timing)
 
     def build_engine(self, graph: bytes, batch_range: tuple[int, int] | None) -> bytes:
+        self._make_room()
         return bytes(self._held.ask(bytes, "build_engine", graph, batch_range))
 
     def load_engine(self, engine: bytes) -> Runner:
@@ -179,6 +188,11 @@ class RemoteHost(Host):
     def visit_s(self) -> float:
         return min(_VISIT_TRIPS * min(self._trips_s, default=0), _LONGEST_VISIT_S)
 
+    @cached_property
+    def is_this_machine(self) -> bool:
+        """`--host localhost` is, too."""
+        return self.address[0] is None or "" != boot_id() == self.machine.boot_id
+
     def has(self, module: str) -> bool:
         return bool(self._ask(tuple[bool], "installed", [module])[0])
 
@@ -186,7 +200,8 @@ class RemoteHost(Host):
         needed = ["numpy", *modules, *["pycuda"] * (settings.gpu is not None)]
         found = zip(needed, self._ask(list[bool], "installed", needed), strict=False)
         if missing := [name.partition("|")[0] for name, installed in found if not installed]:
-            advice = install_advice(missing, self.machine, settings.gpu is not None)
+            machine = self.machine
+            advice = install_advice(missing, machine, machine.card(settings.gpu))
             raise UnavailableError(f"{self.name} lacks {' and '.join(missing)}. {advice}")
         if self.address[0]:
             settings = replace(settings, cache_folder="~/.cache/densenas")

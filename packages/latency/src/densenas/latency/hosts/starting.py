@@ -18,7 +18,11 @@ _FIRST_WORDS = (
 _SSH_OPTIONS = (
     *("ClearAllForwardings=yes", "ForwardAgent=no", "ForwardX11=no", "RemoteCommand=none"),
     *("ConnectTimeout=20", "ServerAliveInterval=15"),
+    # A connection that the user has open is shared. Ours is not, since closing it would end theirs.
+    "ControlMaster=no",
 )
+_IPV6 = r"(?P<address>[0-9a-fA-F.]*(?::[0-9a-fA-F.]*){2,}(?:%[\w.-]+)?)"
+_USER = r"(?P<user>\w[\w.@+-]*@)?"
 
 
 def agent_command(host: str | None, python: str | None) -> list[str]:
@@ -27,18 +31,26 @@ def agent_command(host: str | None, python: str | None) -> list[str]:
         raise DensenasError("--python is empty. Give the path of an interpreter, or leave it out.")
     if host is None:
         return [os.path.expanduser(str(python)), *words]  # noqa: PTH111 (it would drop a "./")
-    # ssh would take a dash for an option, and hands the name to the shell of a ProxyCommand.
-    if not re.fullmatch(r"\w[\w.@:/%+-]*", host):
-        raise DensenasError(
-            f"'{host}' is no host name. Give --host NAME, USER@NAME or ssh://USER@NAME:PORT. "
-            "Other options belong in your ssh configuration."
-        )
-    if re.fullmatch(r"[^:]+:\d+", host):
-        host = f"ssh://{host}"
     python = python or "python3"
     home = "~/" if python.startswith("~/") else ""
     there = home + shlex.join([python.removeprefix(home), *words])
-    return ["ssh", "-T", *(f"-o{option}" for option in _SSH_OPTIONS), "--", host, there]
+    return ["ssh", "-T", *(f"-o{option}" for option in _SSH_OPTIONS), *_destination(host), there]
+
+
+def _destination(host: str) -> list[str]:
+    """ssh takes an IPv6 address only without brackets, and a port only as an option or in a URI."""
+    bracketed = rf"(?:ssh://)?{_USER}\[{_IPV6}\](?::(?P<port>\d+))?"
+    if found := re.fullmatch(bracketed, host) or re.fullmatch(_USER + _IPV6, host):
+        port = found.groupdict().get("port")
+        return [*(["-p", port] if port else []), "--", (found["user"] or "") + found["address"]]
+    # ssh would take a dash for an option, and hands the name to the shell of a ProxyCommand.
+    if not re.fullmatch(r"\w[\w.@:/%+-]*", host):
+        raise DensenasError(
+            f"'{host}' is no host name. Give --host NAME, USER@NAME or USER@NAME:PORT. Before a "
+            "port, an IPv6 address goes in brackets. Other options belong in your ssh "
+            "configuration."
+        )
+    return ["--", f"ssh://{host}" if re.fullmatch(r"[^:]+:\d+", host) else host]
 
 
 @cache

@@ -14,14 +14,20 @@ from densenas.core.progress import Progress
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.locks import exclusive
 from densenas.core.storage.writing import StrPath
-from densenas.latency.backends import open_backend
+from densenas.latency.backends import open_backend, preferred_backend
 from densenas.latency.backends.base import Backend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.tables.calibration import calibrate
 from densenas.latency.tables.multi_gpu import check_identical, time_on_cards
 from densenas.latency.tables.planning import Work, reference_networks
 from densenas.latency.tables.size_model import fit_to_sizes
-from densenas.latency.tables.table import INT8_SPEED_UP, LAUNCH_BOUND, Table, TimedNetwork
+from densenas.latency.tables.table import (
+    INT8_SPEED_UP,
+    LACKED_TENSORRT,
+    LAUNCH_BOUND,
+    Table,
+    TimedNetwork,
+)
 from densenas.latency.timer import Job, Scale, Timer, Timing
 
 _RETIMING_SHARE = 0.1
@@ -98,12 +104,14 @@ def build_table(
 
 
 def _empty(space: AnySpace, backend: Backend) -> Table:
+    stands_in = preferred_backend(backend.settings).name != backend.name
     return Table(
         space=space,
         conditions=backend.conditions,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         gpu_index=backend.settings.gpu,
         complete=False,
+        environment={LACKED_TENSORRT: 1} if backend.card and stands_in else {},
         references=reference_networks(space),
         entries={},
     )

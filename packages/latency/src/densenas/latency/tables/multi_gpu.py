@@ -14,7 +14,7 @@ from densenas.latency.backends.base import Backend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.hosts import measuring_on
 from densenas.latency.timer import Scale, Timer, Timing
-from densenas.latency.timing.gpu.cards import find_card
+from densenas.latency.timing.cards import find_card, holds_context
 from densenas.latency.timing.gpu.sensors import Reading
 
 _CHUNK_GRAPHS = 16
@@ -48,7 +48,7 @@ def time_on_cards(
     cards = [first.conditions.settings(index) for index in (first.settings.gpu or 0, *more_gpus)]
     chunks = [graphs[at : at + _CHUNK_GRAPHS] for at in range(0, len(graphs), _CHUNK_GRAPHS)]
     chunk_s = budget_s * len(cards) / max(len(chunks), len(cards))
-    common = (type(first), first.host.address, tuple(timer.references), scale, first.settings.gpu)
+    common = (type(first), first.host.address, tuple(timer.references), scale)
     timings: dict[str, Timing] = {}
     with ExitStack() as stack:
         # CUDA does not survive a fork.
@@ -58,7 +58,8 @@ def time_on_cards(
         while chunks or busy:
             while chunks and idle:
                 pool, card = idle.pop()
-                busy[pool.submit(_time_chunk, card, *common, chunks.pop(0), chunk_s)] = pool, card
+                work = _idle_processes(first, card.gpu or 0), chunks.pop(0), chunk_s
+                busy[pool.submit(_time_chunk, card, *common, *work)] = pool, card
             for future in wait(busy, return_when=FIRST_COMPLETED).done:
                 idle.append(busy.pop(future))
                 try:
@@ -73,6 +74,13 @@ def time_on_cards(
                 first.monitor.samples += readings
                 first.reported += [w for w in warnings if w not in first.warnings]
                 save(scale, timings)
+
+
+def _idle_processes(first: Backend, gpu: int) -> int:
+    """Ours on that card while a worker times there. What timed the references waits too."""
+    card = find_card(gpu, first.machine.cards)
+    waits = card == first.card or (first.host.IS_THIS_PROCESS and holds_context(card))
+    return waits + first.host.idle_processes(card)
 
 
 @cache
@@ -100,13 +108,13 @@ def _time_chunk(
     address: _Address,
     references: tuple[Segment, ...],
     scale: Scale,
-    parents_gpu: int | None,
+    idle_processes: int,
     graphs: Sequence[Segment],
     budget_s: float,
 ) -> _Timed:
     timer = _worker_timer(settings, kind, address, references, scale)  # type: ignore[arg-type]
     monitor = timer.backend.monitor
-    monitor.own_processes = 1 + (settings.gpu == parents_gpu)
+    monitor.idle_processes = lambda: idle_processes
     timer.time(list(map(timer.job, graphs)), budget_s)
     # Readings are judged together with the other cards', and not by the chunk.
     readings, monitor.samples = monitor.samples, []

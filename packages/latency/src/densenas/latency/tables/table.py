@@ -33,6 +33,8 @@ LAUNCH_BOUND = "launch_bound_share"
 _MAX_LAUNCH_BOUND_SHARE = 0.25
 # And for how many times as long the reference networks of an INT8 table take in FP32.
 INT8_SPEED_UP = "int8_speed_up"
+# And for a card's table that timed torch only because TensorRT was missing.
+LACKED_TENSORRT = "lacked_tensorrt"
 _LEAST_INT8_SPEED_UP = 1.05
 _HEADROOM_RANGE = 0.03, 0.1
 
@@ -174,6 +176,16 @@ class Table(Document):
         return min(max(2 * error + statistics.median(spreads or [0.0]), least), most)
 
     @property
+    def fallback_notice(self) -> str | None:
+        if not self.environment.get(LACKED_TENSORRT):
+            return None
+        return (
+            "The table timed eager torch because TensorRT was not found, so it does not predict "
+            "an engine. `densenas doctor` says how to install TensorRT. Then build the table "
+            "again with --force."
+        )
+
+    @property
     def launch_notice(self) -> str | None:
         """No doubt in itself: the stated error shows how far the calibration makes up for it."""
         share = self.environment.get(LAUNCH_BOUND, 0.0)
@@ -196,6 +208,8 @@ class Table(Document):
         )
 
     def warn_if_unreliable(self) -> None:
+        if self.fallback_notice:
+            log.warning("%s", self.fallback_notice)
         if self.doubts:
             log.warning(
                 "This table is unreliable: %s. Stop other work on the device and run `latency "

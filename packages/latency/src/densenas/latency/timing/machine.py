@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from densenas.latency.timing.gpu.cards import Card, list_cards
+from densenas.latency.timing.cards import Card, list_cards
 
 _ROOT = Path("/")
 _CPU_INFO = _ROOT / "proc/cpuinfo"
@@ -21,17 +21,28 @@ _ARM_FEATURES = ("asimddp", "asimdhp", "bf16", "i8mm", "sve", "sme")
 
 @dataclass(frozen=True)
 class Machine:
-    """`needs_venv` says that the system forbids pip to install into this Python."""
+    """`needs_venv` says that the system forbids pip to install into this Python.
+
+    `boot_id` is the same for all processes of one running Linux system, and empty elsewhere.
+    """
 
     cpu: str
     board: str
     cards: list[Card]
-    sums_overflow: bool
+    has_jetpack: bool
+    boot_id: str
     system: str
     architecture: str
     memory_bytes: int | None
     python: str
+    python_version: tuple[int, int]
     needs_venv: bool
+
+    def card(self, gpu: int | None) -> Card | None:
+        """None for the CPU. A card that is not there is taken for a current one, for advice."""
+        if gpu is None:
+            return None
+        return self.cards[gpu] if gpu < len(self.cards) else Card(gpu, "GPU", (99, 0), "", "")
 
     def device_name(self, card: Card | None) -> str:
         """A board's name comes first: a Jetson Orin Nano and an AGX Orin name their GPU alike."""
@@ -65,6 +76,22 @@ def board_name(root: Path = _ROOT) -> str:
     return re.sub(r" Rev [\d.]+$", "", system_text(root / "proc/device-tree/model"))
 
 
+def has_jetpack(root: Path = _ROOT) -> bool:
+    """An Orin's name need not say "Jetson", and another maker's carrier board has its own name."""
+    named = re.search("jetson|^nvidia", board_name(root), re.IGNORECASE)
+    return bool(named) or (root / "etc/nv_tegra_release").exists()
+
+
+def architecture() -> str:
+    """That of this Python. The 32-bit Raspberry Pi OS has a 64-bit kernel, which `uname` names."""
+    kernel = platform.machine()
+    return "armv7l" if kernel == "aarch64" and sys.maxsize < 2**32 else kernel
+
+
+def boot_id() -> str:
+    return system_text(_ROOT / "proc/sys/kernel/random/boot_id")
+
+
 def sums_overflow(info: Path = _CPU_INFO) -> bool:
     """Without VNNI, an x86 sum of INT8 products overflows unless the weights have 7 bits."""
     return platform.machine().lower() in ("x86_64", "amd64") and "vnni" not in system_text(info)
@@ -90,11 +117,13 @@ def this_machine() -> Machine:
         cpu=cpu_name(),
         board=board_name(),
         cards=list_cards(),
-        sums_overflow=sums_overflow(),
+        has_jetpack=has_jetpack(),
+        boot_id=boot_id(),
         system=platform.system(),
-        architecture=platform.machine(),
+        architecture=architecture(),
         memory_bytes=int(memory[1]) << 10 if memory else None,
         python=sys.executable,
+        python_version=sys.version_info[:2],
         needs_venv=managed and sys.prefix == sys.base_prefix,
     )
 

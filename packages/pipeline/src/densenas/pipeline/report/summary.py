@@ -199,7 +199,7 @@ def doubts(contents: RunContents) -> Iterator[str]:
         )
     yield from contents.search.warnings if contents.search else ()
     if table := contents.table:
-        yield from filter(None, (table.launch_notice, table.int8_notice))
+        yield from filter(None, (table.fallback_notice, table.launch_notice, table.int8_notice))
         yield from (f"The table is unreliable: {doubt}." for doubt in table.doubts)
 
 

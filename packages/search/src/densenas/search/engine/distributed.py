@@ -15,7 +15,7 @@ from torch import Tensor, distributed
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.devices import half_dtypes, torch_problem
 from densenas.core.networks.memory_format import FORMATS, quickest_format
-from densenas.latency.timing.gpu.cards import list_cards
+from densenas.latency.timing.cards import list_cards
 from densenas.search.data.feed import Feed
 from densenas.search.data.shard import Shard
 

@@ -14,8 +14,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from densenas.core.errors import DensenasError, UnavailableError, require
+from densenas.latency.timing.cards import Card
 from densenas.latency.timing.gpu.streams import Stream, device_errors, open_stream
 from densenas.latency.timing.inputs import fixed_dims, timing_input
+from densenas.latency.timing.installing import install_advice
+from densenas.latency.timing.machine import this_machine
 from densenas.latency.timing.runner import Runner
 from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
@@ -26,11 +29,11 @@ if TYPE_CHECKING:
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_INSTALL_CPU = "Install it with `pip install onnxruntime`, or the [cpu] extra."
-_INSTALL_GPU = (
-    "Run `pip uninstall -y onnxruntime onnxruntime-gpu`, then `pip install onnxruntime-gpu` "
-    "(onnxruntime-gpu==1.26.0 for a Pascal card, or with CUDA 12)."
-)
+
+
+def _install_advice(card: Card | None) -> str:
+    first = "First run `pip uninstall -y onnxruntime onnxruntime-gpu`. " * bool(card)
+    return first + install_advice(["onnxruntime"], this_machine(), card)
 
 
 @lru_cache(maxsize=None)
@@ -43,7 +46,7 @@ def _share_one_arena(ort: Any) -> None:
 
 def plain_session(path: Path) -> Any:
     """For a file's right answers on any CPU, and not for its time."""
-    ort = require("onnxruntime", _INSTALL_CPU)
+    ort = require("onnxruntime", _install_advice(None))
     options = ort.SessionOptions()
     for entry in ("force_spinning_stop", "x64quantprecision"):
         options.add_session_config_entry(f"session.{entry}", "1")
@@ -56,10 +59,11 @@ def plain_session(path: Path) -> Any:
 class OnnxRuntime(Runtime):
     def __init__(self, settings: RuntimeSettings) -> None:
         super().__init__(settings)
-        self.ort = require("onnxruntime", _INSTALL_GPU if self.card else _INSTALL_CPU)
+        self._install = _install_advice(self.card)
+        self.ort = require("onnxruntime", self._install)
         if self.card:
             if _CUDA not in self.ort.get_available_providers():
-                raise UnavailableError(f"This onnxruntime is the CPU build. {_INSTALL_GPU}")
+                raise UnavailableError(f"This onnxruntime is the CPU build. {self._install}")
             with redirect_stdout(sys.stderr):  # It prints what it cannot find.
                 getattr(self.ort, "preload_dlls", lambda: None)()  # New in 1.21.
             self.stream = self.resources.enter_context(open_stream(self.card))
@@ -106,11 +110,11 @@ class OnnxRuntime(Runtime):
         try:
             session = self.ort.InferenceSession(model, options, [provider], enable_fallback=0)
         except Exception as error:  # ONNX Runtime's errors share no narrower base class.
-            on_gpu = f" It must run wholly on the GPU. If CUDA failed to load: {_INSTALL_GPU}"
+            on_gpu = f" It must run wholly on the GPU. If CUDA failed to load: {self._install}"
             fix = on_gpu if self.stream else " Check that it is a whole, valid ONNX file."
             raise DensenasError(f"ONNX Runtime cannot load the graph: {error}{fix}") from None
         if session.get_providers()[0] != provider[0]:
-            raise UnavailableError(f"ONNX Runtime could not start CUDA. {_INSTALL_GPU}")
+            raise UnavailableError(f"ONNX Runtime could not start CUDA. {self._install}")
         return session
 
     def _cuda_options(self, stream: Stream) -> dict[str, str]:

@@ -17,7 +17,7 @@ class OpenVinoBackend(Backend):
     LIBRARY = "openvino"
     RUNTIME = f"{__name__}.runtime:OpenVinoRuntime"
     DEVICES = ("CPU",)
-    INT8_FORMS: ClassVar = {"CPU": ("fused", "fused-7-bit")}
+    INT8_FORMS: ClassVar = {"CPU": ("fused-7-bit", "fused")}
 
     def load(self, segment: Segment, in_floats: bool = False) -> Runner:
         """A map is pooled, not returned: transposing it can take ten times as long as an op.

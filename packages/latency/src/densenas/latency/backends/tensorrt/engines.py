@@ -5,9 +5,7 @@ Versions differ in `_network_flags`, `_set_precision`, `_set_effort` and `check_
 
 from __future__ import annotations
 
-import gc
 import hashlib
-import sys
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -16,14 +14,23 @@ from typing import Any
 from densenas.core.errors import DensenasError, UnavailableError
 from densenas.core.storage.writing import write_atomic
 from densenas.latency.backends.tensorrt.engine_cache import keep_engine, read_engine
-from densenas.latency.backends.tensorrt.messages import logger_for, show_warnings
-from densenas.latency.timing.gpu.cards import Card
-from densenas.latency.timing.gpu.streams import MEMORY_FIX, ran_out_of_memory
+from densenas.latency.backends.tensorrt.messages import (
+    logger_for,
+    show_warnings,
+    why_it_cannot_start,
+)
+from densenas.latency.timing.cards import Card
+from densenas.latency.timing.gpu.streams import (
+    MEMORY_FIX,
+    ran_out_of_memory,
+    release_training_memory,
+)
 from densenas.latency.timing.inputs import fixed_dims
+from densenas.latency.timing.installing import install_advice
+from densenas.latency.timing.machine import this_machine
 from densenas.latency.timing.runtime import RuntimeSettings
 
 _QUOTED_LINES = 8
-PASCAL_TENSORRT = "Install TensorRT 8.6, with the [pascal] extra on Python 3.11."
 
 
 def check_supported(version: str, card: Card) -> None:
@@ -32,9 +39,8 @@ def check_supported(version: str, card: Card) -> None:
         raise UnavailableError(f"TensorRT {version} is too old. Install 8.5 or later.")
     oldest = (7, 5) if release >= (10, 5) else (7, 0) if release >= (10, 0) else (0, 0)
     if card.capability < oldest:
-        raise UnavailableError(
-            f"TensorRT {version} does not support the {card.name}. {PASCAL_TENSORRT}"
-        )
+        advice = install_advice(["tensorrt"], this_machine(), card)
+        raise UnavailableError(f"TensorRT {version} does not support the {card.name}. {advice}")
 
 
 def _network_flags(trt: Any) -> int:
@@ -114,7 +120,7 @@ class Engines:
             started = kind(logger_for(self.trt))
         except TypeError:  # How the bindings report a null object.
             started = None
-        return self.checked(started, "start", "Install the TensorRT for this driver's CUDA.")
+        return self.checked(started, "start", why_it_cannot_start(self.trt))
 
     def parse(self, builder: Any, model: bytes | Path) -> tuple[Any, Any]:
         """The network, and its parser, which holds the weights until the build is done."""
@@ -150,10 +156,7 @@ class Engines:
     def build(self, model: bytes | Path, batch_range: tuple[int, int] | None = None) -> bytes:
         """A serialised engine, tuned for the settings' batch size."""
         shared = self._shared
-        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-            # TensorRT skips the tactics that do not fit beside what torch holds in reserve.
-            gc.collect()
-            torch.cuda.empty_cache()
+        release_training_memory()
         if shared.builder is None:
             shared.builder = self._start(self.trt.Builder)
         builder = shared.builder

@@ -4,29 +4,26 @@ from __future__ import annotations
 
 import ctypes
 import re
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from densenas.core.errors import DensenasError, UnavailableError, require
-from densenas.latency.backends.tensorrt.engines import PASCAL_TENSORRT, Engines, check_supported
+from densenas.latency.backends.tensorrt.engines import Engines, check_supported
 from densenas.latency.backends.tensorrt.messages import SKIPPED_TACTICS
-from densenas.latency.timing.gpu.cards import Card
+from densenas.latency.timing.cards import Card
 from densenas.latency.timing.gpu.streams import Buffer, Launch, Stream, device_errors, open_stream
 from densenas.latency.timing.inputs import fixed_dims, timing_input
+from densenas.latency.timing.installing import install_advice
+from densenas.latency.timing.machine import this_machine
 from densenas.latency.timing.runner import Runner
 from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
 if TYPE_CHECKING:
     from densenas.core.graphs.weights import Floats
 
-_INSTALL = "Install it with `pip install tensorrt`, or the [gpu] extra."
-_INSTALL_CUDNN = (
-    "TensorRT 8.6 needs cuDNN 8, and libcudnn.so.8 cannot be found. torch's cuDNN 9 does not do. "
-    "Run `pip install --no-deps --target cudnn8 nvidia-cudnn-cu12==8.9.7.29`, and add "
-    "cudnn8/nvidia/cudnn/lib to LD_LIBRARY_PATH."
-)
 # By name, since `tensorrt.nptype` in 8.6 uses aliases that numpy has dropped.
 _DTYPES = {
     "FLOAT": np.float32,
@@ -40,16 +37,27 @@ _DTYPES = {
 
 
 def _import_tensorrt(card: Card) -> Any:
+    advice = install_advice(["tensorrt"], this_machine(), card)
     try:
-        return require("tensorrt", PASCAL_TENSORRT if card.capability < (7, 5) else _INSTALL)
+        return require("tensorrt", advice)
     except UnavailableError as error:
         # 8.6 hides why its libraries do not load, and then blames whichever is asked for first.
-        if re.search(r"lib(nv|cudnn)\w*\.so\.8", str(error)):
-            try:
-                ctypes.CDLL("libcudnn.so.8")
-            except OSError:
-                raise UnavailableError(_INSTALL_CUDNN) from None
+        if re.search(r"lib(nv|cudnn)\w*\.so\.8", str(error)) and not _has_cudnn_8():
+            raise UnavailableError(
+                "TensorRT 8.6 needs cuDNN 8, and libcudnn.so.8 cannot be found. torch's cuDNN 9 "
+                f"does not do. {advice}"
+            ) from None
         raise
+
+
+def _has_cudnn_8() -> bool:
+    """TensorRT looks in the package that pip installs, and then where the system does."""
+    if any(Path(folder, "nvidia/cudnn/lib/libcudnn.so.8").exists() for folder in sys.path):
+        return True
+    try:
+        return bool(ctypes.CDLL("libcudnn.so.8"))
+    except OSError:
+        return False
 
 
 class TensorRTRuntime(Runtime):

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from densenas.core.errors import log
-from densenas.latency.timing.gpu.cards import Card
+from densenas.latency.timing.cards import Card
 
 # NVML's bits for clocks that were lowered against the user's will.
 _THROTTLES = {0x04: "power cap", 0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat"}

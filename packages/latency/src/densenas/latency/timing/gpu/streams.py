@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 
 from densenas.core.errors import DensenasError, require
-from densenas.latency.timing.gpu.cards import Card
+from densenas.latency.timing.cards import Card
+from densenas.latency.timing.installing import install_advice
+from densenas.latency.timing.machine import this_machine
 
 if TYPE_CHECKING:
     from typing import Self
@@ -27,6 +32,13 @@ MEMORY_FIX = "Lower --batch-size or --workspace-mb, or stop other processes on t
 
 def ran_out_of_memory(message: str) -> bool:
     return any(sign in message.lower() for sign in _OUT_OF_MEMORY)
+
+
+def release_training_memory() -> None:
+    """TensorRT skips the tactics that do not fit beside what torch holds in reserve."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @contextmanager
@@ -94,13 +106,21 @@ class Stream(ABC):
         )
 
 
+@lru_cache(maxsize=None)
+def _primary_context(driver: Any, index: int) -> Any:
+    """TensorRT and torch use the primary context, and a second one would break their calls.
+
+    It is kept for as long as the process lives. pycuda releases a context that is dropped, and
+    TensorRT's builder and runtime, which every stage shares, would be left without theirs.
+    """
+    driver.init()
+    return driver.Device(index).retain_primary_context()
+
+
 class PycudaStream(Stream):
     def __init__(self, index: int, driver: Any) -> None:
         self.index, self._driver = index, driver
-        driver.init()
-        # TensorRT and torch use the primary context; a second one would break their calls.
-        device = driver.Device(index)
-        self._context = device.retain_primary_context()
+        self._context = _primary_context(driver, index)
         self._context.push()
         self._stream = driver.Stream()
         self.handle = self._stream.handle
@@ -146,5 +166,7 @@ def _in_torch(card: Card) -> Stream | str:
 def open_stream(card: Card) -> Stream:
     if isinstance(found := _in_torch(card), Stream):
         return found
-    install = f"Device memory needs torch or pycuda. {found} Or run `pip install pycuda`."
+    install = install_advice(["pycuda"], this_machine(), card)
+    if found:
+        install = f"Device memory needs torch or pycuda. {found} Or install pycuda. {install}"
     return PycudaStream(card.index, require("pycuda.driver", install))

@@ -13,6 +13,7 @@ from densenas.core.errors import DensenasError
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _NO_DEVICE = 100
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Card:
 
 def _query_cards() -> list[Card]:
     try:
-        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        cuda = ctypes.CDLL(_DRIVER)
     except OSError:
         raise DensenasError(
             "No NVIDIA driver was found, so there is no GPU to use. Install the driver (in Docker, "
@@ -83,6 +84,19 @@ def find_card(index: int, cards: list[Card] | None = None) -> Card:
         present = ", ".join(f"{card.index} ({card.name})" for card in cards) or "none"
         raise DensenasError(f"There is no GPU {index}. Give --gpu one of: {present}.")
     return cards[index]
+
+
+def holds_context(card: Card) -> bool:
+    """Whether this process has a context on that card, as torch has after training there."""
+    try:
+        cuda = ctypes.CDLL(_DRIVER)
+    except OSError:
+        return False
+    device, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    # The call fails in a process that has not started CUDA, or that does not see this card.
+    if not cuda.cuDeviceGetByPCIBusId(ctypes.byref(device), card.pci_bus_id.encode()):
+        cuda.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
+    return bool(active.value)
 
 
 def has_fast_fp16(card: Card) -> bool:
