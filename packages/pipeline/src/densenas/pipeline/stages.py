@@ -35,10 +35,9 @@ from densenas.search import (
     search,
     train,
 )
-from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.distributed import Distributed, choose_device
 from densenas.search.methods import method_for
-from densenas.search.training.classifiers import load_classifier
-from densenas.search.training.distilling import check_teacher
+from densenas.search.training.distilling import teacher_for
 from densenas.search.training.onnx_network import OnnxFile
 
 
@@ -60,8 +59,7 @@ def check_given_teacher(
 ) -> None:
     """It is only needed after the search, which is too late to hear of a mistake."""
     if teacher:
-        model = load_classifier(teacher).knowing(data.class_names)
-        check_teacher(model, teacher, data.class_names, channels or len(model.preprocessing.mean))
+        teacher_for(teacher, True, data, channels, Distributed(choose_device("cpu")))
 
 
 def _set_aside_unused_table(

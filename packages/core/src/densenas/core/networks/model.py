@@ -8,7 +8,7 @@ from torch import nn
 from densenas.core.errors import DensenasError
 from densenas.core.networks.modules import Backbone, build_network
 from densenas.core.networks.tensor_files import load_tensors, tensor_bytes
-from densenas.core.sources.model_header import ModelHeader, Parent, Preprocessing
+from densenas.core.sources.model_header import ModelHeader, Parent, Preprocessing, TrainingSet
 from densenas.core.spaces.architecture import Architecture
 from densenas.core.storage.writing import StrPath, write_atomic
 
@@ -18,6 +18,7 @@ class Model:
     """`network` is a plain module from preprocessed NCHW images to logits.
 
     `trained_on` holds a short digest of each training image, end to end, if they are known.
+    `training_set` holds their groups and what they look like.
     The softmax of the logits over `temperature` gives calibrated probabilities.
     `foreign_sources` names the user's files that it learnt from, whose training images are unknown.
     """
@@ -30,6 +31,7 @@ class Model:
     parent: Parent | None = None
     temperature: float = 1.0
     foreign_sources: tuple[str, ...] = ()
+    training_set: TrainingSet | None = field(default=None, repr=False)
 
     def at_size(self, input_size: int | tuple[int, int]) -> "Model":
         """The same weights, for images of another size."""
@@ -55,6 +57,7 @@ class Model:
             parent=self.parent,
             temperature=self.temperature,
             foreign_sources=self.foreign_sources,
+            training_set=self.training_set,
         )
         return tensor_bytes(header, self.network.state_dict(), checksum)
 
@@ -82,4 +85,5 @@ class Model:
             header.parent,
             header.temperature,
             header.foreign_sources,
+            header.training_set,
         )

@@ -69,6 +69,20 @@ class Parent(Record):
     licence: str | None
 
 
+class TrainingSet(Record):
+    """Enough of the training images to know their parts again. Both strings are in Base64.
+
+    `groups` holds a short digest of each group that the user named, by `group_column` or
+    `group_pattern`. `likenesses` holds the coarse texture of each image, by which a resaved copy
+    or a near twin is known.
+    """
+
+    groups: str = ""
+    likenesses: str = ""
+    group_column: str | None = None
+    group_pattern: str | None = None
+
+
 class ModelHeader(Document):
     FORMAT: ClassVar[str] = "densenas-model"
 
@@ -79,6 +93,7 @@ class ModelHeader(Document):
     parent: Parent | None = added(None)
     temperature: float = added(1.0, gt=0)
     foreign_sources: tuple[str, ...] = added(())
+    training_set: TrainingSet | None = added(None)
 
 
 def plain_preprocessing(shape: Shape) -> Preprocessing:

@@ -10,7 +10,7 @@ from densenas.core.errors import log
 from densenas.core.networks.loading import load_model, model_of
 from densenas.core.networks.model import Model
 from densenas.core.sources.finding import find_source, home_of
-from densenas.core.sources.model_header import Preprocessing
+from densenas.core.sources.model_header import Preprocessing, TrainingSet
 from densenas.core.storage.cache import short_hash
 from densenas.core.storage.run_folder import RunFolder, export_record
 from densenas.core.storage.tensor_headers import stored_identity
@@ -31,6 +31,7 @@ class Classifier:
     foreign_sources: tuple[str, ...]
     identity: str = ""
     home: RunFolder | None = None
+    training_set: TrainingSet | None = None
 
     @classmethod
     def of(cls, model: Model, identity: str = "", home: RunFolder | None = None) -> "Classifier":
@@ -72,7 +73,11 @@ def _from_onnx(file: OnnxFile) -> Classifier:
     ):
         model = Model.load(home.model)
         return replace(
-            found, trained_on=model.trained_on, foreign_sources=model.foreign_sources, home=home
+            found,
+            trained_on=model.trained_on,
+            training_set=model.training_set,
+            foreign_sources=model.foreign_sources,
+            home=home,
         )
     return found
 

@@ -4,24 +4,38 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from densenas.core.errors import DensenasError
+from densenas.core.errors import DensenasError, log
 from densenas.core.networks.folding import with_norms_folded
 from densenas.core.networks.modules import to_device
 from densenas.core.sources.model_header import Preprocessing
+from densenas.core.storage.writing import StrPath
 from densenas.search.data.augmentation import resized_batch
+from densenas.search.data.dataset import Data
 from densenas.search.engine.distributed import Distributed
-from densenas.search.training.classifiers import Classifier
+from densenas.search.training.classifiers import Classifier, load_classifier
+from densenas.search.training.onnx_network import OnnxFile
 from densenas.search.training.settings import TrainSettings
 
 
-def check_teacher(
-    teacher: Classifier, name: object, class_names: tuple[str, ...], channels: int
-) -> None:
-    if teacher.class_names != class_names or len(teacher.preprocessing.mean) != channels:
+def teacher_for(
+    source: StrPath | OnnxFile,
+    is_named: bool,
+    data: Data,
+    channels: int | None,
+    ranks: Distributed,
+) -> Classifier | None:
+    """With the data's classes. One that the user has not named may turn out to be of no use."""
+    teacher = load_classifier(source).knowing(data.class_names)
+    if not is_named and teacher.class_names != data.class_names:
+        log.info("The search's teacher knows other classes, so this trains on the labels alone.")
+        return None
+    own = len(teacher.preprocessing.mean)
+    if teacher.class_names != data.class_names or own != (channels or own):
         raise DensenasError(
-            f"{name} was trained for other classes or channels than this network. "
+            f"{source} was trained for other classes or channels than this network. "
             "Fine-tune it on these images first."
         )
+    return teacher
 
 
 class Teacher:

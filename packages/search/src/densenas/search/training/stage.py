@@ -20,9 +20,9 @@ from densenas.search.engine.loop import CHECKPOINT_SECONDS, run_schedule
 from densenas.search.engine.schedule import count_steps, end_of, wanted_steps
 from densenas.search.engine.stages import data_for, has_more_time, hold, set_aside, settle_plan
 from densenas.search.engine.trial import settle_augmentation
-from densenas.search.training.classifiers import Classifier, load_classifier
+from densenas.search.training.classifiers import Classifier
 from densenas.search.training.concluding import conclude
-from densenas.search.training.distilling import Teacher, check_teacher
+from densenas.search.training.distilling import Teacher, teacher_for
 from densenas.search.training.finding import find_start
 from densenas.search.training.inheriting import settings_for, split_for, with_donors_classes
 from densenas.search.training.leaks import training_digests, warn_of_seen
@@ -95,16 +95,9 @@ def train(
         )
     )
     architecture = found.architecture.replace(classes=len(data.class_names))
-    guide = (
-        load_classifier(taught_by).knowing(data.class_names)
-        if taught_by and settings.teacher_weight
-        else None
-    )
-    if guide and not teacher and guide.class_names != data.class_names:
-        log.info("The search's teacher knows other classes, so this trains on the labels alone.")
-        guide = None
-    if guide:
-        check_teacher(guide, taught_by, data.class_names, architecture.channels)
+    guide = None
+    if taught_by and settings.teacher_weight:
+        guide = teacher_for(taught_by, bool(teacher), data, architecture.channels, ranks)
     with hold(run, ranks), explained_failures(), keeping_freed_memory():
         replaces = run.architecture.exists() and not architecture.same_body(
             Architecture.load(run.architecture)
