@@ -117,8 +117,8 @@ def brightness_data(count=300, classes=3, seed=0, shares=None):
     return array_data(pixels.astype(np.uint8), labels)
 
 
-def write_folders(root, classes=("cat", "dog"), each=12, size=(14, 12)):
-    rng = np.random.default_rng(0)
+def write_folders(root, classes=("cat", "dog"), each=12, size=(14, 12), seed=0):
+    rng = np.random.default_rng(seed)
     for label, name in enumerate(classes):
         (root / name).mkdir(parents=True)
         for number in range(each):

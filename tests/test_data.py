@@ -79,7 +79,7 @@ def test_a_messy_folder_and_its_clean_twin():
 @pytest.mark.parametrize("size", [12, 72])
 def test_an_unreadable_image_is_named_and_counted_and_training_goes_on(size, caplog):
     for split in ("train", "test"):
-        root = write_folders(Path("d", split))
+        root = write_folders(Path("d", split), seed=len(split))
         (root / "cat/03.png").write_bytes((root / "cat/03.png").read_bytes()[:80])
     checked = cli("data", "check", "d")
     assert (checked["counts"], checked["sizes"]) == (

@@ -11,7 +11,7 @@ from helpers import array_data, cli, invoke, refused, tiny_space, write_folders
 from PIL import Image
 from torch.utils.data import TensorDataset
 
-from densenas.core import DensenasError
+from densenas.core import DensenasError, load_model
 from densenas.search import TrainSettings, data_from_datasets, load_data, train
 
 NETWORK = tiny_space().architecture([(2, ["mbconv_k5_t2"])])
@@ -44,20 +44,60 @@ def test_a_file_keeps_its_side_and_a_tiny_class_is_trained_on():
     assert len(set(after.train.labels)) == 32
 
 
-def test_eval_counts_the_images_that_the_model_was_trained_on():
-    data = load_data(write_folders(Path("pets"), each=30))
-    assert train(NETWORK, data, TrainSettings(steps=2, validation_fraction=0)).seen_images == 0
-    shutil.copytree("pets", "mixed/train")
-    shutil.copytree("pets", "mixed/test")
+def test_a_model_by_itself_knows_its_images_resaved_and_after_fine_tuning():
+    scenes("d", 60, 0)
+    scenes("mixed/test", 24, 1)
+    data = load_data("d")
+    assert train(NETWORK, data, TrainSettings(steps=2, validation_fraction=0)).left_out_images == 0
+    for name in identities(data.train):
+        image, path = Image.open(Path("d", name.decode())), Path("resaved", name.decode())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        image.resize((80, 60)).save(path.with_suffix(".jpg"), quality=80)
+    shutil.copytree("resaved", "mixed/test", dirs_exist_ok=True)
+    scenes("mixed/train", 24, 2)
+    cli("search", "train", "--init", "run", "--data", "mixed/train", "--steps", 2)
+    for run in ("run", "fine-tuned"):
+        shutil.copy(f"{run}/model.safetensors", "alone.safetensors")
+        scores = cli("search", "eval", "alone.safetensors", "--data", "mixed")
+        assert (scores["images"], scores["left_out_images"]) == (24, len(data.train))
+        assert "Too few are left" in refused("search", "eval", "alone.safetensors", "--data", "resaved")
+
+
+def write_unlike_shots(parts, sheet, shots):
+    """A part's shots look nothing alike, so only its name can tell."""
+    rows = [
+        f"d/{'ab'[part % 2]}/{200 * shot + part}.png,{'ab'[part % 2]},p{part}"
+        for part in parts
+        for shot in shots
+    ]
+    Path(sheet).write_text("\n".join(["path,label,part", *rows]))
+    return sheet
+
+
+def test_a_model_remembers_its_groups_and_their_column():
+    scenes("d", 600, 0)
+    NETWORK.save("net.json")
+    flags = ["--data", write_unlike_shots(range(40), "now.csv", [0]), "--group-column", "part"]
+    first = cli("search", "train", "net.json", *flags, "--steps", 2)
     shutil.copy("run/model.safetensors", "alone.safetensors")
-    assert cli("search", "eval", "alone.safetensors", "--data", "mixed")["seen_images"] == len(
-        data.train
-    )
-    warning = f"was trained on {len(data.train)} of these 60 test images"
-    assert warning in invoke("search", "eval", "run", "--data", "mixed").stderr
-    write_folders(Path("others"), size=(9, 9))
-    cli("search", "train", "--init", "run", "--data", "others", "--steps", 2)
-    assert warning in invoke("search", "eval", "fine-tuned", "--data", "mixed").stderr
+    later = write_unlike_shots(range(80), "later.csv", [1, 2])
+    scores = cli("search", "eval", "alone.safetensors", "--data", later)
+    assert scores["left_out_images"] == 2 * (40 - first["images"] - first["validation_images"])
+    tuned = cli("search", "train", "--init", "run", "--data", later, "--steps", 2)
+    assert tuned["images"] == 2 * tuned["groups"]
+    assert cli("search", "eval", "fine-tuned")["confusion"] == tuned["confusion"]
+
+
+def test_what_a_teacher_was_trained_on_is_not_scored():
+    scenes("d/train", 30, 0)
+    scenes("d/test", 30, 1)
+    scenes("taught/train", 8, 1)
+    scenes("taught/test", 8, 2)
+    train(NETWORK, "taught", TrainSettings(steps=40), "teacher")
+    model = load_model("teacher")
+    taught = len(model.trained_on) // 6
+    result = train(NETWORK, "d", TrainSettings(steps=2), teacher="teacher")
+    assert (result.images, result.left_out_images) == (30 - taught, taught)
 
 
 def test_other_pixels_under_the_same_names_are_other_data():
@@ -112,8 +152,19 @@ def test_copies_are_found_resized_or_not_and_the_report_says_so():
         ("train/a/2.png", "test/a/small.jpg"): (False, True, ["a"]),
         ("train/a/4.png", "train/b/resaved.jpg"): (False, False, ["a", "b"]),
     }
-    assert train(NETWORK, "d", TrainSettings(steps=2)).copied_images == 2
-    assert "2 of the test images are copies" in Path(cli("report")["path"]).read_text()
+    assert train(NETWORK, "d", TrainSettings(steps=2)).images == 10
+    assert "2 of the 12 test images are left out" in Path(cli("report")["path"]).read_text()
+
+
+def test_a_crack_makes_another_image_and_no_copy():
+    scenes("d", 40, 0)
+    for number in range(0, 10, 2):
+        pixels = np.array(Image.open(f"d/a/{number}.png").resize((480, 360), Image.BICUBIC))
+        Image.fromarray(pixels).save(f"d/a/{number}.png")
+        pixels[100:140, 200] //= 3
+        Image.fromarray(pixels).save(f"d/b/cracked {number}.png")
+    checked = cli("data", "check", "d")
+    assert checked["duplicates"] == [] and "duplicate" not in " ".join(checked["warnings"])
 
 
 @pytest.mark.parametrize("copies", [1, 4])

@@ -78,12 +78,27 @@ def test_no_stage_trains_on_what_the_report_calls_kept_out(searched):
 def test_fine_tuning_keeps_the_recipe_the_budget_and_the_class_numbers(searched):
     write_parts("later", 30, seed=1, classes=("awful", "good"))
     flags = ["search", "train", "--init", "run", "--data", "later", "--steps", 2, "--lr", 1e-12]
-    assert "will forget them: 'bad'" in invoke(*flags).stderr
+    assert "The images of 'bad' are taken from" in invoke(*flags).stderr
     assert_keeps_the_run("fine-tuned", searched["target"])
     old, new = load_model("run"), load_model("fine-tuned")
     assert new.class_names == (*old.class_names, "awful")
     torch.testing.assert_close(new.network[-1].linear.weight[:2], old.network[-1].linear.weight)
     assert cli("search", "eval", "fine-tuned")["confusion"] == cli(*flags)["confusion"]
+
+
+def test_the_classes_that_new_images_lack_come_from_the_runs_before():
+    first, short = plain_run(), ["--steps", 60, "--batch-size", 16]
+    write_parts("later", 40, seed=1, classes=("good", "awful", "odd"))
+    shutil.rmtree("later/awful")
+    tuned = cli("search", "train", "--init", "run", "--data", "later", *short)
+    assert tuned["counts"]["bad"] == first["counts"]["bad"] and tuned["recall"]["bad"] == 100
+    write_parts("last", 40, seed=2, classes=("good", "awful", "odd"))
+    shutil.rmtree("last/awful")
+    again = ["search", "train", "--init", "fine-tuned", "--data", "last", "--steps", 2, "--out"]
+    assert cli(*again, "third")["counts"]["bad"] == first["counts"]["bad"]
+    assert cli("export", "onnx", "third")["scored_on"]["own"]
+    shutil.rmtree("now")
+    assert "lack the model's classes 'bad'" in refused(*again, "fourth")
 
 
 @pytest.mark.parametrize("out", [[], ["--out", "elsewhere/lean.json"]])
@@ -99,7 +114,7 @@ def test_a_derived_network_keeps_them_too_by_the_steps_that_are_printed(searched
 def test_an_architecture_without_its_weights_says_so(searched):
     shutil.copy("run/arch.json", "alone.json")
     said = invoke("search", "train", "alone.json", "--data", "now", *SHORT, "--out", "b").stderr
-    assert "Warning: alone.json has the layers of a pretrained network" in said
+    assert "alone.safetensors does not hold the weights" in said
 
 
 def test_old_and_new_images_in_one_folder_are_tested_on_unseen_parts():
@@ -139,7 +154,7 @@ def test_eval_scores_every_image_that_was_not_trained_on():
     shutil.copytree("now", "later", dirs_exist_ok=True)
     unseen = 90 + result["images"] + result["validation_images"]
     scores = cli("search", "eval", "run", "--data", "later")
-    assert (scores["images"], scores["seen_images"]) == (unseen, 0)
+    assert (scores["images"], scores["left_out_images"]) == (unseen, 270 - unseen)
 
 
 def test_a_files_accuracy_and_its_calibration_belong_to_their_images():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 import pytest
-from helpers import cli, write_folders, write_parts
+from helpers import cli, refused, write_folders, write_parts
 
 from densenas.core import load_model
 from densenas.core.graphs.onnx_writer import build_graph
@@ -150,8 +150,10 @@ def test_a_pretrained_run_of_0_2_keeps_its_split_and_its_crop(released_0_2):
     flags = ["--lut", "run/lut.json", "--target-ms", searched["target"], *short]
     assert cli("search", "run", *flags, "--settings", '{"candidates": 4}') == searched
     assert cli("search", "train", *short) == trained
-    scores = cli("search", "eval", "run", "--data", "parts")
-    assert scores["confusion"] == trained["confusion"] and scores["similar_images"] > 0
+    # That release parted the shots of each part.
+    said = refused("search", "eval", "run", "--data", "parts")
+    assert f"of the {trained['images']} images to score are copies, near twins" in said
+    assert cli("search", "eval", "run", "--data", "later")["images"] == 90
     assert cli("search", "derive", "--data", "parts")["architecture"] == searched["architecture"]
     assert "only the centre" in Path(cli("report")["path"]).read_text()
     cli("search", "train", "--init", "run", "--data", "later", "--steps", 2)
@@ -163,6 +165,7 @@ def test_a_fine_tuning_of_0_2_continues_as_it_would_have(released_0_2):
     released = json.loads(Path("unfinished-result.json").read_text())
     settings = TrainSettings(steps=6, batch_size=8)
     result = train(data="later", settings=settings, init="run", out="unfinished")
+    assert result.images + result.left_out_images == released["images"]
     assert list(result.recall) == list(released["recall"]) == ["awful", "bad", "good"]
     losses = [row["loss"] for row in result.history]
     assert losses == pytest.approx([row["loss"] for row in released["history"]], rel=1e-3)

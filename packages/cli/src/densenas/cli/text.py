@@ -131,7 +131,7 @@ def accuracy(result: Evaluation) -> list[str]:
     lines = [field("Accuracy", f"{scores} on {result.images} test images{left_out}")]
     if interval := result.top1_interval:
         grouped = result.groups and result.groups < result.images
-        counted = f" It counts the {result.groups:,} groups that they form." if grouped else ""
+        counted = f" It allows for the {result.groups:,} groups that they form." if grouped else ""
         said = "The 95% interval of top-1 is {:.1f}% to {:.1f}%.".format(*interval)
         lines.append(field("", said + counted))
     return lines
@@ -142,11 +142,13 @@ def evaluation(result: Evaluation) -> list[str]:
     recall = {
         name: "-" if value is None else f"{value:.1f}%" for name, value in result.recall.items()
     }
+    for name, (low, high) in result.recall_intervals.items():
+        recall[name] += f" ({low:.0f}% to {high:.0f}%)"
     if result.confusion is None or len(recall) > _LISTED_CLASSES:
         worst = sorted((v, name) for name, v in result.recall.items() if v is not None)[:5]
         lowest = ", ".join(f"{name} {recall[name]}" for _, name in worst)
         return [*accuracy(result), field("Worst", lowest)]
-    head = ["", "True class", "Recall", "Taken for:", *range(len(recall))]
+    head = ["", "True class", "Recall (95% interval)", "Taken for:", *range(len(recall))]
     rows = [
         [number, name, recall[name], "", *result.confusion[number]]
         for number, name in enumerate(recall)
@@ -208,7 +210,10 @@ def data_check(result: DataCheck) -> list[str]:
         field("Grey", result.grey_images),
         field("Unreadable", len(result.unreadable)),
         *(field("", problem) for problem in result.unreadable[:_LISTED_FILES]),
-        field("Similar", f"{result.similar_images} test images have a near twin in training"),
+        field(
+            "Similar",
+            f"{result.similar_images} test images have a copy, a twin or their group in training",
+        ),
         field("Copies", f"{result.duplicate_groups} pictures are there more than once"),
     ]
     for copies in result.duplicates[:_LISTED_FILES]:

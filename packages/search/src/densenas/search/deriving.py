@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from densenas.core.errors import DensenasError, log
+from densenas.core.networks.model import Model
 from densenas.core.networks.modules import to_device
 from densenas.core.networks.tensor_files import load_tensors
 from densenas.core.spaces.architecture import Architecture
@@ -73,8 +74,10 @@ class FinishedSearch:
 
     def deriver(self, data: Data, device: str | None, workers: int | None) -> Deriver:
         plan, settings = self.plan, self.plan.settings
+        start = RunFolder(self.run.teacher).initial
+        parent = Model.load(start) if plan.space.parent_name and start.exists() else None
         split, ranks = (
-            SearchData(data, plan.space, settings, plan.data),
+            SearchData(data, plan.space, settings, plan.data, parent),
             Distributed.join(device, workers).alone,
         )
         supernet = self.method.supernet(split.encoding, settings)

@@ -19,6 +19,7 @@ from densenas.latency.tables.table import Table, table_of
 from densenas.search.data.dataset import Data
 from densenas.search.data.feed import preprocessing_for
 from densenas.search.data.loading import load_data, suitable_space
+from densenas.search.data.seen import Seen
 from densenas.search.derivation.budget import Deriver
 from densenas.search.derivation.diagnosis import diagnose
 from densenas.search.derivation.pricing import Pricing
@@ -103,8 +104,12 @@ def search(
     data = load_data("sample" if data is None else data)
     begun, taught = ranks.decide(lambda: (None, None) if force else _plans_begun(run))
     data = data if force else data.split_as(data_records(run))
+    if taught and not begun:
+        data = data.grouped_as(taught.data.grouping)
     if taught and not taught.data.by_groups and data.by_groups and not data.reading.names_groups:
         data = data.split_by_copies()  # An earlier release stopped before it stored its plan.
+    if not begun:  # Now, and not after the training.
+        Seen.of(data.train).new_among(data.test, "would be trained on")
     if table:
         table.check_fits(space.adapt(classes=len(data.class_names)))
         if table.int8_notice:
@@ -121,7 +126,7 @@ def search(
             taught = None
         end_s, split = (
             end_of(settings, deadline_s),
-            SearchData(data, space, settings, begun.data if begun else None),
+            SearchData(data, space, settings, begun.data if begun else None, method.start),
         )
         preprocessing = preprocessing_for(
             split.training,
@@ -132,7 +137,7 @@ def search(
             begun.resizes_with(method.start) if begun else None,
         )
         settings, trial = settle_augmentation(
-            settings, split.training, preprocessing, method.start, ranks, end_s
+            settings, split.training, split.class_names, preprocessing, method.start, ranks, end_s
         )
         split.settings = settings
         preprocessing = preprocessing.replace(crop_fraction=settings.crop_fraction or None)

@@ -16,7 +16,7 @@ from densenas.latency.conditions import Conditions
 from densenas.latency.tables.table import table_of
 
 Budget = Literal["met", "not met", "not confirmed"]
-# The plain median lies a little above the corrected figure even on a quiet machine.
+# The plain median lies a little above the corrected figure even on a quiet machine, up to this.
 MAX_MEDIAN_RATIO = 1.1
 MAX_CORRECTION = 0.1
 _MEASURE_AGAIN = "Stop other work on the device, and run `latency measure` again."
@@ -113,8 +113,11 @@ def judge(
             f"{times} Derive a faster one with `search derive --margin`, or use a smaller "
             "--input-size.",
         )
-    if measured_ms > target.ms or median_ms > max(target.ms, MAX_MEDIAN_RATIO * measured_ms):
-        return "not confirmed", f"{times} The two disagree. {_MEASURE_AGAIN}"
+    if max(measured_ms, median_ms) > target.ms:
+        return "not confirmed", (
+            f"{times} Only one of the two is within it. {_MEASURE_AGAIN} If the device was idle, "
+            "derive a faster network with `search derive --margin`."
+        )
     if doubts:
         return (
             "not confirmed",

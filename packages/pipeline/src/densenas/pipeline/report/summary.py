@@ -13,9 +13,9 @@ from densenas.latency.measuring.measurement import predicted_only
 from densenas.pipeline.report.contents import RunContents
 from densenas.search import TrainResult
 from densenas.search.data.readers.reader import some
-from densenas.search.data.similarity import twins_warning
+from densenas.search.data.similarity import left_out_notice, twins_warning
 from densenas.search.data.validation import TELLING_GROUPS
-from densenas.search.engine.scoring import interval_percent
+from densenas.search.engine.intervals import wilson_percent
 from densenas.search.training.leaks import foreign_warning
 from densenas.search.training.records import TrainPlan
 
@@ -31,9 +31,7 @@ _BASELINES = {
 
 
 def interval(train: TrainResult) -> tuple[float, float]:
-    return train.top1_interval or interval_percent(
-        round(train.top1 * train.images / 100), train.images
-    )
+    return train.top1_interval or wilson_percent(train.top1 / 100, train.images)
 
 
 def verdict(contents: RunContents) -> tuple[str, str, str]:
@@ -88,7 +86,11 @@ def others(contents: RunContents) -> str:
 def confidence(train: TrainResult) -> str:
     """How far the model's confidence can be taken for a probability."""
     if not train.temperature:
-        return "Confidence is not calibrated, as no images were kept out of training for that."
+        kept = "too few" if train.validation_images else "no"
+        return (
+            f"Confidence is not calibrated, as {kept} images were kept out of training for that. "
+            "Do not take it for a probability."
+        )
     fitted = f"logits are divided by {train.temperature}, which was fitted on "
     fitted += f"{train.validation_images:,} images"
     if train.validation_groups is None:
@@ -113,8 +115,13 @@ def twins(train: TrainResult, plan: TrainPlan) -> str | None:
     """Why the accuracy may not hold on new parts."""
     if plan.data.named_groups or train.groups is None:
         return None
+    if train.similar_images:  # An earlier release scored them.
+        return (
+            f"{train.similar_images:,} of the {train.images:,} test images have a near twin among "
+            "the training images, so the accuracy may be too high. `search eval` leaves them out."
+        )
     ours = plan.data.test_held_out and plan.data.by_groups
-    return twins_warning(train.similar_images or 0, train.images, train.groups, ours)
+    return twins_warning(train.images, train.groups) if ours else None
 
 
 def may_be_far_lower(contents: RunContents) -> bool:
@@ -128,10 +135,12 @@ def may_be_far_lower(contents: RunContents) -> bool:
 
 def _of_training(train: TrainResult, plan: TrainPlan) -> Iterator[str]:
     yield from filter(None, [twins(train, plan)])
+    if left_out := train.left_out_images:
+        yield left_out_notice(left_out, left_out + train.images + train.unreadable_images)
     if copied := max(train.seen_images or 0, train.copied_images or 0):
         yield (
             f"{copied:,} of the test images are copies of training images, so the accuracy is too "
-            "high. `densenas data check` names them."
+            "high. `search eval` leaves them out."
         )
     if few := [name for name, (count, _) in (train.counts or {}).items() if count < _HANDFUL]:
         yield f"These classes have fewer than {_HANDFUL} training images: {some(few)}. Add more."

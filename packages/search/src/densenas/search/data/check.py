@@ -4,18 +4,26 @@ from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
+from PIL import Image
 
+from densenas.core.errors import DensenasError
+from densenas.core.progress import Progress
 from densenas.core.storage.records import Record
 from densenas.core.storage.writing import StrPath
+from densenas.search.data.confirming import is_copy
 from densenas.search.data.dataset import Data
 from densenas.search.data.decoding import UnreadableImageError
-from densenas.search.data.depth import FULL_16_BITS, describe_range
-from densenas.search.data.images import Images, count_similar
+from densenas.search.data.depth import FULL_16_BITS, PixelRange, describe_range
+from densenas.search.data.images import Images, copies_in
 from densenas.search.data.loading import load_data
 from densenas.search.data.readers.reader import some
-from densenas.search.data.similarity import twins_warning
+from densenas.search.data.seen import Seen
+from densenas.search.data.similarity import left_out_notice, twins_warning
 
 _LISTED_SIZES, _LISTED_GROUPS, _LISTED_COPIES = 10, 1000, 10
+_COMPARED_PICTURES = 4
+# A set of images, and a position in it.
+_Place = tuple[Images, int]
 
 
 class Copies(Record):
@@ -31,7 +39,8 @@ class DataCheck(Record):
     """`counts` is each class's training and test images. `sizes` are the commonest, as HxW.
 
     `duplicates` holds up to 1,000 groups, the harmful ones first. `problem` says why the data
-    cannot be trained on. `similar_images` counts the test images with a near twin in training.
+    cannot be trained on. `similar_images` counts the test images that no accuracy will count,
+    since a copy, a near twin or their group is trained on.
     `test_groups` counts the test images' groups: those that were named, or else those of twins.
     """
 
@@ -68,15 +77,40 @@ def _unreadable(images: Images) -> Iterator[str]:
             yield str(error)
 
 
+def _confirmed(proposed: list[_Place], pixel_range: PixelRange | None) -> list[list[_Place]]:
+    """The sets of true copies among these."""
+    pictures: list[tuple[Image.Image, list[_Place]]] = []
+    by_digest: dict[bytes, list[_Place]] = {}
+    for images, at in proposed:
+        by_digest.setdefault(images.digests[at], []).append((images, at))
+    if len(by_digest) == 1:
+        return [proposed]
+    found = []
+    for same in by_digest.values():
+        images, at = same[0]
+        image = images.store.open(images.indices[at], None, pixel_range)
+        if copies := next((known for first, known in pictures if is_copy(first, image)), None):
+            copies += same
+        else:
+            found.append(same)
+            pictures = [(image, same), *pictures[: _COMPARED_PICTURES - 1]]
+    return found
+
+
 def _duplicates(data: Data) -> list[Copies]:
-    train, test, groups = data.train, data.test, data.copies
+    train, test, groups = data.train, data.test, copies_in(data.train, data.test)
     readable = np.concatenate([images.survey["size"][:, 0] > 0 for images in (train, test)])
     repeated = np.flatnonzero(readable & (np.bincount(groups)[groups] > 1))
-    members: dict[int, list[tuple[Images, int]]] = {}
+    proposed: dict[int, list[_Place]] = {}
     for at in repeated.tolist():
-        members.setdefault(groups[at], []).append(
+        proposed.setdefault(groups[at], []).append(
             (train, at) if at < len(train) else (test, at - len(train))
         )
+    members, pixel_range = [], data.pixel_range
+    with Progress("Comparing copies", len(proposed), "pictures") as bar:
+        for alike in proposed.values():
+            members += [group for group in _confirmed(alike, pixel_range) if group[1:]]
+            bar.update(1)
     found = [
         Copies(
             images=tuple(
@@ -84,24 +118,29 @@ def _duplicates(data: Data) -> list[Copies]:
                 for s, at in (group[: _LISTED_COPIES - 1] + group[_LISTED_COPIES - 1 :][-1:])
             ),
             exact=len({s.digests[at] for s, at in group}) == 1,
-            across_splits=group[0][0] is not group[-1][0],
+            across_splits=len({s is train for s, _ in group}) > 1,
             labels=tuple(sorted({data.class_names[s.labels[at]] for s, at in group})),
         )
-        for group in members.values()
+        for group in members
     ]
     return sorted(found, key=lambda copies: (not copies.across_splits, len(copies.labels) == 1))
 
 
 def _warnings(data: Data, duplicates: list[Copies], lost: list[str], similar: int) -> Iterator[str]:
-    counts = similar, len(data.test), data.test.group_count
-    if data.test.named_groups is None and (twins := twins_warning(*counts, data.test_held_out)):
+    if similar:
+        yield left_out_notice(similar, len(data.test))
+    ours = data.test_held_out and data.test.named_groups is None
+    if ours and (twins := twins_warning(len(data.test), data.test.group_count)):
         yield twins
+    if untested := np.setdiff1d(data.train.labels, data.test.labels).tolist():
+        cause = ", as each shows only one part" * data.test_held_out
+        names = some(data.class_names[label] for label in untested)
+        yield f"These classes have no test images{cause}: {names}. Add images of other parts."
     if lost:
         yield f"No training image of {some(lost)} can be read. Replace them, or remove the class."
     if count := sum(copies.across_splits for copies in duplicates):
         yield (
-            f"{count:,} training images have a duplicate among the test images, which makes the "
-            "accuracy too high. Remove one of each."
+            f"{count:,} training images have a duplicate among the test images. Remove one of each."
         )
     if count := sum(len(copies.labels) > 1 for copies in duplicates):
         yield f"{count:,} images have a duplicate under another label. Keep the right one of each."
@@ -136,7 +175,12 @@ def check_data(source: StrPath | Data) -> DataCheck:
     usable, duplicates = np.bincount(train.labels, minlength=len(names)), _duplicates(data)
     lost = [name for name, count in zip(names, usable, strict=True) if not count]
     deep = not np.isnan(train.survey["range"]).all()
-    problem, similar = None, count_similar(data.test, data.train)
+    problem, seen = None, Seen.of(data.train)
+    similar = int(seen.knows(data.test).sum())
+    try:
+        seen.new_among(data.test, "are trained on")
+    except DensenasError as error:
+        problem = str(error)
     if np.count_nonzero(usable) < 2 or not len(test):
         problem = (
             "Too few images can be read: training needs two classes, and a test image. Replace the "

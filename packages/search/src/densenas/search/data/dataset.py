@@ -4,16 +4,15 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
 from densenas.core.errors import DensenasError
 from densenas.core.storage.records import Record, added, what_changed
 from densenas.search.data.depth import FULL_16_BITS, PixelRange, range_for
-from densenas.search.data.images import Images, copies_in
+from densenas.search.data.images import Images
+from densenas.search.data.joining import together
 from densenas.search.data.reading import ReadingSettings
-from densenas.search.data.stores import Indices
 
 HELD_OUT_FRACTION = 0.15
 
@@ -23,7 +22,8 @@ class DataRecord(Record):
 
     The first two fingerprints cover labels, and names or pixels. `content_fingerprint` covers the
     class names, what every image holds, and any groups that the user named. `by_groups` is false
-    for the runs of earlier releases, whose splits keep only copies together.
+    for the runs of earlier releases, whose splits keep only copies together. `grouping` is that of
+    `Images`. `earlier` is the data that gave the classes which a fine-tuning's own images lack.
     """
 
     source: str | None
@@ -38,12 +38,15 @@ class DataRecord(Record):
     pixel_range: tuple[float, float] | None = added(None)
     by_groups: bool = added(False)
     named_groups: int | None = added(None)
+    grouping: int = added(1)
+    earlier: "DataRecord | None" = added(None)
 
     def changes(self, now: "DataRecord") -> str:
         """Data that has moved is still the same data. An old record says less about it."""
         ignored = {
             "source",
             "reading",
+            *([] if now.earlier else ["earlier"]),
             *([] if self.content_fingerprint else ["content_fingerprint"]),
         }
         return what_changed(self.model_dump(exclude=ignored), now.model_dump(exclude=ignored))
@@ -75,14 +78,9 @@ class Data:
         if len(np.unique(train.labels)) < 2:
             raise DensenasError("The training images must be of at least two classes. Add some.")
         if test is None or not len(test):
-            sides = train.parted(train.held_out(HELD_OUT_FRACTION))
+            sides = train.parted(train.for_testing(HELD_OUT_FRACTION))
             return cls(*sides, tuple(class_names), None, True, train)
         return cls(train, test, tuple(class_names))
-
-    @cached_property
-    def copies(self) -> Indices:
-        """For the training and then the test images, a number that copies share."""
-        return copies_in(self.train, self.test)
 
     @property
     def pixel_range(self) -> PixelRange | None:
@@ -91,6 +89,16 @@ class Data:
         if found is None and self.train.store.encoded:
             found = range_for(self.train.survey["range"])
         return None if found == FULL_16_BITS else found
+
+    def grouped_as(self, grouping: int) -> "Data":
+        if grouping == self.train.grouping:
+            return self
+        if self.unsplit is None:
+            train, test = self.train.grouped_as(grouping), self.test.grouped_as(grouping)
+            return replace(self, train=train, test=test)
+        images = self.unsplit.grouped_as(grouping)
+        train, test = images.parted(images.for_testing(HELD_OUT_FRACTION))
+        return replace(self, train=train, test=test, unsplit=images)
 
     def split_by_copies(self) -> "Data":
         """As release 0.2 held images out. Its runs must keep their split."""
@@ -107,11 +115,12 @@ class Data:
         return replace(self, train=train, test=test, by_groups=False)
 
     def _splits_like(self, record: DataRecord) -> Iterator["Data"]:
+        data = self.grouped_as(record.grouping)
         if record.by_groups:
-            yield self
+            yield data
         elif self.train.named_groups is None:
-            yield self.split_by_copies()
-            yield self.split_by_position()
+            yield data.split_by_copies()
+            yield data.split_by_position()
 
     def split_as(self, records: Sequence[DataRecord]) -> "Data":
         """Split and scaled as in the first record that has these training images, if one does."""
@@ -145,6 +154,16 @@ class Data:
         unsplit = self.unsplit and self.unsplit.renumbered(numbers)
         return replace(self, train=train, test=test, unsplit=unsplit, class_names=names)
 
+    def with_lacking_classes_from(self, earlier: "Data") -> "Data":
+        """With the `earlier` images of the classes that have none here, each on its own side."""
+        earlier = earlier.with_classes_of(self.class_names)
+        lacking = np.setdiff1d(np.arange(len(self.class_names)), self.train.labels)
+        train, test = (
+            together(ours, theirs.where(np.isin(theirs.labels, lacking)))
+            for ours, theirs in ((self.train, earlier.train), (self.test, earlier.test))
+        )
+        return replace(self, train=train, test=test, unsplit=None)
+
     def first_classes(self, count: int) -> "Data":
         train, test = (s.where(s.labels < count) for s in (self.train, self.test))
         return replace(
@@ -168,5 +187,6 @@ class Data:
             reading=self.reading,
             pixel_range=self.pixel_range,
             by_groups=self.by_groups,
+            grouping=self.train.grouping,
             named_groups=len(np.unique(np.concatenate(named))) if named else None,
         )

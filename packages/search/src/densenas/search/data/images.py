@@ -14,13 +14,22 @@ from densenas.core.errors import DensenasError
 from densenas.search.data.copies import copy_groups, exact_groups, merged
 from densenas.search.data.decoding import UnreadableImageError
 from densenas.search.data.depth import PixelRange
-from densenas.search.data.splitting import Mask, by_hash, by_position
+from densenas.search.data.released_twins import released_twin_groups
+from densenas.search.data.splitting import (
+    Draws,
+    Mask,
+    by_position,
+    draws_of,
+    enough_to_test,
+    lowest,
+)
 from densenas.search.data.stores import DIGEST, Digests, Indices, Store, digest
 from densenas.search.data.survey import Survey, survey
-from densenas.search.data.twins import has_twin_among, twin_groups
+from densenas.search.data.twins import Distances, merged_by_twins, reaches, twin_groups
 
 _PROBED_IMAGES = 64
-_CACHED = {"digests", "survey", "copies", "groups"}
+_CACHED = {"digests", "survey", "copies", "groups", "reach"}
+GROUPING = 2
 
 
 @dataclass(frozen=True)
@@ -28,12 +37,14 @@ class Images:
     """Some of a store's images, and their labels.
 
     `named_groups` holds a digest of each image's group, if the user named the groups.
+    `grouping` is 1 where groups are found and held out as release 0.3 did it.
     """
 
     store: Store
     indices: Indices
     labels: Indices
     named_groups: Digests | None = None
+    grouping: int = GROUPING
 
     @classmethod
     def of(cls, store: Store, labels: Sequence[int] | NDArray[np.integer]) -> "Images":
@@ -44,7 +55,9 @@ class Images:
 
     def take(self, positions: Indices) -> "Images":
         named = None if self.named_groups is None else self.named_groups[positions]
-        part = Images(self.store, self.indices[positions], self.labels[positions], named)
+        part = Images(
+            self.store, self.indices[positions], self.labels[positions], named, self.grouping
+        )
         vars(part).update({key: vars(self)[key][positions] for key in vars(self).keys() & _CACHED})
         return part
 
@@ -55,6 +68,15 @@ class Images:
         """With `numbers[label]` for each label."""
         other = replace(self, labels=numbers[self.labels])
         vars(other).update({key: vars(self)[key] for key in vars(self).keys() & _CACHED})
+        return other
+
+    def grouped_as(self, grouping: int) -> "Images":
+        if grouping == self.grouping:
+            return self
+        other = replace(self, grouping=grouping)
+        vars(other).update(
+            {key: vars(self)[key] for key in vars(self).keys() & _CACHED - {"groups"}}
+        )
         return other
 
     def parted(self, held: Mask) -> tuple["Images", "Images"]:
@@ -79,16 +101,25 @@ class Images:
         With one `salt`, a smaller fraction is part of a larger one. Without `by_groups`, only
         copies stay together.
         """
-        names = [self.store.name(index) for index in self.indices]
-        groups, copies = self.groups if by_groups else self.copies, self.copies
+        groups = self.groups if by_groups else self.copies
+        return lowest(self._draws(groups, fraction, salt), self.labels, groups, fraction)
+
+    def for_testing(self, fraction: float) -> Mask:
+        """At least about `fraction`, with some groups of every class that has several."""
+        choose = enough_to_test if self.grouping == GROUPING else lowest
+        return choose(self._draws(self.groups, fraction, b""), self.labels, self.groups, fraction)
+
+    def _draws(self, groups: Indices, fraction: float, salt: bytes) -> Draws:
+        names, copies = [self.store.name(index) for index in self.indices], self.copies
         if self.named_groups is not None:
-            keys, copies = self.named_groups.tolist(), groups
+            keys = self.named_groups.tolist()
+            copies = exact_groups(self.named_groups) if self.grouping == GROUPING else groups
         elif None in names:
             keys = self.digests.tolist()
         else:
             keys = [str(name).encode(errors="surrogateescape") for name in names]
         hashes = np.array([digest(salt + key) for key in keys], DIGEST)
-        return by_hash(hashes, self.labels, copies, groups, fraction)
+        return draws_of(hashes, copies, groups, fraction)
 
     def among(self, digests: bytes | None) -> Mask:
         """Whether each image is one of these, which stand end to end as in `Model.trained_on`."""
@@ -112,13 +143,21 @@ class Images:
         return copies_in(self)
 
     @cached_property
+    def reach(self) -> Distances:
+        """How unlike each image another may be, and still be its near twin."""
+        return reaches(self.survey, self.labels)
+
+    @cached_property
     def groups(self) -> Indices:
-        """A number for each image, shared with its copies and its named group or near twins."""
-        if self.named_groups is not None:
-            return merged(self.copies, exact_groups(self.named_groups))
-        if self.store.encoded:
-            return merged(self.copies, twin_groups(self.survey, self.labels))
-        return self.copies
+        """A number for each image, shared with its copies, its named group and its near twins."""
+        named = None if self.named_groups is None else exact_groups(self.named_groups)
+        if not self.store.encoded or (named is not None and self.grouping != GROUPING):
+            return self.copies if named is None else merged(self.copies, named)
+        if self.grouping != GROUPING:
+            return merged(self.copies, released_twin_groups(self.survey, self.labels))
+        if named is None:
+            return merged(self.copies, twin_groups(self.survey, self.reach, self.labels))
+        return merged(exact_groups(self.digests), merged_by_twins(self.survey, self.reach, named))
 
     @property
     def group_count(self) -> int:
@@ -157,20 +196,6 @@ def copies_in(*sets: Images) -> Indices:
     if sets[0].store.encoded:
         return copy_groups(np.concatenate([images.survey for images in sets]))
     return exact_groups(np.concatenate([images.digests for images in sets]))
-
-
-def count_similar(test: Images, train: Images) -> int:
-    """The test images that have a copy, a near twin or one of their group in training."""
-    sets, trained = (train, test), np.arange(len(train) + len(test)) < len(train)
-    found = np.isin(copies := copies_in(*sets), copies[trained])
-    if train.store.encoded:
-        rows, labels = (
-            np.concatenate(p) for p in zip(*((s.survey, s.labels) for s in sets), strict=True)
-        )
-        found |= has_twin_among(rows, labels, trained)
-    if train.named_groups is not None and test.named_groups is not None:
-        found[~trained] |= np.isin(test.named_groups, train.named_groups)
-    return int(found[~trained].sum())
 
 
 def usual_size(images: Images) -> tuple[int, int]:

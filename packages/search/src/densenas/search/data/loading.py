@@ -1,9 +1,11 @@
 """What `--data` names, and the shape that it gives a space."""
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
 from densenas.core.errors import DensenasError, log
+from densenas.core.sources.model_header import TrainingSet
 from densenas.core.spaces.dense import SMALL_PX
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.writing import StrPath
@@ -56,6 +58,22 @@ def load_data(source: StrPath | Data, reading: ReadingSettings | None = None) ->
         layout=tuple(reader.layout),
         warnings=warnings,
     )
+
+
+def with_groups_like(data: Data, trained: TrainingSet | None) -> Data:
+    """Read again with the column or pattern that gave a model its groups, if they have it."""
+    flags = trained.model_dump(include={"group_column", "group_pattern"}) if trained else {}
+    if not (data.source and any(flags.values())) or data.reading.names_groups:
+        return data
+    try:
+        grouped = load_data(data.source, data.reading.replace(**flags))
+    except DensenasError:
+        return data
+    if len(grouped.train) + len(grouped.test) != len(data.train) + len(data.test):
+        return data  # The column is that of a sheet of other images.
+    named = ReadingSettings(**flags).flags
+    log.info("Groups are found as for the model's training images, with %s.", shlex.join(named))
+    return grouped
 
 
 def _checked_for_groups(data: Data, reading: ReadingSettings | None) -> Data:

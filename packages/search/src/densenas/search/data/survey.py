@@ -22,8 +22,6 @@ from densenas.search.data.stores import DIGEST, Digests, Indices, Store
 
 _SIDE_PX, _DECODED_PX = 8, 96
 _TEXTURE_PX, _BORDER_PX, _BLUR_PX = 24, 2, 2.5
-# Icons and digits this small resemble one another without being one object.
-_LEAST_TEXTURED_PX = 33
 # Less relative contrast than this is the rounding of a flat picture.
 _LEAST_CONTRAST = 0.01
 # `size` is the width and the height, and is zero for an unreadable image.
@@ -44,8 +42,6 @@ _WORTH_KEEPING_S = 2.0
 
 def _texture(image: Image.Image) -> NDArray[np.int8] | int:
     """The detail of a thumbnail. It is taken of the logarithm, so an exposure cancels."""
-    if max(image.size) < _LEAST_TEXTURED_PX:
-        return 0
     small = image.convert("L").resize((_TEXTURE_PX, _TEXTURE_PX), Image.Resampling.BILINEAR)
     levels, inner = np.log(np.asarray(small, np.float32) + 4), slice(_BORDER_PX, -_BORDER_PX)
     detail = (levels - gaussian_filter(levels, _BLUR_PX))[inner, inner].ravel()
@@ -77,7 +73,7 @@ def _look_at_all(store: Store, indices: Indices) -> Survey:
 def survey(store: Store, indices: Indices, digests: Digests) -> Survey:
     """A row for each image. Slow work is kept in the cache, by content, for the next command."""
     rows, began_s = np.zeros(len(indices), ROW), time.monotonic()
-    path = cache_folder() / "surveys" / f"{min(digests.tolist(), default=b'').hex()}-2.npy"
+    path = cache_folder() / "surveys" / f"{min(digests.tolist(), default=b'').hex()}-3.npy"
     with suppress(OSError, ValueError, EOFError):
         known = np.load(path)
         rows = known[np.searchsorted(known["digest"], digests).clip(max=len(known) - 1)]

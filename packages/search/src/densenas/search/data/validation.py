@@ -4,7 +4,9 @@ A search holds out more than the final training, whose share lies inside the sea
 images that the final training keeps back were trained on by no stage.
 """
 
-from densenas.search.data.images import Images
+from densenas.core.errors import DensenasError
+from densenas.search.data.images import GROUPING, Images
+from densenas.search.data.seen import Seen
 
 _SALT = b"validation"
 _SHARE, _LARGEST_SHARE = 0.05, 0.1
@@ -13,8 +15,26 @@ _FEWEST_IMAGES, _ENOUGH_IMAGES, _MOST_IMAGES = 5, 50, 1000
 TELLING_GROUPS = 50
 
 
-def split_for_search(images: Images, fraction: float) -> tuple[Images, Images]:
-    return images.parted(images.held_out(fraction, _SALT))
+def split_for_search(
+    images: Images, fraction: float, parents: Seen | None = None
+) -> tuple[Images, Images]:
+    """No validation image is known from the others, or to a parent that has seen `parents`."""
+    if images.grouping != GROUPING:
+        return images.parted(images.held_out(fraction, _SALT))
+    held = new = ~(parents or Seen()).knows(images)
+    if not new.any():
+        raise DensenasError(
+            "The parent was trained on all of these parts, so none are left to compare networks "
+            "on. Add images of new parts, or start from the network that it came from."
+        )
+    # What is new may be a whole class, which must be trained on too.
+    if new.sum() > fraction * len(images) or {*images.labels[new]} - {*images.labels[~new]}:
+        held = new.copy()
+        held[new] = images.where(new).held_out(
+            max(fraction, min(fraction / new.mean(), 0.5)), _SALT
+        )
+    rest, validation = images.parted(held)
+    return rest, Seen.of(rest).new_among(validation, "the search trains on")
 
 
 def split_for_training(

@@ -8,6 +8,7 @@ from densenas.core.errors import DensenasError, log
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Choice
 from densenas.latency.measuring.measurement import Measurement, measure, seconds_for_measuring
+from densenas.latency.measuring.verdict import MAX_MEDIAN_RATIO
 from densenas.search.derivation.pricing import Pricing
 from densenas.search.derivation.ranking import Ranker
 from densenas.search.derivation.records import Derived
@@ -29,11 +30,8 @@ class _Winner:
     candidates: int
     measurement: Measurement | None
     warnings: list[str]
-
-    @property
-    def ms(self) -> float:
-        """As measured, or 0 if it was not."""
-        return (self.measurement and self.measurement.measured_ms) or 0.0
+    # What must be within the budget, as measured. It is 0 if nothing was.
+    ms: float = 0.0
 
     def exceeds(self, target: float) -> bool:
         return self.ms > target
@@ -93,12 +91,18 @@ class Deriver:
         found, warnings = self._candidates(target, margin_percent, limits)
         choice = self.ranker.best(found)
         architecture = pricing.encoding.architecture(choice)
-        measurement = None
+        measurement, ms = None, 0.0
         if self.measuring:
             seconds = seconds_for_measuring(self.deadline_s)
             measurement = measure(architecture, pricing.table, max_seconds=seconds)
+            if measurement.measured_ms and measurement.median_ms and pricing.table:
+                # A verdict needs the median too, which the headroom only partly allows for. A busy
+                # machine's median says nothing of the network.
+                ms = measurement.measured_ms
+                median_ms = min(measurement.median_ms, MAX_MEDIAN_RATIO * ms)
+                ms = max(ms, (1 - pricing.table.headroom / 2) * median_ms)
         cost = pricing.of(choice)
-        return _Winner(choice, cost, margin_percent, len(found), measurement, warnings)
+        return _Winner(choice, cost, margin_percent, len(found), measurement, warnings, ms)
 
     def _brought_under(self, winner: _Winner, target: float, limits: Limits) -> _Winner:
         """Widens the margin until the winner measures under the target."""

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from densenas.core.networks.model import Model
 from densenas.core.networks.modules import Backbone, to_device
+from densenas.core.spaces.encoding import Array
 from densenas.search.data.shard import Shard
 from densenas.search.data.splitting import Mask
 from densenas.search.data.stores import Indices
@@ -67,14 +68,15 @@ class Probe:
         places = np.argsort(np.argsort(labels[firsts], kind="stable"))
         self._folds = torch.from_numpy(places[numbers] % _FOLDS)
 
-    def right(self, fitted_on: Sequence[Tensor], judged_on: Tensor) -> Mask:
-        """Whether each image is classified rightly. Each tensor holds one view of all images."""
+    def scores(self, fitted_on: Sequence[Tensor], judged_on: Sequence[Tensor]) -> Array:
+        """[view, image, class], near 1 for the right class. Each tensor is one view of all."""
         views = torch.cat(list(fitted_on))
         mean, spread = views.mean(0), views.std(0).nan_to_num() + 1e-4
-        views, judged = (views - mean) / spread, (judged_on - mean) / spread
+        views, judged = (views - mean) / spread, (torch.stack(list(judged_on)) - mean) / spread
         gram, cross = ((x @ views.T / views.shape[1] + 1).double() for x in (views, judged))
         labels, folds = (x.repeat(len(fitted_on)) for x in (self._labels, self._folds))
-        guesses = torch.full_like(self._labels, -1)
+        wanted = functional.one_hot(labels).double()
+        found = wanted.new_zeros(len(judged), len(self._labels), wanted.shape[1])
         for fold in self._folds.unique() if self._folds.max() else ():
             fit, held = folds != fold, self._folds == fold
             # Each class weighs the same, so that a rare defect counts.
@@ -82,7 +84,10 @@ class Probe:
             system = gram[fit][:, fit] + torch.diag(
                 _RIDGE * len(fitted_on) * counts / counts.mean()
             )
-            weights = torch.linalg.solve(system, functional.one_hot(labels[fit]).double())
-            guesses[held] = (cross[held][:, fit] @ weights).argmax(1)
-        right: Mask = (guesses == self._labels).numpy()
+            found[:, held] = cross[:, held][..., fit] @ torch.linalg.solve(system, wanted[fit])
+        return found.numpy()
+
+    def right(self, features: Tensor) -> Mask:
+        """Whether each image is classified rightly."""
+        right: Mask = self.scores([features], [features])[0].argmax(1) == self._labels.numpy()
         return right

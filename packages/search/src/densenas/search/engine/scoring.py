@@ -13,30 +13,12 @@ from densenas.core.storage.records import Record, added
 from densenas.search.data.decoder import UNREADABLE
 from densenas.search.data.stores import Indices
 from densenas.search.engine.distributed import RankFeed
+from densenas.search.engine.intervals import interval_percent
 
 _MAX_CONFUSION_CLASSES = 200
 _BATCH_PIXELS = 2**17
 _MIN_BATCH = 16
 _THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
-
-
-def interval_percent(hits: float, images: float) -> tuple[float, float]:
-    """Wilson's 95% interval, for the nearest whole numbers."""
-    from scipy.stats import binomtest  # Slow to import, and only needed here.
-
-    low, high = binomtest(round(hits * round(images) / images), round(images)).proportion_ci(
-        method="wilson"
-    )
-    return 100 * float(low), 100 * float(high)
-
-
-def independent_images(groups: Indices) -> float:
-    """How many images of different parts would tell as much (Kish, 1965).
-
-    A group's images are taken to be right or wrong together. That errs on the safe side, where a
-    correlation that was estimated from a few mistakes would not.
-    """
-    return len(groups) ** 2 / float(np.square(np.bincount(groups)).sum())
 
 
 class Threshold(Record):
@@ -50,9 +32,10 @@ class Threshold(Record):
 class Evaluation(Record):
     """Percentages. `confusion` is [true][predicted], and is left out above 200 classes.
 
-    `seen_images` counts the scored images that the model was trained on, if that is known, and
-    `similar_images` those with a near twin among the training images that are at hand.
-    `top1_interval` is the 95% interval of `top1`. It counts the images' `groups`.
+    `left_out_images` counts the images that were not scored, since the model was trained on a copy,
+    a near twin or their group. Earlier releases scored those, and counted them in `seen_images` and
+    `similar_images`. Both are now 0, or None if the model may have seen images that are unknown.
+    `top1_interval` and `recall_intervals` are 95% intervals, which allow for the images' `groups`.
     `unknown_classes` counts the images of each class that the model lacks. They are all wrong.
     """
 
@@ -70,6 +53,8 @@ class Evaluation(Record):
     groups: int | None = added(None)
     similar_images: int | None = added(None)
     unknown_classes: dict[str, int] = added({})
+    left_out_images: int | None = added(None)
+    recall_intervals: dict[str, tuple[float, float]] = added({})
 
 
 @dataclass(frozen=True)
@@ -124,7 +109,7 @@ def score(
         cells = np.bincount(truth * classes + guesses[:, 0], minlength=classes**2)
         confusion = cells.reshape(classes, classes).tolist()
     answered = {least: right[predictions.confidence >= least] for least in _THRESHOLDS}
-    independent = independent_images(groups)
+    members = {name: truth == label for label, name in enumerate(class_names) if counts[label]}
     return Evaluation(
         top1=100 * hits.sum() / len(truth),
         top5=100 * (guesses == truth[:, None]).any(1).mean(),
@@ -134,7 +119,8 @@ def score(
         unreadable_images=predictions.unreadable_images,
         recall=dict(zip(class_names, recall, strict=True)),
         confusion=confusion,
-        top1_interval=interval_percent(right.mean() * independent, independent),
+        top1_interval=interval_percent(right, groups),
+        recall_intervals={n: interval_percent(right[m], groups[m]) for n, m in members.items()},
         groups=len(np.unique(groups)),
         thresholds=tuple(
             Threshold(

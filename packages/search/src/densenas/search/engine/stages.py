@@ -9,11 +9,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import Field
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
-from densenas.core.sources.model_header import Interpolation
+from densenas.core.sources.model_header import Interpolation, TrainingSet
 from densenas.core.storage.documents import Document
 from densenas.core.storage.locks import exclusive
 from densenas.core.storage.reading import read_json
@@ -21,7 +22,8 @@ from densenas.core.storage.records import added, what_changed
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.writing import StrPath
 from densenas.search.data.dataset import Data, DataRecord
-from densenas.search.data.loading import load_data
+from densenas.search.data.loading import load_data, with_groups_like
+from densenas.search.data.readers.reader import some
 from densenas.search.engine.distributed import Distributed
 from densenas.search.engine.recipe import Recipe
 
@@ -59,17 +61,49 @@ def data_records(*runs: RunFolder | None, ignoring: Path | None = None) -> list[
     return [DataRecord.parse(p.get("data"), str(path)) for path, p in plans if isinstance(p, dict)]
 
 
-def data_for(run: RunFolder | None, given: StrPath | Data | None) -> Data:
-    """By default the run's own. Those are read as the run read them, even when they are named."""
+def data_for(
+    run: RunFolder | None, given: StrPath | Data | None, trained: TrainingSet | None = None
+) -> Data:
+    """By default the run's own. Those are read as the run read them, even when they are named.
+
+    Other images get their groups as the `trained` ones did.
+    """
     if isinstance(given, Data):
-        return given
+        return with_groups_like(given, trained)
     path = given and str(Path(given).expanduser().resolve())
     for record in data_records(run):
         if record.source and path in (None, record.source):
             return load_data(record.source, record.reading)
     if given is None:
         raise DensenasError("No data is named. Give --data, for instance --data sample.")
-    return load_data(given)
+    return with_groups_like(load_data(given), trained)
+
+
+def with_earlier_classes(data: Data, earlier: DataRecord | None) -> tuple[Data, DataRecord | None]:
+    """With the `earlier` images of the classes that have none, and what those images now are."""
+    counts = np.bincount(data.train.labels, minlength=len(data.class_names))
+    if not (lacking := [n for n, count in zip(data.class_names, counts, strict=True) if not count]):
+        return data, None
+    try:
+        if not (earlier and earlier.source):
+            raise DensenasError("No run says where their earlier images are.")
+        found = load_data(earlier.source, earlier.reading).split_as([earlier])
+        record = found.record()
+        if gone := [name for name in lacking if name not in found.class_names]:
+            if not earlier.earlier:
+                raise DensenasError(f"{earlier.source} has no images of {some(gone)} any more.")
+            found, before = with_earlier_classes(
+                found.with_classes_of([*found.class_names, *gone]), earlier.earlier
+            )
+            record = record.replace(earlier=before)
+    except DensenasError as error:
+        raise DensenasError(
+            f"These images lack the model's classes {some(lacking)}, which it would forget. "
+            f"{error} "
+            "Add images of those classes."
+        ) from None
+    log.info("The images of %s are taken from %s.", some(lacking), earlier.source)
+    return data.with_lacking_classes_from(found), record
 
 
 @contextmanager

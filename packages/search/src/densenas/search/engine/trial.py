@@ -1,11 +1,12 @@
 """A short trial that decides whether crops and mirroring keep the images' labels.
 
 A short training cannot show what either gains, since both pay only over many epochs. It shows
-well what they destroy. So each is used unless it costs accuracy.
+well what they destroy. So each is used where it is shown to be harmless for every class.
 """
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -17,87 +18,49 @@ from densenas.core.networks.model import Model
 from densenas.core.progress import Progress
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.spaces.dense import SMALL_PX
+from densenas.core.spaces.encoding import Array
 from densenas.core.time_limits import TRIAL_SHARE, end_of_share
 from densenas.search.data.augmentation import Augmentation, Mirror, augment_batch, resized_batch
 from densenas.search.data.decoder import UNREADABLE
 from densenas.search.data.feed import Feed
 from densenas.search.data.images import Images
-from densenas.search.data.splitting import Mask
-from densenas.search.data.stores import Indices
+from densenas.search.data.readers.reader import some
 from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.evidence import Evidence
 from densenas.search.engine.probing import (
     Probe,
-    balanced_percent,
     random_features,
     trained_features,
 )
 from densenas.search.engine.recipe import Recipe
 
 R = TypeVar("R", bound=Recipe)
-_IMAGES, _FEWEST_IMAGES, _CLASSES, _BATCH = 768, 192, 100, 32
+_IMAGES, _OF_EACH_CLASS, _MOST_IMAGES, _FEWEST_IMAGES, _BATCH = 768, 16, 2048, 192, 32
 _TRAINED_PX, _RANDOM_PX = 160, 32
 # Crops are cut from images this much larger than the probe's, so that they stay sharp.
 _CROP_MARGIN = 1.4
-# The share of its lead over chance that a classifier must keep.
-_KEPT_IN_CROPS, _KEPT_MIRRORED = 0.85, 0.9
-# Crops are a little harder in any case. They may cause this many times the errors.
-_MOST_ERRORS = 1.6
-# A class is ruined if it loses this share of its images, and that is so many standard errors.
-_RUINED_SHARE, _SURE = 0.25, 3.0
 
 
 @dataclass(frozen=True)
 class _Results:
-    """Whether each validation image was classified rightly, in each part of the trial."""
+    """The scores of classifiers that also learnt from such images."""
 
-    labels: Indices
-    groups: Indices
-    plain: Mask
-    # Of classifiers that also learnt from such images. Only crops are judged as crops.
-    with_mirrored: Mask
-    with_upside_down: Mask
-    crops: Mask | None
-
-    def percent(self, right: Mask) -> float:
-        return balanced_percent(self.labels, right)
-
-    @property
-    def chance_percent(self) -> float:
-        return 100 / len(set(self.labels))
-
-    @property
-    def conclusive(self) -> bool:
-        chance = self.chance_percent / 100
-        error = math.sqrt(chance * (1 - chance) / len(self.labels))
-        return self.percent(self.plain) > self.chance_percent + 100 * _SURE * error
-
-    def would_show_loss(self, share: float) -> bool:
-        """Whether losing that share of the lead over chance would stand out from the noise."""
-        in_class = [self.labels == label for label in np.unique(self.labels)]
-        recalls = np.array([self.plain[members].mean() for members in in_class])
-        parts = [len(np.unique(self.groups[members])) for members in in_class]
-        error_percent = 100 * math.sqrt(np.sum(recalls * (1 - recalls) / parts)) / len(parts)
-        return share * (self.percent(self.plain) - self.chance_percent) > error_percent
-
-    def keeps_labels(self, right: Mask, share: float) -> bool:
-        lead, plain_lead = (self.percent(r) - self.chance_percent for r in (right, self.plain))
-        counts = np.bincount(self.labels)
-        lost, won = (
-            np.bincount(self.labels[m], minlength=len(counts))
-            for m in (self.plain & ~right, right & ~self.plain)
-        )
-        ruined = lost - won > np.maximum(_RUINED_SHARE * counts, _SURE * np.sqrt(lost + won))
-        return self.conclusive and lead >= share * plain_lead and not ruined.any()
+    evidence: Evidence
+    with_mirrored: Array
+    with_upside_down: Array
+    crops: Array | None
+    # Those that cannot be judged, because the trial saw too little of them.
+    unknown_classes: list[int]
 
 
 def _sample(images: Images) -> Images:
     """About as many of each class."""
     order = np.random.default_rng(0).permutation(len(images))
-    order = order[np.isin(images.labels[order], np.unique(images.labels)[:_CLASSES])]
+    count = min(max(_IMAGES, _OF_EACH_CLASS * len(np.unique(images.labels))), _MOST_IMAGES)
     order = order[np.argsort(images.labels[order], kind="stable")]
     labels = images.labels[order]
     place_in_class = np.arange(len(order)) - np.searchsorted(labels, labels)
-    return images.take(np.sort(order[np.argsort(place_in_class, kind="stable")[:_IMAGES]]))
+    return images.take(np.sort(order[np.argsort(place_in_class, kind="stable")[:count]]))
 
 
 def _scaled(size: tuple[int, int], factor: float) -> tuple[int, int]:
@@ -117,8 +80,8 @@ def _try(
     side_px = math.sqrt(math.prod(seen.input_size))
     size = _scaled(seen.input_size, min(1, (_TRAINED_PX if model else _RANDOM_PX) / side_px))
     fed = seen.replace(input_size=_scaled(size, _CROP_MARGIN if crops else 1))
-    feed, rng, rows = Feed(some := _sample(images), fed, ranks), np.random.default_rng(0), []
-    with Progress("Trying crops and mirroring", len(some), "images") as bar:
+    feed, rng, rows = Feed(sample := _sample(images), fed, ranks), np.random.default_rng(0), []
+    with Progress("Trying crops and mirroring", len(sample), "images") as bar:
         for large, labels in feed.once(_BATCH):
             views = [plain := resized_batch(large, size), plain.flip(3), plain.flip(2)]
             if crops:
@@ -133,30 +96,28 @@ def _try(
     if not (readable := labels != UNREADABLE).any():
         raise DensenasError("None of the training images that were tried can be read.")
     plain, mirrored, upside_down, *cropped = (view[readable] for view in views)
-    groups = some.groups[feed.positions[: len(labels)]][readable.numpy()]
+    groups = sample.groups[feed.positions[: len(labels)]][readable.numpy()]
     probe = Probe(kept := labels[readable].numpy(), groups)
+    evidence = Evidence(kept, groups, probe.scores([plain], [plain])[0])
     return _Results(
-        kept,
-        groups,
-        probe.right([plain], plain),
-        probe.right([plain, mirrored], plain),
-        probe.right([plain, upside_down], plain),
-        probe.right([plain, *cropped], cropped[0]) if cropped else None,
+        evidence,
+        probe.scores([plain, mirrored], [plain])[0],
+        probe.scores([plain, upside_down], [plain])[0],
+        probe.scores([plain, *cropped], cropped)[0] if cropped else None,
+        [*evidence.unrecognised, *np.setdiff1d(images.labels, kept).tolist()],
     )
 
 
-def _decide(found: _Results, mirror: Mirror | None) -> tuple[Augmentation, str]:
+def _decide(
+    found: _Results, mirror: Mirror | None, class_names: Sequence[str]
+) -> tuple[Augmentation, str]:
     """The choice, and sentences that give it with its evidence."""
-    across, crop, over = found.keeps_labels(found.with_mirrored, _KEPT_MIRRORED), False, False
-    telling = True
-    if found.crops is not None:
-        errors, plain_errors = (100 - found.percent(r) for r in (found.crops, found.plain))
-        crop = errors <= _MOST_ERRORS * plain_errors + 1
-        # A classifier that hardly sees the defects cannot miss them in a crop.
-        telling = found.would_show_loss(1 - _KEPT_IN_CROPS)
-        crop = crop and telling and found.keeps_labels(found.crops, _KEPT_IN_CROPS)
+    evidence, known = found.evidence, not found.unknown_classes
+    across, crop, over = known and evidence.allows_mirroring(found.with_mirrored), False, False
+    if found.crops is not None and known:
+        crop = evidence.allows_crops(found.crops)
         # Without crops there is little variety left, and parts under a camera have no upright.
-        over = not crop and found.keeps_labels(found.with_upside_down, _KEPT_MIRRORED)
+        over = not crop and evidence.allows_mirroring(found.with_upside_down)
     tried: Mirror = ("both" if over else "left-right") if across else "up-down" if over else "none"
     chosen = Augmentation("photo" if crop else "light", mirror or tried)
     mirroring = {
@@ -165,23 +126,28 @@ def _decide(found: _Results, mirror: Mirror | None) -> tuple[Augmentation, str]:
         "up-down": "mirrored from top to bottom",
         "both": "mirrored both ways",
     }[chosen.mirror]
-    evidence = [
-        f"{found.percent(found.plain):.0f}% right on whole frames",
-        *([] if found.crops is None else [f"{found.percent(found.crops):.0f}% on crops"]),
-        f"{found.percent(found.with_mirrored):.0f}% after learning from mirrored images",
+    figures = [
+        f"{evidence.percent(evidence.plain):.0f}% right on whole frames",
+        *([] if found.crops is None else [f"{evidence.percent(found.crops):.0f}% on crops"]),
+        f"{evidence.percent(found.with_mirrored):.0f}% after learning from mirrored images",
     ]
-    doubted = "either is" if not found.conclusive else None if telling else "crops are"
-    weak = f" That is too near chance to show that {doubted} harmless." if doubted else ""
-    return chosen, (
+    said = (
         f"Training sees {'random crops' if crop else 'the whole frame'}, {mirroring} (--augment "
-        f"{chosen.kind} --mirror {chosen.mirror}). In a trial on {len(found.labels):,} images, a "
-        f"simple classifier got {', '.join(evidence[:-1])}, and {evidence[-1]}.{weak}"
+        f"{chosen.kind} --mirror {chosen.mirror}). In a trial on {len(evidence.labels):,} images, "
+        f"a simple classifier got {', '.join(figures[:-1])}, and {figures[-1]}."
     )
+    if not known:
+        said += (
+            f" It could not recognise {some(class_names[n] for n in found.unknown_classes)}, so it "
+            "cannot show that a change is harmless. If you know that mirroring is, give --mirror."
+        )
+    return chosen, said
 
 
 def settle_augmentation(
     settings: R,
     images: Images,
+    class_names: Sequence[str],
     seen: Preprocessing,
     model: Model | None,
     ranks: Distributed,
@@ -198,7 +164,8 @@ def settle_augmentation(
     def tried() -> tuple[Augmentation, str]:
         until_s = end_of_share(TRIAL_SHARE, end_s) or math.inf
         crops = bool(model and model.parent) and any(max(i.size) > SMALL_PX for i in images.probe())
-        return _decide(_try(images, seen, model, crops, ranks.alone, until_s), settings.mirror)
+        found = _try(images, seen, model, crops, ranks.alone, until_s)
+        return _decide(found, settings.mirror, class_names)
 
     chosen, said = ranks.decide(tried)
     log.info("%s", said)

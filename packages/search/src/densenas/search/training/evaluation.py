@@ -8,13 +8,13 @@ from csv import QUOTE_NONNUMERIC, writer
 
 import numpy as np
 
-from densenas.core.errors import log
+from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
 from densenas.core.networks.modules import to_device
 from densenas.core.storage.writing import StrPath, write_new
 from densenas.search.data.dataset import Data
 from densenas.search.data.feed import Feed
-from densenas.search.data.images import Images, count_similar
+from densenas.search.data.images import Images
 from densenas.search.data.readers.reader import some
 from densenas.search.data.similarity import twins_warning
 from densenas.search.engine.distributed import Distributed
@@ -28,7 +28,7 @@ from densenas.search.engine.scoring import (
 )
 from densenas.search.engine.stages import data_for
 from densenas.search.training.classifiers import Classifier, load_classifier
-from densenas.search.training.leaks import count_seen, foreign_warning, warn_of_seen
+from densenas.search.training.leaks import foreign_warning, warn_of_seen, with_left_out
 from densenas.search.training.onnx_network import OnnxFile
 from densenas.search.training.scored_images import ScoredImages
 
@@ -45,7 +45,8 @@ def evaluate(
     """Score a model on test images. Classes are matched by name.
 
     Those are the test split, if the data has one or is the run's own. Otherwise they are all the
-    images that the model was not trained on. An image of a class that the model lacks is wrong.
+    images. Those whose copy, near twin or group the model was trained on are left out. An image of
+    a class that the model lacks is wrong.
 
     Args:
         model: A model, its file or its run, a checkpoint, or any ONNX classifier.
@@ -59,10 +60,11 @@ def evaluate(
         The accuracies, how many `images` they are of, and the classes that the model lacks.
 
     Raises:
-        DensenasError: The model knows none of the data's classes, or `csv` holds something else.
+        DensenasError: The model knows none of the data's classes, too few images are new to it, or
+            `csv` holds something else.
     """
     found = load_classifier(model)
-    images = data_for(found.home, data)
+    images = data_for(found.home, data, found.training_set)
     found = found.knowing(images.class_names)
     return score_on(found, ScoredImages.of(found, found.home, images), device, workers, csv, force)
 
@@ -75,6 +77,8 @@ def score_on(
     csv: StrPath | None = None,
     force: bool = False,
 ) -> Evaluation:
+    if scored.problem:
+        raise DensenasError(scored.problem)
     test, names = scored.test, scored.data.class_names
     log.info("%s", scored.description)
     ranks = Distributed.join(device, workers)
@@ -86,19 +90,15 @@ def score_on(
         predictions = predict_all(network, feed, batch_size, model.temperature)
     if csv and ranks.leads:
         write_new(csv, _sheet(predictions, test, names), force)
-    counts, trained = np.bincount(predictions.labels, minlength=len(names)), scored.trained
+    counts = np.bincount(predictions.labels, minlength=len(names))
     unknown = {names[n]: counts[n] for n in range(len(model.class_names), len(names)) if counts[n]}
-    scores = score(predictions, names, test.groups).replace(
-        seen_images=count_seen(test, model),
-        similar_images=count_similar(test, trained) if trained else None,
-        unknown_classes=unknown,
-    )
+    scores = score(predictions, names, test.groups).replace(unknown_classes=unknown)
+    scores = with_left_out(scores, scored.left_out, model)
     warn_of_seen(scores)
     if foreign := foreign_warning(model.foreign_sources):
         log.warning("%s", foreign)
-    sizes = scores.similar_images or 0, len(test), test.group_count
-    ours = scored.own and scored.data.test_held_out and scored.data.by_groups
-    if test.named_groups is None and (twins := twins_warning(*sizes, ours)):
+    ours = scored.own and scored.data.test_held_out and test.named_groups is None
+    if ours and (twins := twins_warning(len(test), test.group_count)):
         log.warning("%s", twins)
     if unknown:
         log.warning(

@@ -4,7 +4,6 @@ from densenas.core.errors import log
 from densenas.core.storage.run_folder import RunFolder
 from densenas.search.data.dataset import Data
 from densenas.search.data.loading import suitable_space
-from densenas.search.data.readers.reader import some
 from densenas.search.engine.recipe import IMAGE_SETTINGS, Recipe
 from densenas.search.engine.stages import data_records
 from densenas.search.supernet.records import SearchPlan
@@ -94,11 +93,4 @@ def with_donors_classes(start: Start, data: Data) -> Data:
     known = start.donor.class_names if start.donor and start.tuned else ()
     if not {*known} & {*data.class_names}:
         return data
-    present = {*data.class_names}
-    if absent := [name for name in known if name not in present]:
-        log.warning(
-            "These classes keep their numbers, but have no images here, so the model will forget "
-            "them: %s. Add their earlier images.",
-            some(absent),
-        )
     return data.with_classes_of(known)

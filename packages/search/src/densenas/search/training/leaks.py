@@ -2,33 +2,30 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from densenas.core.errors import log
 from densenas.core.networks.model import Model
-from densenas.search.data.dataset import Data
 from densenas.search.data.images import Images
 from densenas.search.data.readers.reader import some
-from densenas.search.data.stores import DIGEST
+from densenas.search.data.seen import Seen
+from densenas.search.data.similarity import left_out_notice
 from densenas.search.engine.scoring import Evaluation
 from densenas.search.training.classifiers import Classifier
 
-# A safetensors header holds 100 MB.
-_MAX_RECORDED_IMAGES = 10_000_000
+
+def seen_by(model: Model | Classifier | None, *at_hand: Images) -> Seen:
+    """A model that only has digests is known better by those of its images that are at hand."""
+    if model is None:
+        return Seen()
+    seen = Seen.stored(model.trained_on, model.training_set)
+    for images in at_hand if model.trained_on and not len(seen.likenesses) else ():
+        if (trained := images.among(model.trained_on)).any():
+            seen |= Seen.of(images.where(trained))
+    return seen
 
 
-def training_digests(images: Images, *donors: Model | Classifier | None) -> bytes | None:
-    """What a model stores about its training images, and those of the models it learnt from."""
-    earlier = np.frombuffer(b"".join(d.trained_on or b"" for d in donors if d), DIGEST)
-    found = np.union1d(images.digests, earlier)
-    return found.astype(DIGEST).tobytes() if len(found) <= _MAX_RECORDED_IMAGES else None
-
-
-def count_seen(test: Images, model: Model | Classifier) -> int | None:
-    """None where it may have seen images that it does not record."""
-    if model.trained_on is None:
-        return None
-    return int(test.among(model.trained_on).sum()) or (None if model.foreign_sources else 0)
+def with_left_out(scores: Evaluation, left_out: int, model: Model | Classifier) -> Evaluation:
+    none = None if model.trained_on is None or model.foreign_sources else 0
+    return scores.replace(left_out_images=left_out, seen_images=none, similar_images=none)
 
 
 def foreign_warning(sources: Sequence[str]) -> str | None:
@@ -41,15 +38,7 @@ def foreign_warning(sources: Sequence[str]) -> str | None:
 
 
 def warn_of_seen(scores: Evaluation) -> None:
-    if scores.seen_images:
+    if left_out := scores.left_out_images:
         log.warning(
-            "The model was trained on %d of these %d test images, so this accuracy is too high. "
-            "Remove the copies, or score it on other images.",
-            *(scores.seen_images, scores.images),
+            "%s", left_out_notice(left_out, left_out + scores.images + scores.unreadable_images)
         )
-
-
-def count_copied(data: Data) -> int:
-    """The test images that have an exact or a resized copy among the training images."""
-    train, test = np.split(data.copies, [len(data.train)])
-    return int(np.isin(test, train).sum())

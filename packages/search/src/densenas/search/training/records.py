@@ -32,9 +32,9 @@ class TrainPlan(Plan):
 class TrainResult(Evaluation, Document):
     """Accuracy on the test images, which are looked at once, after the last step.
 
-    `temperature` was fitted on `validation_images`, of `validation_groups` groups.
-    `copied_images` counts the test images with an exact or a resized copy among the training
-    images.
+    `temperature` was fitted on `validation_images`, unless their `validation_groups` are too few.
+    `copied_images` counts the scored images with a copy among the training images, which only
+    earlier releases scored.
     """
 
     FORMAT: ClassVar[str] = "densenas-train-result"

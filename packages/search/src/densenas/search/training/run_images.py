@@ -19,6 +19,7 @@ from densenas.core.storage.writing import StrPath
 from densenas.search.data.dataset import Data
 from densenas.search.data.feed import Feed
 from densenas.search.data.images import usual_size
+from densenas.search.data.similarity import left_out_notice
 from densenas.search.engine.distributed import Distributed, choose_device
 from densenas.search.engine.failures import explained_failures
 from densenas.search.engine.scoring import evaluation_batch_size, score_network
@@ -50,13 +51,14 @@ class RunImages:
         if self._found is None or self._found[0] is not model:
             home = home_of(self.source)
             try:
-                self._found = model, ScoredImages.of(model, home, data_for(home, self.data))
+                data = data_for(home, self.data, model.training_set)
+                self._found = model, ScoredImages.of(model, home, data)
             except DensenasError as error:
                 self._found = model, error
         return self._found[1]
 
     def scored_on(self, model: Model) -> ScoredOn | None:
-        if isinstance(found := self._images(model), DensenasError):
+        if isinstance(found := self._images(model), DensenasError) or found.problem:
             return None
         fingerprint = found.fingerprint(found.test)
         return ScoredOn(fingerprint=fingerprint, images=len(found.test), own=found.own)
@@ -96,9 +98,13 @@ class RunImages:
     ) -> float | None:
         if self.data is None and home_of(self.source) is None:
             return None
-        if isinstance(found := self._images(model), DensenasError):
-            log.warning("The file's accuracy is not measured. %s", found)
+        if isinstance(found := self._images(model), DensenasError) or found.problem:
+            cause = found if isinstance(found, DensenasError) else found.problem
+            log.warning("The file's accuracy is not measured. %s", cause)
             return None
+
+        if found.left_out:
+            log.warning("%s", left_out_notice(found.left_out, found.left_out + len(found.test)))
 
         def logits(images: Tensor) -> Tensor:
             batches = np.resize(

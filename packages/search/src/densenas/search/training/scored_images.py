@@ -8,25 +8,29 @@ import numpy as np
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
 from densenas.core.storage.run_folder import RunFolder
-from densenas.search.data.dataset import Data
+from densenas.search.data.dataset import Data, DataRecord
 from densenas.search.data.images import Images
-from densenas.search.engine.stages import data_records
+from densenas.search.data.seen import Seen
+from densenas.search.engine.stages import data_for, data_records, with_earlier_classes
 from densenas.search.training.classifiers import Classifier
+from densenas.search.training.leaks import seen_by
 
 
 @dataclass(frozen=True)
 class ScoredImages:
     """`data` has the model's class numbers, and after them the classes that the model lacks.
 
-    `own` says that it is the data of the model's run. `trained` are its images that were, or may
-    have been, trained on.
+    `test` holds none that the model knows from its training, and `left_out` counts those. `own`
+    says that it is the data of the model's run.
     """
 
     data: Data
     test: Images
-    trained: Images
+    left_out: int
     own: bool
     description: str
+    # Why no accuracy can be given.
+    problem: str | None = None
 
     @classmethod
     def of(cls, model: Model | Classifier, home: RunFolder | None, given: Data) -> "ScoredImages":
@@ -44,34 +48,48 @@ class ScoredImages:
                 if prints == (record.train_fingerprint, record.test_fingerprint):
                     own = not record.changes(split.record())
                     data = split.with_classes_of(model.class_names)
-                    said = f"Scoring the run's {len(data.test):,} test images."
-                    return cls(data, data.test, data.train, own, said)
-        return cls._of_other(model, data.with_classes_of(model.class_names))
-
-    @classmethod
-    def _of_other(cls, model: Model | Classifier, data: Data) -> "ScoredImages":
-        if (images := data.unsplit) is None:
-            said = f"Scoring the {len(data.test):,} images of the test split."
-            return cls(
-                data, data.test, data.train.where(data.train.among(model.trained_on)), False, said
-            )
-        if model.trained_on is None and not model.foreign_sources:
+                    if record.earlier:
+                        data, earlier = with_earlier_classes(data, record.earlier)
+                        own = own and bool(earlier and not record.earlier.changes(earlier))
+                    # The first release's models do not record their images.
+                    seen = seen_by(model, data.train) if model.trained_on else Seen.of(data.train)
+                    return cls._new_to(seen, data, data.test, own, "the run's {:,} test images")
+        data = data.with_classes_of(model.class_names)
+        if model.trained_on is None and not model.foreign_sources and data.unsplit:
             log.warning(
                 "This model does not record its training images, so some of these may be among "
                 "them. Score it on a separate test folder, or train it again."
             )
-        seen = images.among(model.trained_on)
-        said = f"Scoring all {len(images):,} images."
-        if seen.all() or not seen.any():
-            return cls(data, images, images.where(seen), False, said)
-        said = (
-            f"Scoring {np.sum(~seen):,} of the {len(images):,} images. The model was trained on "
-            "the others."
-        )
-        return cls(data, images.where(~seen), images.where(seen), False, said)
+        seen = seen_by(model, data.unsplit or data.train) | _of_its_run(model, home, records)
+        if data.unsplit:
+            return cls._new_to(seen, data, data.unsplit, False, "{:,} images")
+        return cls._new_to(seen, data, data.test, False, "{:,} images of the test split")
+
+    @classmethod
+    def _new_to(
+        cls, seen: Seen, data: Data, images: Images, own: bool, what: str
+    ) -> "ScoredImages":
+        try:
+            test = seen.new_among(images)
+        except DensenasError as error:
+            return cls(data, images.take(np.arange(0)), len(images), own, "", str(error))
+        return cls(data, test, len(images) - len(test), own, f"Scoring {what.format(len(test))}.")
 
     def fingerprint(self, images: Images) -> str:
         """Of what these images hold, and of their classes."""
         names = "\0".join(self.data.class_names).encode(errors="surrogateescape")
         content = names + images.labels.tobytes() + images.digests.tobytes()
         return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _of_its_run(
+    model: Model | Classifier, home: RunFolder | None, records: list[DataRecord]
+) -> Seen:
+    """An earlier release's model has only digests, but its run may still find the images."""
+    if model.training_set or not (model.trained_on and records and records[0].source):
+        return Seen()
+    try:
+        data = data_for(home, None)
+    except DensenasError:
+        return Seen()
+    return seen_by(model, data.unsplit or data.train)

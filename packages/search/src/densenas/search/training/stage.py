@@ -9,23 +9,33 @@ from densenas.core.networks.model import Model
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.spaces.sizes import shaped_like
 from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.stale_exports import set_aside_stale_exports
 from densenas.core.storage.writing import StrPath
 from densenas.search.data.dataset import Data
 from densenas.search.data.feed import Feed, preprocessing_for
-from densenas.search.data.images import usual_size
+from densenas.search.data.images import Images, usual_size
+from densenas.search.data.seen import Seen
 from densenas.search.data.validation import split_for_training
 from densenas.search.engine.distributed import Distributed
 from densenas.search.engine.failures import explained_failures
 from densenas.search.engine.loop import CHECKPOINT_SECONDS, run_schedule
 from densenas.search.engine.schedule import count_steps, end_of, wanted_steps
-from densenas.search.engine.stages import data_for, has_more_time, hold, set_aside, settle_plan
+from densenas.search.engine.stages import (
+    data_for,
+    data_records,
+    has_more_time,
+    hold,
+    set_aside,
+    settle_plan,
+    with_earlier_classes,
+)
 from densenas.search.engine.trial import settle_augmentation
 from densenas.search.training.classifiers import Classifier
 from densenas.search.training.concluding import conclude
 from densenas.search.training.distilling import Teacher, teacher_for
 from densenas.search.training.finding import find_start
 from densenas.search.training.inheriting import settings_for, split_for, with_donors_classes
-from densenas.search.training.leaks import training_digests, warn_of_seen
+from densenas.search.training.leaks import seen_by, warn_of_seen
 from densenas.search.training.onnx_network import OnnxFile
 from densenas.search.training.records import TrainPlan, TrainResult
 from densenas.search.training.settings import TrainSettings
@@ -83,9 +93,18 @@ def train(
     )
     # A training that an earlier release began goes on with the classes and images that it had.
     as_released = begun is not None and begun.class_names is None
-    data = split_for(start, run, data_for(start.source.home or start.home, data), force)
+    trained = (
+        start.donor.training_set
+        if start.donor and not (begun and not begun.data.named_groups)
+        else None
+    )
+    data = split_for(start, run, data_for(start.source.home or start.home, data, trained), force)
     record = data.record()
     data = data if as_released else with_donors_classes(start, data)
+    if start.tuned and (begun is None or begun.data.earlier):
+        records = [begun.data.earlier] if begun else data_records(start.home)
+        data, earlier = with_earlier_classes(data, next(iter(records), None))
+        record = record.replace(earlier=earlier)
     start = _sized_for(start, data, begun)
     found, donor, taught_by = start.source, start.donor, teacher or start.teacher
     given = settings or TrainSettings()
@@ -119,6 +138,8 @@ def train(
         )
         seen = b"".join(m.trained_on or b"" for m in (donor, guide) if m and not as_released)
         images, validation = split_for_training(data.train, fraction, seen, data.by_groups)
+        known = Seen.of(images) | seen_by(donor, data.train) | seen_by(guide, data.train)
+        test = _new_test_images(known, data, begun)
         preprocessing = preprocessing_for(
             data.train,
             architecture.input_shape,
@@ -127,7 +148,9 @@ def train(
             donor,
             begun.resizes_with(donor) if begun else None,
         )
-        settings, trial = settle_augmentation(settings, images, preprocessing, donor, ranks, end_s)
+        settings, trial = settle_augmentation(
+            settings, images, data.class_names, preprocessing, donor, ranks, end_s
+        )
         preprocessing = preprocessing.replace(crop_fraction=settings.crop_fraction or None)
         sizes = [architecture.input_size, *([guide.preprocessing.input_size] if guide else [])]
         fed = preprocessing.replace(input_size=max(sizes, key=math.prod))
@@ -167,6 +190,7 @@ def train(
             warn_of_seen(finished)
             return finished
         if ranks.leads:
+            set_aside_stale_exports(run)
             if replaces or not run.architecture.exists():
                 found.architecture.save(run.architecture)
             if architecture != found.architecture or replaces:
@@ -187,11 +211,23 @@ def train(
             data.class_names,
             preprocessing,
             task.network,
-            trained_on=training_digests(images, donor, guide),
+            trained_on=known.trained_on,
+            training_set=known.training_set(data.reading.group_column, data.reading.group_pattern),
             parent=start.parent,
             foreign_sources=tuple(foreign),
         )
-        return conclude(model, guide, data, validation, run, ranks, history, ships=fraction != 0)
+        # A training that an earlier release began may hold out what its teacher saw.
+        validation = validation and validation.where(~known.knows(validation))
+        return conclude(
+            model, guide, data, test, validation, run, ranks, history, ships=fraction != 0
+        )
+
+
+def _new_test_images(known: Seen, data: Data, begun: TrainPlan | None) -> Images:
+    """A training that has begun is not refused. An earlier release may have begun it."""
+    if begun is None:
+        return known.new_among(data.test, "the network or its teacher is trained on")
+    return data.test.where(~known.knows(data.test)) or data.test
 
 
 def _sized_for(start: Start, data: Data, begun: TrainPlan | None) -> Start:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from densenas.core.errors import DensenasError
 from densenas.search.data.dataset import Data
 from densenas.search.data.images import Images
 from densenas.search.data.readers.reader import Reader, composed, some
+from densenas.search.data.seen import lone_group
 from densenas.search.data.stores import DIGEST, digest
 
 
@@ -18,6 +20,18 @@ def group_in_path(pattern: str, path: str) -> str:
     if match := re.search(composed(pattern), composed(path)):
         return "/".join(filter(None, match.groups() or [match[0]]))
     return ""
+
+
+def unmerged(cells: list[str], reader: Reader) -> list[str]:
+    """A spreadsheet saves merged cells as a name on the first row, and blanks below it."""
+    repeats = any(one and one == other for one, other in pairwise(cells))
+    if repeats or not cells[0] or cells.count("") < len(cells) / 4:
+        return cells
+    reader.layout.append("A blank group is that of the row above, as merged cells are saved.")
+    filled = cells[:1]
+    for cell in cells[1:]:
+        filled.append(cell or filled[-1])
+    return filled
 
 
 def _key(group: str) -> str:
@@ -37,15 +51,18 @@ def _with_groups(images: Images, groups: Sequence[str], reader: Reader) -> Image
         )
     if lone:
         reader.warnings.append(
-            f"{flag} gives no group for {len(lone):,} images, so each counts as a part of its own: "
-            f"{some(lone)}."
+            f"{flag} gives no group for {len(lone):,} images, so only their near twins are kept "
+            "with "
+            f"them: {some(lone)}."
         )
     reader.layout.append(
         f"The images are in {len({*keys} - {''}):,} groups, such as "
         f"{some([*dict.fromkeys(filter(None, groups))][:2])}. No split parts a group."
     )
-    names = (key or f"\0{title}" for key, title in zip(keys, titles, strict=True))
-    hashes = [digest(name.encode(errors="surrogateescape")) for name in names]
+    hashes = [
+        digest(key.encode(errors="surrogateescape")) if key else lone_group(title)
+        for key, title in zip(keys, titles, strict=True)
+    ]
     return replace(images, named_groups=np.array(hashes, DIGEST))
 
 

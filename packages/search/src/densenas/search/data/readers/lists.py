@@ -10,6 +10,7 @@ from densenas.core.errors import DensenasError
 from densenas.core.storage.reading import read_text
 from densenas.search.data.dataset import Data
 from densenas.search.data.readers.columns import NoLabelColumnError, find_columns, is_header
+from densenas.search.data.readers.grouping import unmerged
 from densenas.search.data.readers.listing import Listing, from_listing
 from densenas.search.data.readers.locating import Locator
 from densenas.search.data.readers.reader import Reader, composed, some
@@ -56,7 +57,8 @@ def _entries(path: Path, split: str, reader: Reader) -> Iterator[tuple[int, str,
         *([] if columns.labels[1:] else columns.labels),
         *([] if columns.split is None else [columns.split]),
     ]
-    for (number, _), cells in zip(numbered, rows, strict=True):
+    groups = unmerged(["" if columns.group is None else row[columns.group] for row in rows], reader)
+    for (number, _), cells, group in zip(numbered, rows, groups, strict=True):
         if any(cells[width:]) or not all(cells[i] for i in needed):
             raise DensenasError(
                 f"{path}, row {number}: a cell is empty, missing or extra. Complete the row, and "
@@ -77,7 +79,6 @@ def _entries(path: Path, split: str, reader: Reader) -> Iterator[tuple[int, str,
         unmarked += not labels
         for label in map(composed, labels):
             name = cells[columns.image].replace("\\", "/").removeprefix("./")
-            group = "" if columns.group is None else cells[columns.group]
             yield number, locator.find(name, label, split), label, split, group
     if unmarked:
         reader.warnings.append(f"{unmarked:,} rows of {path} mark no class, and are left out.")

@@ -129,7 +129,7 @@ def probe_top1(space: ParentSpace, side: InputSize, data: Data, ranks: Distribut
     features, labels = map(torch.cat, zip(*batches, strict=True))
     readable = (labels != UNREADABLE).numpy()
     features, kept = features[readable], labels.numpy()[readable]
-    right = Probe(kept, some.groups[feed.positions][readable]).right([features], features)
+    right = Probe(kept, some.groups[feed.positions][readable]).right(features)
     return balanced_percent(kept, right)
 
 
