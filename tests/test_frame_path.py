@@ -1,6 +1,5 @@
 """From a frame to an answer: the resize, uint8 files, the budget, and the examples."""
 
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +8,9 @@ import cv2
 import numpy as np
 import onnxruntime
 import pytest
-from helpers import ROOT, TINY_TOML, cli, invoke, made_up_table, refused, tiny_space
+from helpers import TINY_TOML, cli, invoke, made_up_table, refused, tiny_space
 from PIL import Image
+from test_reading_images import build_example
 
 from densenas.core import load_model, load_space
 from densenas.core.spaces.encoding import Encoding
@@ -21,7 +21,6 @@ from densenas.search.data.feed import Feed, preprocessing_for
 from densenas.search.engine.distributed import Distributed
 
 CLASSES = "red", 'b"lue */ é??\\'
-CPP = ROOT / ".venv/cpp"
 
 
 def write_photos(mode="RGB", suffix="jpg"):
@@ -95,15 +94,11 @@ def test_the_examples_give_the_answers_of_predict(mode, channels, training, expo
     )
     if "int8" in exporting:
         assert onnxruntime.InferenceSession(file).get_inputs()[0].shape == [1, 12, 16, 1]
-    if "onnx" not in exporting:
-        return
-    if not (CPP.exists() and shutil.which("cmake") and Path("/usr/include/opencv4").exists()):
-        pytest.skip("the C++ example needs CMake, OpenCV's headers and `make cpp`")
-    how = [f"-DCMAKE_PREFIX_PATH={CPP}", "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_CXX_FLAGS=-Wall"]
-    subprocess.run(["cmake", "-S", folder, "-B", "build", *how], check=True)
-    subprocess.run(["cmake", "--build", "build"], check=True)
-    lines = subprocess.check_output(["build/classify", file, *photos], text=True)
-    assert_as_predict(lines, photos, max(tolerance, 2e-3))
+    if "--bgr" in exporting or "int8" in exporting:  # test_reading_images.py builds the others.
+        if not (program := build_example(folder)):
+            pytest.skip("the C++ example needs CMake, OpenCV's headers and `make cpp`")
+        lines = subprocess.check_output([program, file, *photos], text=True)
+        assert_as_predict(lines, photos, max(tolerance, 2e-3))
 
 
 def test_an_example_that_was_changed_is_kept():
@@ -172,4 +167,4 @@ def test_an_engine_takes_uint8(machine):
 
     machine(TITAN, "8.6.1")
     result = cli("export", "trt", "arch.json", "--input", "uint8", "--max-seconds", 0.01)
-    assert result["path"] == "arch.uint8.engine" and result["parity_error"] < 1e-3
+    assert result["path"] == "arch-untrained.uint8.engine" and result["parity_error"] < 1e-3

@@ -13,6 +13,10 @@ def record_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.json")
 
 
+def examples_folder(path: Path) -> Path:
+    return path.with_name(f"{path.stem}-example")
+
+
 def export_record(path: Path) -> dict[str, Any] | None:
     stored = read_json(record_path(path)) if record_path(path).exists() else None
     return stored if isinstance(stored, dict) and stored.get("format") == EXPORT_FORMAT else None
@@ -70,9 +74,16 @@ class RunFolder:
 
     @property
     def exports(self) -> list[Path]:
-        """The files that were made from the model, with their records."""
-        files = [path for path in self.export_records if path.match("model.*")]
-        return [*files, *map(record_path, files), *self.path.glob("int8-*.safetensors")]
+        """All that was made from a model here, apart from the report."""
+        files = [
+            path
+            for path, record in self.export_records.items()
+            if record.get("model_identity") or path.name.startswith(("model.", "model-"))
+        ]
+        files += [self.path / f"model.{end}" for end in ("onnx", "tflite", "engine")]
+        found = [*files, *map(record_path, files), *map(examples_folder, files), self.rival]
+        found += [*self.path.glob("model.*-example"), *self.path.glob("int8-*.safetensors")]
+        return [path for path in dict.fromkeys(found) if path.exists()]
 
     @property
     def search_products(self) -> list[Path]:

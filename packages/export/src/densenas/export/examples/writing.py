@@ -1,7 +1,5 @@
 """Filling in the examples, and writing them beside a file."""
 
-import json
-import re
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -13,18 +11,11 @@ from densenas.core.graphs.quantization import weight_levels
 from densenas.core.networks.model import Model
 from densenas.core.sources.model_header import ModelHeader
 from densenas.core.storage.cache import short_hash
+from densenas.core.storage.run_folder import examples_folder as examples_folder
 from densenas.core.storage.writing import write_atomic
+from densenas.export.interface import PixelInterface
 from densenas.export.record import Export
 from densenas.latency.backends.formats import GraphFormat
-
-
-def _c_text(text: str) -> str:
-    """Octal escapes have a fixed length, so no name can end its own string."""
-    content = text.encode(errors="replace")
-    safe = (
-        chr(b) if re.fullmatch(r"[\w .,()-]", chr(b), re.ASCII) else f"\\{b:03o}" for b in content
-    )
-    return f'"{"".join(safe)}"'
 
 
 def example(name: str, model: Model | ModelHeader, export: Export | None, **values: Any) -> str:
@@ -36,22 +27,20 @@ def example(name: str, model: Model | ModelHeader, export: Export | None, **valu
     environment = Environment(
         loader=loader, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
-    environment.filters |= {"c": _c_text, "python": ascii, "json": json.dumps}
+    environment.filters |= {"python": ascii}
     form = export and export.conditions.int8_form
+    how, pixels = model.preprocessing, bool(export and export.input_type == "uint8")
+    bgr = bool(export and export.bgr)
     return environment.get_template(name).render(
         file=Path(export.path).name if export else "model.onnx",
-        model=model,
-        how=model.preprocessing,
-        pixels=bool(export and export.input_type == "uint8"),
-        bgr=bool(export and export.bgr),
+        how=how,
+        pixels=pixels,
+        bgr=bgr,
+        input=PixelInterface(how, 1.0, bgr).metadata["input"] if pixels else "",
         overflows=bool(form and weight_levels(form) == 127),
         threads=export.conditions.threads if export else 1,
         **values,
     )
-
-
-def examples_folder(path: Path) -> Path:
-    return path.with_name(f"{path.stem}-example")
 
 
 def write_examples(export: Export, model: Model | None, kind: GraphFormat) -> None:

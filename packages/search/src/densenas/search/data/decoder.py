@@ -27,7 +27,7 @@ from densenas.search.data.stores import Indices, Pixels
 UNREADABLE = -100  # The label that the loss ignores.
 BATCH_TIMEOUT_S = 300.0
 # Pixels, labels, and what could not be read.
-Decoded = tuple[Tensor, Tensor, list[str]]
+Decoded = tuple[Tensor, Tensor, list[UnreadableImageError]]
 _MAX_WORKERS = 8
 _WORKER_DEATH_S = 5.0
 # Half of the training images are resized as a user might by mistake, so that the model forgives it.
@@ -111,7 +111,7 @@ class Decoder(Dataset[Decoded]):
                 pixels[slot] = self._pixels(index, rng, crops)
             except UnreadableImageError as error:
                 labels[slot] = UNREADABLE
-                problems.append(str(error))
+                problems.append(type(error)(str(error)))  # Its traceback holds the image.
         batch = torch.from_numpy(pixels), torch.from_numpy(labels)
         if get_worker_info():
             # The queue would do this in a thread whose failure nobody hears of.

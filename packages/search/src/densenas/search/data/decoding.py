@@ -1,6 +1,7 @@
 """From an image file to the pixels that a network sees."""
 
 import warnings
+from contextlib import nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,7 +15,15 @@ from PIL import Image, ImageOps
 from densenas.core.errors import DensenasError
 from densenas.core.sources.model_header import Box, Preprocessing
 from densenas.latency.timing.frames import resize
-from densenas.search.data.depth import PixelRange, deep_values, to_8_bits
+from densenas.search.data.depth import (
+    FULL_16_BITS,
+    OFF_SCALE,
+    STORED_RANGE,
+    STRIP_ROWS,
+    PixelRange,
+    deep_values,
+    to_8_bits,
+)
 
 MAX_PIXELS = 160_000_000
 HEIC_SUFFIXES = (".heic", ".heif", ".hif")
@@ -22,11 +31,16 @@ INSTALL_HEIC = "Reading HEIC needs the [heic] extra: run `pip install pi-heif`."
 _ODD_TIFF = "it is damaged, or is a TIFF of 64-bit floats, of colour floats or of many bands"
 # The key in an image's `info` for its upright width and height before any reduction.
 STORED_SIZE = "densenas-stored-size"
+_NAME = "densenas-name"
 _ORIENTATION = 0x0112
 
 
 class UnreadableImageError(DensenasError):
     """One image cannot be decoded."""
+
+
+class OffScaleError(UnreadableImageError):
+    """One image's values lie far outside the range that a model takes."""
 
 
 @cache
@@ -47,22 +61,30 @@ def decode(
         raise UnreadableImageError(f"Cannot read {name}. {INSTALL_HEIC}")
     try:
         quiet = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
-        with quiet, Image.open(file) as image:
+        # Given a path, Pillow maps a plain TIFF into memory, and then garbles one that is turned.
+        stream = file.open("rb") if isinstance(file, Path) else nullcontext(file)
+        with quiet, stream as opened, Image.open(opened) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             size = image.size
             if at_least_px:
                 # A JPEG decodes several times faster at a half, a quarter or an eighth.
                 image.draft(None, (at_least_px, at_least_px))
-            found = plain(image, pixel_range, file)
+            found = plain(image, pixel_range, opened)
             found.getexif()[_ORIENTATION] = turn = image.getexif().get(_ORIENTATION, 1)
             ImageOps.exif_transpose(found, in_place=True)
-            found.info[STORED_SIZE] = size[::-1] if turn in (5, 6, 7, 8) else size
+            is_sideways = turn in (5, 6, 7, 8) and image.format != "TIFF"  # Its size is upright.
+            found.info |= {STORED_SIZE: size[::-1] if is_sideways else size, _NAME: name}
             return found
     except Image.DecompressionBombError:
         limit = f"{MAX_PIXELS // 10**6} megapixels"
         raise UnreadableImageError(f"{name} is over the limit of {limit}. Shrink it.") from None
     except Exception as error:  # Each decoder fails on a damaged file in ways of its own.
+        if isinstance(error, MemoryError) or str(error).startswith("out of memory"):
+            # The file is sound, so leaving it out would make a result depend on the machine.
+            raise DensenasError(
+                f"There is not enough memory to decode {name}. Free some, or shrink the image."
+            ) from None
         odd = name.lower().endswith((".tif", ".tiff"))
         cause = getattr(error, "strerror", None) or (
             _ODD_TIFF if odd else "it is damaged, or not an image"
@@ -71,17 +93,22 @@ def decode(
 
 
 def plain(
-    image: Image.Image,
-    pixel_range: PixelRange | None = None,
-    file: Path | IO[bytes] | None = None,
+    image: Image.Image, pixel_range: PixelRange | None = None, file: IO[bytes] | None = None
 ) -> Image.Image:
     """8-bit grey or RGB, with anything transparent laid on white."""
     if (values := deep_values(image, file)) is not None:
-        return to_8_bits(values, pixel_range)
+        image = to_8_bits(values, pixel_range)
+        del values
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(mode)
+    if not image.has_transparency_data:
+        return image.convert(mode)
+    found = Image.new(mode, image.size)
+    found.info = {key: image.info[key] for key in (STORED_RANGE, OFF_SCALE) if key in image.info}
+    for top in range(0, image.height, STRIP_ROWS):
+        strip = image.crop((0, top, image.width, min(top + STRIP_ROWS, image.height)))
+        white = Image.new("RGBA", strip.size, "white")
+        found.paste(Image.alpha_composite(white, strip.convert("RGBA")).convert(mode), (0, top))
+    return found
 
 
 def in_memory(image: Any, name: str, pixel_range: PixelRange | None = None) -> Image.Image:
@@ -106,8 +133,16 @@ def in_memory(image: Any, name: str, pixel_range: PixelRange | None = None) -> I
 
 
 def as_frame(image: Image.Image, preprocessing: Preprocessing) -> NDArray[np.uint8]:
-    """A grey image keeps its one channel until it is small."""
-    return np.asarray(image.convert("L") if len(preprocessing.mean) == 1 else image)
+    """As the model's camera would give it. A grey image keeps its one channel until it is small."""
+    if image.info.get(OFF_SCALE):
+        ranges = image.info[STORED_RANGE], preprocessing.pixel_range or FULL_16_BITS
+        held, taken = (f"{low:g} to {high:g}" for low, high in ranges)
+        raise OffScaleError(
+            f"{image.info.get(_NAME, 'An image')} has values from {held}, but the model takes "
+            f"{taken} as black to white. Scale the image to that, or train with --pixel-range "
+            "LO:HI for such images."
+        )
+    return np.asarray(image.convert("L") if preprocessing.frame_channels == 1 else image)
 
 
 def resized(

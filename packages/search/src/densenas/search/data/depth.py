@@ -1,7 +1,5 @@
 """Images with more than 8 bits a value, and the range of values that becomes black to white."""
 
-import io
-from pathlib import Path
 from typing import IO, Any
 
 import imagecodecs
@@ -10,50 +8,79 @@ import tifffile
 from numpy.typing import NDArray
 from PIL import Image
 from PIL.PngImagePlugin import PngImageFile
+from PIL.PpmImagePlugin import PpmImageFile
 from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
+
+from densenas.latency.timing.frames import opencv
 
 PixelRange = tuple[float, float]
 FULL_16_BITS: PixelRange = (0, 2**16 - 1)
 # The key in an image's `info` for the least and the greatest value that its file holds.
 STORED_RANGE = "densenas-stored-range"
+# The key for whether its values cannot be meant for the range that it was scaled by.
+OFF_SCALE = "densenas-off-scale"
 _USUAL_BITS = (8, 10, 12, 14, 16)
+_USUAL_TOPS = (1, *(2**bits - 1 for bits in _USUAL_BITS))
+_STRAY_SHARE = 0.01
+# A large image is worked on in strips, since a copy of it in floats may not fit in memory.
+STRIP_ROWS = 256
 # Values that fill less of a usual range than this, as a thermal camera's do, get their own.
 _LEAST_FILL = 0.2
 
 
-def deep_values(image: Image.Image, file: Path | IO[bytes] | None = None) -> NDArray[Any] | None:
-    """None for an image of 8 bits. Pillow cuts colour to those, so that is read from its `file`."""
-    if image.mode[0] in "IF":
+def deep_values(image: Image.Image, file: IO[bytes] | None = None) -> NDArray[Any] | None:
+    """None for an image of 8 bits. The last of two or four channels is alpha.
+
+    Pillow cuts colour and alpha to 8 bits, so those are read from the image's `file`.
+    """
+    is_deep_png = isinstance(image, PngImageFile) and file and ";16" in str(image.tile[0].args)
+    if image.mode[0] in "IF" and not (is_deep_png and image.has_transparency_data):
         return np.asarray(image)
-    if file is None or not image.mode.startswith("RGB"):
+    if file is None:
         return None
-    if isinstance(image, TiffImageFile) and max(image.tag_v2[BITSPERSAMPLE]) > 8:
-        with tifffile.TiffFile(io.BytesIO(_content(file))) as tiff:
-            page = tiff.pages.first
-            return np.moveaxis(page.asarray(), page.axes.index("S"), -1)[..., :3]
-    if isinstance(image, PngImageFile) and str(image.tile[0].args).startswith(
-        ("RGB;16", "RGBA;16")
-    ):
-        return imagecodecs.png_decode(_content(file))[..., :3]
-    return None
-
-
-def _content(file: Path | IO[bytes]) -> bytes:
-    if isinstance(file, Path):
-        return file.read_bytes()
+    if is_deep_png:
+        file.seek(0)
+        return imagecodecs.png_decode(file.read())
+    if not image.mode.startswith("RGB"):
+        return None
+    if isinstance(image, PpmImageFile) and image.tile[0].args == ("RGB", FULL_16_BITS[1]):
+        file.seek(0)
+        return np.asarray(opencv().imdecode(np.frombuffer(file.read(), np.uint8), -1)[..., ::-1])
+    if not isinstance(image, TiffImageFile) or max(image.tag_v2[BITSPERSAMPLE]) <= 8:
+        return None
     file.seek(0)
-    return file.read()
+    with tifffile.TiffFile(file, name="image") as tiff:
+        page = tiff.pages.first
+        values = np.moveaxis(page.asarray(), page.axes.index("S"), -1)[..., : len(image.mode)]
+        if page.extrasamples[:1] == (tifffile.EXTRASAMPLE.ASSOCALPHA,):
+            for row in values:
+                whole = row[:, :3] / row[:, 3:].clip(1) * FULL_16_BITS[1]
+                row[:, :3] = whole.round().clip(*FULL_16_BITS)
+        return values
 
 
 def to_8_bits(values: NDArray[Any], pixel_range: PixelRange | None) -> Image.Image:
     """Without a range, integers span 16 bits, and floats 0 to 1 and whatever lies beyond."""
-    finite = values[np.isfinite(values)]
+    levels, floats = np.empty(values.shape, np.uint8), values.dtype.kind == "f"
+    colours = levels
+    if values.shape[2:] in ((2,), (4,)):  # Alpha spans 16 bits, whatever the colours do.
+        levels[..., -1] = (values[..., -1] / np.float32(257)).round()
+        values, colours = values[..., :-1], levels[..., :-1]
+    finite = values[np.isfinite(values)] if floats else values
     stored = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-    own = (min(stored[0], 0), max(stored[1], 1)) if values.dtype.kind == "f" else FULL_16_BITS
-    low, high = pixel_range or own
-    scaled = np.nan_to_num((values.astype(float) - low) * 255 / (high - low))
-    image = Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
+    own = (min(stored[0], 0), max(stored[1], 1)) if floats else FULL_16_BITS
+    (low, high), far = pixel_range or own, 0
+    for top in range(0, len(values), STRIP_ROWS):
+        strip = values[top : top + STRIP_ROWS].astype(float)
+        scaled = np.nan_to_num((strip - low) * 255 / (high - low))
+        colours[top : top + STRIP_ROWS] = scaled.round().clip(0, 255)
+        far += int(np.count_nonzero((scaled < -255) | (scaled > 510)))
+    # Any range but that of a number of bits may be a window, which is meant to clip a lot.
+    allowed = _STRAY_SHARE if low == 0 and high in _USUAL_TOPS else 1 - _STRAY_SHARE
+    is_fraction = floats and 0 < stored[1] <= 1 and high >= 255
+    image = Image.fromarray(levels)
     image.info[STORED_RANGE] = stored
+    image.info[OFF_SCALE] = far > allowed * values.size or is_fraction
     return image
 
 
@@ -66,7 +93,7 @@ def range_for(stored: NDArray[np.float32]) -> PixelRange | None:
         return None
     low = float(np.quantile(stored[:, 0], 0.01, method="lower"))
     high = float(np.quantile(stored[:, 1], 0.99, method="higher"))
-    top = next((top for top in (1, *(2**bits - 1 for bits in _USUAL_BITS)) if high <= top), None)
+    top = next((top for top in _USUAL_TOPS if high <= top), None)
     if top and low >= 0 and high - low >= _LEAST_FILL * top:
         return (0, top)
     return (low, high if high > low else low + 1)

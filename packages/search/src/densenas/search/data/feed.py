@@ -16,7 +16,7 @@ from densenas.core.ops.primitives import Shape
 from densenas.core.sources.model_header import Interpolation, Preprocessing, plain_preprocessing
 from densenas.search.data.augmentation import Augmentation, augment_batch
 from densenas.search.data.decoder import Decoder, Order
-from densenas.search.data.decoding import resized
+from densenas.search.data.decoding import OffScaleError, resized
 from densenas.search.data.depth import PixelRange
 from densenas.search.data.images import Images, usual_size
 from densenas.search.data.shard import Shard
@@ -25,6 +25,13 @@ from densenas.search.data.stores import ArrayStore, Indices
 Batch = tuple[Tensor, Tensor]
 _SMALL_PIXELS = 64 * 64
 _MAX_CACHED_BYTES = 256 * 2**20
+# So many images that are off the model's scale may be strays. More are another camera's.
+_STRAY_IMAGES, _STRAY_SHARE = 2, 0.1
+
+
+def _refuse_many_strays(strays: list[str], images: int) -> None:
+    if len(strays) > min(max(_STRAY_IMAGES, _STRAY_SHARE * images), images - 1):
+        raise DensenasError(f"Too many images are on another scale than the model's. {strays[0]}")
 
 
 def preprocessing_for(
@@ -46,9 +53,14 @@ def preprocessing_for(
     if donor and (donor.trained_on or not donor.parent):
         interpolation = interpolation or donor.preprocessing.interpolation
     found = found.replace(interpolation=interpolation or found.interpolation)
+    strays = []
     for image in images.probe(256, max(found.input_size), pixel_range):
-        modes.add(image.mode)
-        pixels.append(resized(image, found))
+        try:
+            pixels.append(resized(image, found))
+            modes.add(image.mode)
+        except OffScaleError as error:
+            strays.append(str(error))
+    _refuse_many_strays(strays, len(strays) + len(pixels))
     levels = np.reshape(pixels, (-1, shape.channels))
     values = levels[:: 1 + levels.size // 2**22] / 255
     found = found.replace(
@@ -79,6 +91,7 @@ class Feed(Generic[ShardT]):
         self.images, self.ranks, self.balance = images, ranks, balance
         self.augment = augment or Augmentation()
         self.unreadable: set[str] = set()
+        self._off_scale: list[str] = []
         self.waited_s = 0.0
         self._passes = 0
         # Only a training has an `augment`. Varying the filter costs a resize in every epoch. A
@@ -110,7 +123,8 @@ class Feed(Generic[ShardT]):
             return None
         store = images.store
         uncropped = preprocessing.crop_fraction is None or self.augment.least_area
-        if isinstance(store, ArrayStore) and store.pixels.shape[1:] == shape and uncropped:
+        as_stored = uncropped and not preprocessing.grey_frames
+        if isinstance(store, ArrayStore) and store.pixels.shape[1:] == shape and as_stored:
             pixels, labels = (
                 torch.from_numpy(store.pixels[images.indices]),
                 torch.tensor(images.labels),
@@ -123,7 +137,10 @@ class Feed(Generic[ShardT]):
     def _decoded(self, orders: Iterable[Order]) -> Iterator[Batch]:
         device = self.ranks.device
         for pixels, labels, problems in self._decoder.batches(orders, self.ranks):
-            for problem in sorted(set(problems) - self.unreadable):
+            new = {str(p): p for p in problems if str(p) not in self.unreadable}
+            self._off_scale += [text for text, p in new.items() if isinstance(p, OffScaleError)]
+            _refuse_many_strays(self._off_scale, len(self.images))
+            for problem in sorted(new):
                 self.unreadable.add(problem)
                 log.warning("%s It is left out (%d so far).", problem, len(self.unreadable))
             yield pixels.to(device, non_blocking=True), labels.to(device, non_blocking=True)

@@ -65,7 +65,8 @@ def classify(
 
     Returns:
         An answer for each image, in order. A folder gives one for each image in or below it, in
-        the order of their paths. An unreadable file has an `error`.
+        the order of their paths. An image that is unreadable, or whose values lie far outside the
+        model's range, has an `error`.
 
     Raises:
         DensenasError: The model is missing or damaged, a folder holds no images, or an array is no
@@ -80,10 +81,10 @@ def classify(
                 image = decode(Path(source), path, None, settings.pixel_range)
             else:
                 image = in_memory(source, path, settings.pixel_range)
+            pixels = torch.tensor(resized(image, settings)) / 255
         except UnreadableImageError as error:
             results.append(Classified(image=path, label=None, probabilities={}, error=str(error)))
             continue
-        pixels = torch.tensor(resized(image, settings)) / 255
         values = (pixels - torch.tensor(settings.mean)) / torch.tensor(settings.std)
         shares = (model.network(values.permute(2, 0, 1)[None])[0] / model.temperature).softmax(0)
         best = {names[i]: float(shares[i]) for i in shares.argsort(descending=True)[: max(top, 1)]}
