@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -6,13 +7,15 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import cli, invoke, made_up_table, refused, tiny_space
+from helpers import cli, invoke, made_up_table, refused, small_parent, tiny_space, write_folders
 
 from densenas.core import load_architecture, load_model, load_space
+from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.stale_exports import set_aside_stale_exports
 from densenas.export import export_onnx
 from densenas.export import portable as onnx_file
 from densenas.latency import BackendSettings, build_table
-from densenas.search import SearchSettings, search
+from densenas.search import SearchSettings, TrainSettings, search, train
 
 
 def test_a_run_exports_with_its_classes_and_any_batch(finished):
@@ -43,18 +46,66 @@ def test_a_model_that_no_longer_matches_its_run_is_refused(finished):
     assert "another architecture" in refused("export", "onnx")
 
 
-def test_random_weights_are_declared_and_give_way_to_trained_ones(finished):
+def test_random_weights_never_lie_under_the_name_of_a_model(finished):
     Path("run/model.safetensors").rename("kept")
-    assert "weights are random" in invoke("export", "onnx").stdout
+    said = invoke("export", "onnx")
+    assert "weights are random" in said.stdout and "search train run" in said.stdout + said.stderr
+    assert [path.name for path in Path("run").glob("*.onnx")] == ["untrained.onnx"]
+    metadata = {p.key: p.value for p in onnx.load("run/untrained.onnx").metadata_props}
+    assert metadata["weights"] == "random"
+    assert all(name.startswith("untrained") for name in json.loads(metadata["class_names"]))
     Path("kept").rename("run/model.safetensors")
-    assert cli("export", "onnx")["trained"]
+    assert cli("export", "onnx")["path"] == "run/model.onnx"
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in Path(folder).rglob("*") if p.is_file()}
+
+
+def test_nothing_of_a_replaced_model_stays_and_nothing_of_the_users_is_lost(finished):
+    before = contents("run")
+    for flags in ([], ["--bgr"], ["--out", "run/mine.onnx"], ["--input-size", 16]):
+        cli("export", "onnx", *flags)
+    cli("export", "onnx", "--backend", "onnxruntime", "--precision", "int8", "--out", "run/8.onnx")
+    cli("report", "--rival", "run/mine.onnx")
+    Path("run/model-example/build").mkdir()
+    for name in ("notes.txt", "model-example/classify.py", "model-example/build/classify"):
+        Path("run", name).write_text("mine")
+    made = contents("run")
+    set_aside_stale_exports(RunFolder("run"))
+    assert contents("run") == made
+
+    Path("run/model.safetensors").unlink()  # As `search train --force` does.
+    set_aside_stale_exports(RunFolder("run"))
+    left = {path.name for path in Path("run").iterdir()} - {path.parts[0] for path in before}
+    assert left == {"notes.txt", "earlier-1"}
+    lost = made.items() - contents("run").items() - contents("run/earlier-1").items()
+    assert {path.name for path, _ in lost} == {"model.safetensors", "report.html"}
+
+
+def test_an_export_clears_away_the_files_of_a_model_that_was_swapped_by_hand(finished):
+    old = cli("export", "onnx")
+    cli("export", "onnx", "--input", "uint8")
+    replace(load_model("run"), temperature=9).save("run/model.safetensors")
+    assert cli("export", "onnx")["sha256"] != old["sha256"]
+    assert not [*Path("run").glob("*uint8*")] and Path("run/earlier-1/model.uint8.onnx").exists()
+
+
+def test_a_network_that_has_lost_its_inherited_weights_is_not_trained_from_scratch():
+    load_space(small_parent()).parent(32).save("cut.json")
+    assert "cut.safetensors does not hold" in refused(
+        "search", "train", "cut.json", "--data", "sample", "--steps", 1
+    )
+    data = write_folders(Path("d"))
+    on_purpose = train(load_architecture("cut.json"), data, TrainSettings(steps=1))
+    assert cli("search", "train", "run", "--steps", 1)["top1"] == on_purpose.top1
 
 
 def test_a_file_of_the_users_is_not_replaced():
     tiny_space().architecture([]).save("mine.json")
-    Path("mine.onnx").write_text("precious")
+    Path("mine-untrained.onnx").write_text("precious")
     assert "--force" in refused("export", "onnx", "mine.json")
-    assert Path("mine.onnx").read_text() == "precious"
+    assert Path("mine-untrained.onnx").read_text() == "precious"
 
 
 def test_away_from_the_device_it_is_predicted_only_and_fp16_is_in_the_graph(monkeypatch):

@@ -53,7 +53,7 @@ def test_the_three_commands_on_a_titan_xp_after_running_out_of_memory(machine, m
     )
     result = cli("export", "trt", "--max-error", 3)
     assert result["parity_error"] < 1e-4
-    assert json.loads(Path("run/model.engine.json").read_text())["origin"][
+    assert json.loads(Path("run/untrained.engine.json").read_text())["origin"][
         "compute_capability"
     ] == [6, 1]
     assert trt.made == ["builder", "timing cache"]
@@ -82,7 +82,7 @@ def test_each_version_gets_its_precision_and_a_batch_range(machine, version, pre
     assert (config.range, config.workspace) == ((2, 8), 64 << 20)
     assert (trt.BuilderFlag.TF32 in config.flags) == (precision == "tf32")
     assert (result["parity_error"] > 1e-5) == (precision == "fp16")
-    timed = ["latency", "measure", "arch.engine", "--gpu", 0, "--batch-size"]
+    timed = ["latency", "measure", "arch-untrained.engine", "--gpu", 0, "--batch-size"]
     assert cli(*timed, 8)["measured_ms"] > 0
     assert "run at batch 9" in refused(*timed, 9)
 
@@ -101,7 +101,7 @@ def test_each_mistake_gets_its_fix(machine):
     assert "no CUDA graphs" in refused("export", "trt", "arch.json", "--cuda-graphs")
     cli("export", "trt", "arch.json")
     machine(CURRENT, "11.4.0")
-    message = refused("latency", "measure", "arch.engine", "--gpu", 0)
+    message = refused("latency", "measure", "arch-untrained.engine", "--gpu", 0)
     assert "Version tag does not match" in message
     assert "export trt --force" in message
 

@@ -142,7 +142,7 @@ def test_an_engine_is_built_there_and_brought_back():
     flags = "export", "trt", "net.json", "--python", "./python", "--max-seconds", 0.01
     result = cli(*flags)
     assert result["origin"]["compute_capability"] == [7, 2] and result["parity_error"] < 1e-4
-    assert Path("net.engine").read_bytes().startswith(b"8.5.2.2")
+    assert Path("net-untrained.engine").read_bytes().startswith(b"8.5.2.2")
     assert "8.5 has no --optimization-level" in refused(*flags, "--optimization-level", 5)
 
 

@@ -56,6 +56,7 @@ def test_the_three_commands_end_with_an_engine_and_a_verdict(titan):
     [commands] = [code.splitlines() for _, code in BLOCKS if "build-lut --gpu 0" in code]
     table, found, engine = (cli(*shlex.split(c.removeprefix("densenas "))) for c in commands[-3:])
     assert table["conditions"]["backend"] == "tensorrt" and not Table.load("lut.json").doubts
+    assert engine["path"] == "run/untrained.engine" and not engine["trained"]
     assert Path(engine["path"]).read_bytes().startswith(b"8.6.1")
     assert engine["measured_ms"] == pytest.approx(engine["predicted_ms"], rel=0.05)
     assert engine["budget"] == "met" and found["measured_ms"]

@@ -20,6 +20,7 @@ from densenas.core.sources.finding import find_source
 from densenas.core.sources.model_header import RESIZE_RECIPE, plain_preprocessing
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.storage.run_folder import record_path
+from densenas.core.storage.stale_exports import set_aside_stale_exports
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.core.storage.writing import StrPath, write_atomic
 from densenas.export.interface import InputType, Interface, PixelInterface
@@ -68,8 +69,8 @@ class ExportSource:
         self.architecture = model.architecture if model else found.architecture
         self.network: nn.Module = model.network if model else random_network(self.architecture)
         self._identity = stored_identity(found.run.model) if model and found.run else None
-        if model is None:
-            log.warning("This network is untrained: its weights are random, for latency checks.")
+        if model and found.home and found.home.model.exists():
+            set_aside_stale_exports(found.home)
         if found.run:
             self._stem = found.run.path / "model"
         elif isinstance(source, Architecture):
@@ -77,6 +78,16 @@ class ExportSource:
         else:
             path = Path(source)
             self._stem = path.with_suffix("") if path.is_file() else Path(path.resolve().name)
+        if model is None:
+            # It must never lie under the name that a real model has.
+            name = self._stem.name
+            self._stem = self._stem.with_name(
+                "untrained" if name == "model" else f"{name}-untrained"
+            )
+            log.warning(
+                "This network is untrained, so the file is only good for checking its latency: its "
+                "weights are random. Run `search train` for a model that recognises images."
+            )
         if found.resized and not found.pretrained:
             self._stem = self.default_path("-{}x{}".format(*self.architecture.input_size))
         self.preprocessing = (
@@ -192,6 +203,9 @@ class ExportSource:
                 metadata["temperature"] = json.dumps(self.model.temperature)
             if self.model.parent:
                 metadata["parent"] = self.model.parent.model_dump_json()
+        else:
+            classes = range(self.architecture.classes)
+            metadata["class_names"] = json.dumps([f"untrained-{number}" for number in classes])
         weights, half, int8 = folded_weights(self.network), precision == "fp16", None
         if form:
             self.network = rounded = self._quantized(form)

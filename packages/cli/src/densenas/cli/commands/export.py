@@ -57,7 +57,8 @@ def _run(
     elif max_error is not None and not abs(error) <= max_error:
         failure = f"The error of {error:+.1f}% is over --max-error. Run `latency validate`."
     is_run = (Path(source) / "arch.json").is_file()
-    following = ["densenas", "report", source] if is_run else []
+    command = ["densenas", "report"] if result.trained else ["search", "train"]
+    following = [*command, source] if is_run else []
     return Output(result.to_dict(), text.export(result), following, failure)
 
 

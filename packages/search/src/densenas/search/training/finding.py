@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import replace
 from pathlib import Path
 
-from densenas.core.errors import DensenasError, log
+from densenas.core.errors import DensenasError
 from densenas.core.networks.foreign import pretrained_model
 from densenas.core.networks.loading import load_model, model_of
 from densenas.core.networks.model import Model
@@ -18,6 +18,7 @@ from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import load_header
 from densenas.core.storage.writing import StrPath
 from densenas.search.supernet.records import SearchPlan
+from densenas.search.training.records import TrainPlan
 from densenas.search.training.start import Start
 
 
@@ -52,8 +53,13 @@ def _home_and_place(
     return None, None
 
 
-def _lacks_its_weights(architecture: Architecture, home: RunFolder | None) -> bool:
-    """Whether it was cut from a pretrained network, as its run or else its ops show."""
+def _lacks_its_weights(architecture: Architecture, home: RunFolder | None, run: RunFolder) -> bool:
+    """Whether it was cut from a pretrained network, as its runs or else its ops show."""
+    for folder in (run, home):
+        if folder and folder.holds_training:
+            plan = TrainPlan.load(folder.train_settings)
+            if plan.architecture.same_body(architecture):
+                return bool(plan.parent)  # A training that began from scratch may go on.
     if home and home.search_settings.exists():
         return bool(SearchPlan.load(home.search_settings).space.parent_name)
     return any(
@@ -115,11 +121,10 @@ def find_start(
             start = _from_file(sized, Model.load(weights), weights)
             teacher = teacher if teacher and teacher.exists() else None
             return replace(start, teacher=teacher, home=home, place=place, any_size=any_size), run
-    if weights and _lacks_its_weights(found.architecture, home):
-        log.warning(
-            "%s has the layers of a pretrained network, but %s does not hold their weights. It is "
-            "trained from scratch, which is far less accurate on few images. Restore that file, "
-            "or run `search derive` again.",
-            *(name, weights),
+    if weights and _lacks_its_weights(found.architecture, home, run):
+        raise DensenasError(
+            f"{name} was cut from a pretrained network, but {weights} does not hold the weights "
+            "that it inherits. Restore that file, or run `search derive` again. To train it from "
+            "scratch all the same, give its `Architecture` to `train` in Python."
         )
     return Start(sized, home=home, place=place), run
