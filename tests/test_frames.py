@@ -6,19 +6,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import cli, invoke, small_parent, tiny_space, write_folders
+from helpers import array_data, cli, invoke, small_parent, tiny_space, write_folders
 from PIL import Image, ImageDraw, ImageOps
 
 from densenas.core import load_model, load_space
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.spaces.sizes import rising_sizes, shaped_like
-from densenas.search import fit_space, load_data
+from densenas.search import TrainSettings, fit_space, load_data, train
 from densenas.search.data.augmentation import Augmentation
 from densenas.search.data.feed import Feed
 from densenas.search.data.images import Images
 from densenas.search.data.stores import ArrayStore
-from densenas.search.engine import trial
 from densenas.search.engine.distributed import Distributed
+from densenas.search.engine.evidence import Evidence
 
 
 def write_drawn(classes, draw, each=60):
@@ -124,11 +124,52 @@ def test_a_direction_is_not_mirrored_away_unless_that_is_asked_for():
     assert cli(*flags, "--augment", "light", "--out", "mirrored")["top1"] < 80
 
 
-@pytest.mark.parametrize(("shots", "recall", "kind"), [(1, 0.9, "photo"), (6, 0.4, "light")])
-def test_a_trial_that_hardly_sees_the_classes_does_not_approve_crops(shots, recall, kind):
+def scores_of(labels, lead, rng):
+    return lead * np.eye(5)[labels] + rng.normal(0, 0.3, (len(labels), 5))
+
+
+@pytest.mark.parametrize(("shots", "lead", "crops"), [(1, 1, True), (6, 0.25, False)])
+def test_a_trial_that_hardly_sees_the_classes_does_not_approve_crops(shots, lead, crops):
     """Crops lose nothing in either, but 10 parts in a class could not show a loss."""
     order = np.arange(300)
-    right = order % 60 < 60 * recall
-    chosen, said = trial._decide(trial._Results(order // 60, order // shots, *[right] * 4), None)
-    assert (chosen.kind, chosen.mirror != "none") == (kind, True)
-    assert ("show that crops are harmless" in said) == (kind == "light")
+    scores = scores_of(order // 60, lead, np.random.default_rng(0))
+    assert Evidence(order // 60, order // shots, scores).allows_crops(scores) == crops
+
+
+def test_mirroring_must_be_shown_to_be_harmless_for_a_rare_class_too():
+    labels, rng = np.repeat(np.arange(5), [200, 200, 200, 10, 10]), np.random.default_rng(0)
+    plain = scores_of(labels, 1, rng)
+    alike = plain.copy()
+    alike[600:, 3:] = plain[600:, 3:].mean(1, keepdims=True) + rng.normal(0, 0.01, (20, 2))
+    evidence = Evidence(labels, np.arange(620), plain)
+    assert evidence.allows_mirroring(plain) and not evidence.allows_mirroring(alike)
+    plain[610:] = plain[:10]
+    assert Evidence(labels, np.arange(620), plain).unrecognised == [4]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_meters_digits_are_not_mirrored(seed):
+    ends = ["0010", "1011", "1112", "0212", "0102", "0001", "0111"]
+    bars = {name: [*map(int, four)] for name, four in zip("abcdefg", ends, strict=True)}
+    digits = [
+        "abcdef",
+        "bc",
+        "abged",
+        "abgcd",
+        "fgbc",
+        "afgcd",
+        "afgedc",
+        "abc",
+        "abcdefg",
+        "abcdfg",
+    ]
+    rng, labels, images = np.random.default_rng(seed), np.arange(400) % 10, []
+    for label in labels:
+        draw = ImageDraw.Draw(image := Image.new("L", (24, 24), 150))
+        corner = np.tile(rng.uniform((6, 2), (10, 6)), 2)
+        for bar in digits[label]:
+            draw.line((corner + 8 * np.array(bars[bar])).tolist(), 60, 2)
+        images.append((image + rng.normal(0, 25, (24, 24))).clip(0, 255).astype(np.uint8))
+    network = tiny_space(input_size=24).architecture([(2, ["mbconv_k5_t2"])])
+    train(network, array_data(np.array(images), labels), TrainSettings(steps=2))
+    assert stored_settings()["mirror"] == "none"

@@ -14,15 +14,15 @@ from PIL import Image
 from scipy.stats import binomtest
 
 from densenas.core import load_model
-from densenas.search.data.seen import Seen
-from densenas.search.data.splitting import enough_to_test
-from densenas.search.engine.intervals import interval_percent
-from densenas.search.data.images import Images
-from densenas.search.data.stores import FileStore
 from densenas.search import ReadingSettings, load_data
 from densenas.search.data import twins
+from densenas.search.data.images import Images
+from densenas.search.data.seen import Seen
+from densenas.search.data.splitting import enough_to_test
+from densenas.search.data.stores import FileStore
 from densenas.search.data.survey import ROW
 from densenas.search.data.validation import split_for_search, split_for_training
+from densenas.search.engine.intervals import interval_percent
 from densenas.search.engine.scoring import Predictions, score
 
 PATTERN = ReadingSettings(group_pattern=r"(part\d+)_")
@@ -108,7 +108,11 @@ def test_twins_in_a_users_split_are_left_out_or_refused_and_the_flags_mend_it(pa
     flags = ["--data", "d", "--group-pattern", r"part\d+"]
     if parted == 30:
         searching = invoke("search", "run", "--macs", "--space", "small", "--data", "d")
-        for said in (refused("data", "check", "d"), trained("--data", "d").stderr, searching.stderr):
+        for said in (
+            refused("data", "check", "d"),
+            trained("--data", "d").stderr,
+            searching.stderr,
+        ):
             assert "30 of the 42 images to score are copies, near twins" in said
         assert not Path("run/model.safetensors").exists()
     else:
@@ -166,7 +170,9 @@ def test_twins_are_found_in_a_large_set_without_comparing_all_pairs(monkeypatch)
     monkeypatch.setattr(twins, "_ALL_PAIRS_OF_SET", 100)
     rng, rows, labels = np.random.default_rng(0), np.zeros(4000, ROW), np.zeros(4000, np.int64)
     rows["size"], rows["digest"] = 64, np.arange(4000).astype("S6")
-    rows["texture"] = np.repeat(rng.normal(0, 25, (2000, 400)), 2, 0) + rng.normal(0, 5, (4000, 400))
+    rows["texture"] = np.repeat(rng.normal(0, 25, (2000, 400)), 2, 0) + rng.normal(
+        0, 5, (4000, 400)
+    )
     groups = twins.twin_groups(rows, reach := twins.reaches(rows, labels), labels)
     assert np.mean(groups[::2] == groups[1::2]) > 0.99
     assert np.bincount(groups).max() == 2
@@ -176,7 +182,10 @@ def test_twins_are_found_in_a_large_set_without_comparing_all_pairs(monkeypatch)
 
 def test_a_name_on_a_parts_first_row_only_gives_the_same_split():
     reading, root = ReadingSettings(group_column="part id"), write_parts("d", 60)
-    clean, header, *rows = load_data(write_sheet(root), reading), *Path("sheet.csv").read_text().split("\n")
+    clean, header, *rows = (
+        load_data(write_sheet(root), reading),
+        *Path("sheet.csv").read_text().split("\n"),
+    )
     merged = [row if "_0." in row else row.rpartition(",")[0] + "," for row in rows]
     Path("sheet.csv").write_text("\n".join([header, *merged]))
     assert load_data("sheet.csv", reading).record() == clean.record()
@@ -214,7 +223,9 @@ def test_images_by_themselves_get_wilsons_interval():
 
 def test_the_interval_follows_how_much_the_groups_differ():
     groups = np.arange(1200) // 60
-    alike, apart = (interval_percent(right, groups) for right in (np.arange(1200) % 60 < 51, groups < 17))
+    alike, apart = (
+        interval_percent(right, groups) for right in (np.arange(1200) % 60 < 51, groups < 17)
+    )
     assert apart == pytest.approx(interval_percent(np.arange(20) < 17, np.arange(20)))
     assert alike[0] < 85 < alike[1] and np.ptp(alike) < np.ptp(apart) / 2
 

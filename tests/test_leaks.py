@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import array_data, cli, invoke, refused, tiny_space, write_folders
+from helpers import array_data, cli, refused, tiny_space, write_folders
 from PIL import Image
 from torch.utils.data import TensorDataset
 
@@ -60,7 +60,9 @@ def test_a_model_by_itself_knows_its_images_resaved_and_after_fine_tuning():
         shutil.copy(f"{run}/model.safetensors", "alone.safetensors")
         scores = cli("search", "eval", "alone.safetensors", "--data", "mixed")
         assert (scores["images"], scores["left_out_images"]) == (24, len(data.train))
-        assert "Too few are left" in refused("search", "eval", "alone.safetensors", "--data", "resaved")
+        assert "Too few are left" in refused(
+            "search", "eval", "alone.safetensors", "--data", "resaved"
+        )
 
 
 def write_unlike_shots(parts, sheet, shots):

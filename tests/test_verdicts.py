@@ -35,7 +35,7 @@ TABLE = made_up_table(tiny_space())
     [
         (0.3185, 0.32, None, "met"),
         (0.3185, 0.33, None, "met"),
-(0.3185, 0.34, None, "not confirmed"),
+        (0.3185, 0.34, None, "not confirmed"),
         (0.2, 0.32, None, "met"),
         (0.3185, 0.6234, None, "not confirmed"),
         (0.34, 0.31, None, "not confirmed"),

@@ -95,9 +95,9 @@ def _links(rows: Survey, reach: Distances) -> Indices:
 
     The first of some exact copies stands for them all.
     """
-    reach = reach * ~is_tiny(rows)
-    links, lengths, firsts = [], [], np.unique(rows["digest"], return_index=True)[1]
-    for some, others, distances in _distances(rows["texture"], firsts):
+    firsts = np.unique(rows["digest"], return_index=True)[1]
+    links, lengths = [np.zeros((2, 0), np.int64)], [np.zeros(0, np.float32)]
+    for some, others, distances in _distances(rows["texture"], firsts[~is_tiny(rows)[firsts]]):
         row, column = np.nonzero(distances < reach[some, None])
         links.append(np.stack([some[row], others[column]]))
         lengths.append(distances[row, column])
