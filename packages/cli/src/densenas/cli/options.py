@@ -260,7 +260,7 @@ def host(command: Callable[..., Any]) -> Callable[..., Any]:
     )(on_host)
 
 
-_ONNX: dict[str, tuple[str, dict[str, Any]]] = {
+_DESCRIPTION: dict[str, tuple[str, dict[str, Any]]] = {
     "mean": (
         "mean",
         {"type": Numbers("R,G,B", ",", float, pair=False), "help": "For values from 0 to 1."},
@@ -271,29 +271,38 @@ _ONNX: dict[str, tuple[str, dict[str, Any]]] = {
         {"type": Numbers("N|HxW", "[xX×]", int), "help": "If it takes any size."},
     ),
     "crop": ("crop_fraction", {"type": float, "help": "The share of the centre that it sees."}),
-    "classes": ("classes", {"metavar": "A,B,...|FILE", "help": "[default: the data's, in order]"}),
+    "classes": (
+        "classes",
+        {"metavar": "A,B,...|FILE", "help": "[default: its own, or the data's]"},
+    ),
     "bgr": ("bgr", {"is_flag": True, "default": None, "help": "It takes BGR."}),
 }
 
 
-def onnx_files(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The flags that describe an ONNX file without metadata, in any of these arguments."""
+def model_files(
+    *names: str, kinds: tuple[str, ...] = ("onnx", "checkpoint")
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """The flags that describe someone else's file of those kinds, in any of these arguments."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)
         def described(**flags: Any) -> Any:
-            given = {key: flags.pop(f"onnx_{flag}") for flag, (key, _) in _ONNX.items()}
-            if given := {key: value for key, value in given.items() if value is not None}:
-                from densenas.cli.resolving import onnx_file
+            from densenas.cli.resolving import described_files
+            from densenas.core.sources.pretrained.description import describing
 
-                if not (files := [n for n in names if str(flags[n]).lower().endswith(".onnx")]):
-                    raise click.UsageError("The --onnx flags describe an .onnx file. Give one.")
-                flags |= {name: onnx_file(flags[name], given) for name in files}
-            return command(**flags)
+            given = {
+                kind: {key: flags.pop(f"{kind}_{flag}") for flag, (key, _) in _DESCRIPTION.items()}
+                for kind in kinds
+            }
+            with describing(*described_files([flags[n] for n in names if flags[n]], given)):
+                return command(**flags)
 
-        return bundle(*(click.option(f"--onnx-{f}", **how) for f, (_, how) in _ONNX.items()))(
-            described
+        each = (
+            click.option(f"--{kind}-{flag}", **how)
+            for kind in kinds
+            for flag, (_, how) in _DESCRIPTION.items()
         )
+        return bundle(*each)(described)
 
     return decorate
 

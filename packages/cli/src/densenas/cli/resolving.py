@@ -1,11 +1,16 @@
 """From flags to the library's arguments."""
 
+import os
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.sources.finding import home_of
+from densenas.core.sources.pretrained.checkpoint import is_checkpoint
+from densenas.core.sources.pretrained.class_names import names_in
+from densenas.core.sources.pretrained.description import ModelFile
+from densenas.core.sources.pretrained.fetching import is_pretrained
 from densenas.core.sources.spaces import load_space
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.reading import read_text
@@ -16,7 +21,6 @@ from densenas.search.data.dataset import Data
 from densenas.search.data.loading import fit_space, load_data, suitable_space
 
 if TYPE_CHECKING:
-    from densenas.search import OnnxFile
     from densenas.search.engine.recipe import Recipe
 
 DEFAULT_TABLE = "lut.json"
@@ -98,11 +102,26 @@ def target(flags: Flags, with_table: bool) -> tuple[float, float] | None:
     return found
 
 
-def onnx_file(path: str, given: Flags) -> "OnnxFile":
-    """Classes come with commas between them, or one to a line in a file."""
-    from densenas.search import OnnxFile
-
-    if names := given.get("classes"):
-        listed = names.split(",") if "," in names else read_text(names).splitlines()
-        given = given | {"classes": [name.strip() for name in listed if name.strip()]}
-    return OnnxFile.parse({"path": path, **given}, "The --onnx flags")
+def described_files(paths: list[str], given: dict[str, Flags]) -> list[ModelFile]:
+    """`given` has the flags for each kind of file. Without one of that kind, they fit the other."""
+    kinds = {
+        "onnx": [path for path in paths if ModelFile(path=path).is_onnx],
+        "checkpoint": [path for path in paths if is_checkpoint(Path(path)) or is_pretrained(path)],
+    }
+    fields: dict[str, Flags] = {}
+    for kind, flags in given.items():
+        if not (flags := {key: value for key, value in flags.items() if value is not None}):
+            continue
+        if names := flags.get("classes"):
+            # `Path.is_file` fails on a list that is too long for a file's name.
+            is_list = "," in names and not os.path.isfile(names)  # noqa: PTH113
+            flags["classes"] = names_in(names if is_list else read_text(names))
+            if not flags["classes"]:
+                raise DensenasError(f"{names} holds no class names. Write one on each line.")
+        if not (files := kinds[kind] or [*chain(*kinds.values())]):
+            raise DensenasError(
+                f"The --{kind} flags describe someone else's ONNX file or checkpoint, and none is "
+                "given. Check the path."
+            )
+        fields |= {path: fields.get(path, {}) | flags for path in files}
+    return [ModelFile.parse({"path": path, **flags}, path) for path, flags in fields.items()]

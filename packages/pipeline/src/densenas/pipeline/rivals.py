@@ -19,8 +19,10 @@ from densenas.latency.measuring.shipped import load_file
 from densenas.latency.tables.table import table_of
 from densenas.latency.timing.runner import Runner
 from densenas.search.data.dataset import Data
+from densenas.search.engine.distributed import Distributed, choose_device
 from densenas.search.engine.stages import data_for
 from densenas.search.training.classifiers import Classifier, load_classifier
+from densenas.search.training.distilling import for_classes_of
 from densenas.search.training.evaluation import score_on
 from densenas.search.training.onnx_network import OnnxFile
 from densenas.search.training.scored_images import ScoredImages
@@ -41,10 +43,15 @@ class Rival(Document):
 
 def _load(source: str, found: Classifier, backend: Backend) -> Runner:
     if not source.lower().endswith(".onnx"):
-        return backend.load_budgeted(load_architecture(source).whole, found.preprocessing)
+        network = load_architecture(source, found.preprocessing.input_size)
+        return backend.load_budgeted(network.whole, found.preprocessing)
     if backend.settings.frame_size:
         raise DensenasError("The way from a frame to someone else's file is not known.")
-    return load_file(Path(source), backend)
+    return load_file(Path(source), backend, found.preprocessing.input_size)
+
+
+def rival_for(rival: StrPath | OnnxFile, data: Data) -> Classifier:
+    return for_classes_of(data, rival, load_classifier(rival), Distributed(choose_device("cpu")))
 
 
 def add_rival(
@@ -60,9 +67,7 @@ def add_rival(
     scored = ScoredImages.of(load_model(run), folder, data_for(folder, data))
     if not scored.own:
         raise DensenasError(f"The images are no longer those of {run}, so nothing can be compared.")
-    found, names = load_classifier(rival), scored.data.class_names
-    if {*(found := found.knowing(names)).class_names} != {*names}:
-        raise DensenasError(f"{rival} has other classes than {run}. Check --onnx-classes.")
+    found = rival_for(rival, scored.data)
     reordered = scored.data.with_classes_of(found.class_names)
     top1 = score_on(
         found, replace(scored, data=reordered, test=reordered.test), device, workers

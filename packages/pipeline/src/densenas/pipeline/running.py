@@ -12,7 +12,7 @@ from densenas.core.time_limits import DENSE_SEARCH_SHARE
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.tables.table import Table
 from densenas.pipeline.spaces import SpaceRequest, space_for_run
-from densenas.pipeline.stages import PipelineResult, check_given_teacher, run_pipeline
+from densenas.pipeline.stages import PipelineResult, check_given_models, run_pipeline
 from densenas.search.data.dataset import Data
 from densenas.search.data.loading import load_data
 from densenas.search.engine.distributed import Distributed, choose_device
@@ -88,8 +88,7 @@ def run(
         searching if target_ms is None else searching.replace(target=target_ms, cost_weight=None)
     )
     data, shape = load_data(data), (input_size, channels, classes)
-    check_given_teacher(teacher, data)
-    check_given_teacher(rival, data)
+    check_given_models(teacher, rival, data)
     searching = _with_effort(searching, training, RunFolder(out), device)
     if searching.effort == "quick":
         max_seconds = max_seconds or _QUICK_TABLE_S

@@ -23,7 +23,7 @@ from densenas.latency.measuring.measurement import seconds_for_measuring
 from densenas.latency.timing.gpu.streams import release_training_memory
 from densenas.pipeline.report.page import write_report
 from densenas.pipeline.report.summary import warn_of_doubts
-from densenas.pipeline.rivals import add_rival
+from densenas.pipeline.rivals import add_rival, rival_for
 from densenas.search import (
     Data,
     RunImages,
@@ -54,12 +54,17 @@ class PipelineResult(Record):
     warnings: tuple[str, ...] = ()
 
 
-def check_given_teacher(
-    teacher: StrPath | OnnxFile | None, data: Data, channels: int | None = None
+def check_given_models(
+    teacher: StrPath | OnnxFile | None,
+    rival: StrPath | OnnxFile | None,
+    data: Data,
+    channels: int | None = None,
 ) -> None:
-    """It is only needed after the search, which is too late to hear of a mistake."""
+    """They are only needed after the search, which is too late to hear of a mistake."""
     if teacher:
         teacher_for(teacher, True, data, channels, Distributed(choose_device("cpu")))
+    if rival:
+        rival_for(rival, data)
 
 
 def _set_aside_unused_table(
@@ -130,8 +135,8 @@ def run_pipeline(
     """
     run, data, ranks = RunFolder(out), load_data(data), Distributed.join(device, workers)
 
-    check_given_teacher(
-        teacher, data, (costs.space if isinstance(costs, Table) else costs).channels
+    check_given_models(
+        teacher, rival, data, (costs.space if isinstance(costs, Table) else costs).channels
     )
     stages_end_s = deadline_s and deadline_s - CLOSING_S
 

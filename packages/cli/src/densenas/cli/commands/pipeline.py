@@ -75,7 +75,7 @@ def demo(out: str, force: bool) -> Output:
 @click.option("--max-minutes", type=options.POSITIVE, help="For the whole run, with its table.")
 @options.teacher
 @options.rival
-@options.onnx_files("teacher", "rival")
+@options.model_files("teacher", "rival", "space")
 @options.max_classes
 @options.device
 @click.option("--out", default="run", show_default=True, help="The run's folder.")
@@ -108,7 +108,7 @@ def run(data: str | None, lut: str | None, out: str, **flags: Any) -> Output:
 @click.command(cls=Command)
 @click.argument("run", default="run")
 @options.rival
-@options.onnx_files("rival")
+@options.model_files("rival")
 @options.host
 def report(run: str, rival: Any) -> Output:
     """Write RUN/report.html: one file that can be handed on."""

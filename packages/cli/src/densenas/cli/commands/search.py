@@ -35,6 +35,7 @@ def _named(run: object) -> list[object]:
 @click.option("--arch-lr", type=float, help="For α and β. [default: by the number of steps]")
 @click.option("--macs", is_flag=True, help="Search --space on MACs, with no table.")
 @options.space
+@options.model_files("space", kinds=("checkpoint",))
 @options.shape
 @options.tensorboard
 @click.option("--out", default="run", show_default=True, help="The run's folder.")
@@ -142,7 +143,7 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
 @options.max_minutes
 @options.input_size
 @options.teacher
-@options.onnx_files("teacher")
+@options.model_files("teacher", "init", "source")
 @click.option("--init", metavar="MODEL", help="Fine-tune this model, on any classes.")
 @options.tensorboard
 @click.option("--out", metavar="DIR", help="[default: the run itself, or run]")
@@ -183,7 +184,7 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
 @options.device
 @click.option("--csv", metavar="FILE", help="Also write each image's prediction to this file.")
 @options.force
-@options.onnx_files("model")
+@options.model_files("model")
 def eval_(model: str, data: str | None, **flags: Any) -> Output:
     """Score a model on its test images, or on other images that it was not trained on."""
     from densenas.search import evaluate
@@ -198,6 +199,7 @@ def eval_(model: str, data: str | None, **flags: Any) -> Output:
 @click.option(
     "--top", default=3, show_default=True, type=click.IntRange(1), help="Classes to list."
 )
+@options.model_files("model", kinds=("checkpoint",))
 def predict(model: str, images: tuple[str, ...], top: int) -> Output:
     """Classify image files, and all the images in folders."""
     from densenas.search import classify

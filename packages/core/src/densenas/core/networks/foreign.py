@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from densenas.core.errors import DensenasError
+from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
 from densenas.core.networks.modules import build_network
 from densenas.core.sources.model_header import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
@@ -55,6 +55,8 @@ def read_weights(path: Path, architecture: Architecture) -> Model:
 
 
 def pretrained_model(found: Pretrained) -> Model:
+    if found.copy:
+        log.info("%s holds several sets of weights. The %s are taken.", found.name, found.copy)
     with torch.random.fork_rng(devices=[]):
         network = build_network(found.architecture).eval()
     tensors = network.state_dict().items()

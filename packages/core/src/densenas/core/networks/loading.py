@@ -1,5 +1,7 @@
 """The trained weights of whatever a name or a path means."""
 
+import torch
+
 from densenas.core.errors import DensenasError
 from densenas.core.networks.foreign import pretrained_model, read_weights
 from densenas.core.networks.model import Model
@@ -44,3 +46,17 @@ def load_model(source: StrPath | Architecture, input_size: InputSize = None) -> 
     if model := model_of(find_source(source).at_size(input_size)):
         return model
     raise DensenasError(f"{source} has no trained weights. Run `search train` on it first.")
+
+
+def answering(model: Model) -> Model:
+    """A checkpoint may have been given a classifier of zeros, which is only good for training."""
+    if (
+        model.parent
+        and not model.trained_on
+        and not any(map(torch.any, model.network[-1].parameters()))
+    ):
+        raise DensenasError(
+            f"{model.parent.name} has no classifier, or one that is more than a linear layer, so "
+            "it cannot be used as it is. Fine-tune it with `search train`, and use that run."
+        )
+    return model

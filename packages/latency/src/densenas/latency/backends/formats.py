@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import onnx
 from google.protobuf.message import DecodeError
 
+from densenas.core.errors import DensenasError
 from densenas.core.graphs.onnx_writer import INPUT_NAME, build_graph
 from densenas.core.graphs.pixels import PixelInput
 from densenas.core.graphs.quantization import Quantization
@@ -41,6 +42,10 @@ class GraphFormat(ABC):
         """The graph with all that it needs, to be sent to a device."""
         return path.read_bytes()
 
+    def at_size(self, path: Path, size: tuple[int, int]) -> bytes | Path:
+        """The graph for images of that height and width."""
+        raise DensenasError(f"{path} has its input size built in. Remove --input-size.")
+
     @abstractmethod
     def precisions_in(self, path: Path) -> set[str] | None:
         """Those of the file's weights. None if it is damaged, or of another format."""
@@ -63,6 +68,22 @@ class Onnx(GraphFormat):
     def read(self, path: Path) -> bytes:
         """With any weights that lie beside the file."""
         content: bytes = onnx.load(path, "protobuf").SerializeToString()
+        return content
+
+    def at_size(self, path: Path, size: tuple[int, int]) -> bytes | Path:
+        model = onnx.load(path, "protobuf")
+        weights = {each.name for each in model.graph.initializer}
+        shapes = (i.type.tensor_type.shape.dim for i in model.graph.input if i.name not in weights)
+        if not (dims := next((shape for shape in shapes if len(shape) == 4), None)):
+            return super().at_size(path, size)
+        sides = dims[2:] if dims[1].dim_value in (1, 3) else dims[1:3]
+        if tuple(side.dim_value for side in sides) == size:
+            return path
+        for side, wanted in zip(sides, size, strict=True):
+            if 0 < side.dim_value != wanted:
+                return super().at_size(path, size)
+            side.dim_value = wanted
+        content: bytes = model.SerializeToString()
         return content
 
     def precisions_in(self, path: Path) -> set[str] | None:

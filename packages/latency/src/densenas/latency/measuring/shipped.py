@@ -5,6 +5,7 @@ from pathlib import Path
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.sources.model_header import Preprocessing
+from densenas.core.spaces.architecture import InputSize
 from densenas.core.storage.run_folder import RunFolder, export_record, record_path
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.latency.backends import BACKENDS
@@ -45,7 +46,8 @@ def check_whole(path: Path) -> None:
         )
 
 
-def load_file(path: Path, backend: Backend) -> Runner:
+def load_file(path: Path, backend: Backend, input_size: InputSize = None) -> Runner:
+    """`input_size` is for a graph that takes any size."""
     suffix, precision = path.suffix.lower(), backend.settings.precision
     if suffix not in backend.suffixes():
         flags = (
@@ -57,6 +59,8 @@ def load_file(path: Path, backend: Backend) -> Runner:
             f"The {backend.name} backend cannot run {path}. Add {', or '.join(flags)}."
         )
     if suffix == backend.ENGINE_SUFFIX:
+        if input_size:
+            raise DensenasError(f"{path} has its input size built in. Remove --input-size.")
         return backend.runtime.load_engine(path.read_bytes())
     if precision in ("fp16", "int8") and precision not in (
         backend.FORMAT.precisions_in(path) or ()
@@ -66,12 +70,13 @@ def load_file(path: Path, backend: Backend) -> Runner:
             f"{path} has no {name} weights, so it would not run in {name}. Export it in {name}, or "
             "add --precision fp32."
         )
-    return backend.load_graph(path)
+    size = (input_size, input_size) if isinstance(input_size, int) else input_size
+    return backend.load_graph(backend.FORMAT.at_size(path, size) if size else path)
 
 
-def load_budgeted_file(path: Path, backend: Backend) -> Runner:
+def load_budgeted_file(path: Path, backend: Backend, input_size: InputSize = None) -> Runner:
     """With a `frame_size`, the way to the file too, which its record describes."""
-    runner, frame_size = load_file(path, backend), backend.settings.frame_size
+    runner, frame_size = load_file(path, backend, input_size), backend.settings.frame_size
     if frame_size is None:
         return runner
     if not (stored := export_record(path) or {}).get("preprocessing"):

@@ -24,7 +24,7 @@ def fixed_dims(name: str, dims: list[Any], batch_size: int) -> tuple[int, ...]:
     if None in known[1:]:
         raise DensenasError(
             f"The model's input '{name}' has the shape {dims}, and only the first axis may be "
-            "dynamic. Export it with a fixed image size."
+            "dynamic. Give --input-size, or export it with a fixed image size."
         )
     if len(known) == 4 and known[0] not in (None, batch_size):
         raise DensenasError(

@@ -11,10 +11,12 @@ from densenas.core.sources.model_header import Preprocessing
 from densenas.core.storage.writing import StrPath
 from densenas.search.data.augmentation import resized_batch
 from densenas.search.data.dataset import Data
+from densenas.search.data.readers.reader import some
 from densenas.search.engine.distributed import Distributed
 from densenas.search.training.classifiers import Classifier, load_classifier
 from densenas.search.training.onnx_network import OnnxFile
 from densenas.search.training.settings import TrainSettings
+from densenas.search.training.vetting import vetted
 
 
 def teacher_for(
@@ -25,17 +27,30 @@ def teacher_for(
     ranks: Distributed,
 ) -> Classifier | None:
     """With the data's classes. One that the user has not named may turn out to be of no use."""
-    teacher = load_classifier(source).knowing(data.class_names)
+    teacher = load_classifier(source)
     if not is_named and teacher.class_names != data.class_names:
         log.info("The search's teacher knows other classes, so this trains on the labels alone.")
         return None
-    own = len(teacher.preprocessing.mean)
-    if teacher.class_names != data.class_names or own != (channels or own):
+    if (own := len(teacher.preprocessing.mean)) != (channels or own):
         raise DensenasError(
-            f"{source} was trained for other classes or channels than this network. "
-            "Fine-tune it on these images first."
+            f"{source} takes {own} channels, and this network takes {channels}. Set --channels, "
+            "or choose another teacher."
         )
-    return teacher
+    if is_named:
+        teacher = for_classes_of(data, source, teacher, ranks)
+    return teacher.in_order_of(data.class_names)
+
+
+def for_classes_of(data: Data, name: object, model: Classifier, ranks: Distributed) -> Classifier:
+    """A teacher or a rival must know every class, in any order, and do well on the images."""
+    known = model.knowing(data.class_names).class_names
+    if lacking := [each for each in data.class_names if each not in known]:
+        flag = f", or correct the names with {model.file.flag('classes')}" if model.file else ""
+        raise DensenasError(
+            f"{name} was trained for other classes: it knows {some(known)}, and lacks "
+            f"{some(lacking)}. Fine-tune it on these images first{flag}."
+        )
+    return vetted(name, model, data, ranks)
 
 
 class Teacher:

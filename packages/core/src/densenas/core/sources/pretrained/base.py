@@ -34,6 +34,13 @@ class Pretrained(ABC):
     kind: str
     layers: LayerList
     architecture: Architecture
+    class_names: tuple[str, ...]
+    # Which weights were taken, if the file holds several sets.
+    copy: str | None = None
+    # The fields of a `ModelFile` that neither the file nor its user has stated.
+    assumed: frozenset[str] = frozenset()
+    # The tensors, by module, of a head that the architecture cannot hold.
+    own_head: Mapping[str, Mapping[str, Any]] | None = None
 
     @property
     @abstractmethod

@@ -10,6 +10,10 @@ from densenas.core.spaces.architecture import Architecture, Block
 Sources = Mapping[str, tuple[str, str | None]]
 
 
+class MissingTensorError(DensenasError):
+    """The weights are not those of the architecture that is being read."""
+
+
 @dataclass
 class LayerList:
     """Layers are added in running order. Widths and kernels come from the tensors' `shapes`."""
@@ -27,7 +31,7 @@ class LayerList:
 
     def shape(self, tensor: str) -> list[int]:
         if tensor not in self.shapes:
-            raise DensenasError(
+            raise MissingTensorError(
                 f"{self.name} lacks the tensor '{tensor}', which its architecture needs. Fetch it "
                 "again, or check that config.json belongs to these weights."
             )

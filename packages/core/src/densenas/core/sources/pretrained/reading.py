@@ -8,8 +8,9 @@ import safetensors
 from pydantic import ConfigDict, Field
 
 from densenas.core.errors import DensenasError
-from densenas.core.sources.model_header import ModelHeader, Preprocessing
+from densenas.core.sources.model_header import ModelHeader
 from densenas.core.sources.pretrained.base import SUPPORTED, Pretrained, reader_for
+from densenas.core.sources.pretrained.description import description_of
 from densenas.core.sources.pretrained.fetching import Files
 from densenas.core.sources.pretrained.hub import WEIGHTS
 from densenas.core.sources.pretrained.layer_list import LayerList
@@ -72,6 +73,13 @@ class TimmFolder(Pretrained):
         read(self.layers)
         channels, *size = config.pretrained_cfg.input_size
         self.architecture = self.layers.architecture(input_size=size, channels=channels)
+        classes, facts = self.architecture.classes, {"label_names": config.label_names}
+        self._file = file = description_of(source).completed(facts, channels, classes)
+        self.class_names = file.classes or tuple(map(str, range(classes)))
+        self.assumed = frozenset([] if file.classes else ["classes"])
+        self.architecture = self.architecture.replace(input_size=file.input_size or size)
+        if file.bgr:
+            raise DensenasError(f"timm's networks take RGB. Remove {file.flag('bgr')}.")
 
     @contextmanager
     def opened(self, framework: str = "np") -> Iterator[Any]:
@@ -97,12 +105,9 @@ class TimmFolder(Pretrained):
             "crop_fraction": min(given.crop_pct, 1.0),
             "interpolation": "bilinear" if given.interpolation == "bilinear" else "bicubic",
         }
-        names, classes = self._config.label_names, self.architecture.classes
-        if not (isinstance(names, list) and len(set(map(str, names))) == len(names) == classes):
-            names = range(classes)
         return ModelHeader(
             architecture=self.architecture,
-            class_names=tuple(map(str, names)),
-            preprocessing=Preprocessing.parse(values, str(self._files.config)),
+            class_names=self.class_names,
+            preprocessing=self._file.preprocessing(values, self.architecture.channels),
             parent=self._files.parent(given.license),
         )

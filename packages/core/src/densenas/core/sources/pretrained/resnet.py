@@ -2,6 +2,7 @@
 
 import re
 
+from densenas.core.errors import DensenasError
 from densenas.core.sources.pretrained.layer_list import LayerList
 
 NAMES = r"resnet(18|34|50|101|152)"
@@ -32,3 +33,9 @@ def read(name: re.Match[str], layers: LayerList) -> None:
             sources["shortcut"] = (f"{at}.downsample.0", f"{at}.downsample.1")
             layers.add(op, sources[nodes[-1]][0], 2 if stage > 1 and not n else 1, sources)
     layers.close("tail", None, {}, "fc")
+    if (kernel := layers.kernel("conv1")) != 7:
+        raise DensenasError(
+            f"{layers.name} is a ResNet with a {kernel}×{kernel} stem. Such networks differ in "
+            "their first stride and pooling, which weights do not show, so only the 7×7 stem is "
+            "read. Export it to ONNX, and give that file to `search eval`, --teacher or --rival."
+        )
