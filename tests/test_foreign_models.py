@@ -22,6 +22,7 @@ from densenas.core.sources.pretrained.class_names import names_in
 from densenas.pipeline.rivals import rival_for
 from densenas.search import OnnxFile, load_data
 from densenas.search.training.classifiers import load_classifier
+from densenas.search.training.finding import find_start
 
 TORCHVISION = json.loads(gzip.decompress((ROOT / "tests/stored/torchvision.json.gz").read_bytes()))
 NAMES = "blue", "green", "red"
@@ -193,7 +194,7 @@ def test_numbered_folders_in_either_order(key):
     colours = np.float32([[r, g, b] for r in (30, 130, 230) for g in (50, 200) for b in (50, 200)])
     write_colours(names, colours, each=8)
     write_onnx(colours[[*map(int, sorted(names, key=key))]])
-    assert cli(*teach(*PLAIN))["teacher_top1"] == 100
+    assert top1(*PLAIN) == cli(*teach(*PLAIN))["teacher_top1"] == 100
 
 
 def test_weights_beside_an_onnx_file_are_part_of_its_identity():
@@ -256,6 +257,7 @@ def test_a_resnets_children_in_a_sequential():
 def test_what_would_compute_something_else_is_refused(more, said):
     torch.save(resnet() | more, "a.pth")
     assert said in refused("search", "eval", "a.pth", "--data", "sample")
+    assert refused("export", "onnx", "a.pth") and refused("search", "predict", "a.pth", "a.png")
     with pytest.raises(DensenasError):
         load_classifier(load_model("a.pth"))
 
@@ -317,3 +319,20 @@ def test_a_checkpoint_describes_itself_and_flags_correct_it(beside):
     kept = load_model("fine-tuned/initial.safetensors")
     assert (kept.class_names, kept.architecture.input_size) == (("a", "b", "c"), (32, 32))
     assert load_model("fine-tuned").preprocessing.mean == (0, 0, 0)
+
+
+def test_a_start_keeps_each_classs_row_by_name():
+    head = nn.Linear(32, 3)
+    state = resnet() | head.state_dict(prefix="fc.")
+    torch.save({"model": state, "classes": ["red", "blue", "green"]}, "a.pth")
+    *_, weight, _ = find_start(None, "a.pth", None, None)[0].weights(NAMES).values()
+    assert torch.equal(weight, head.weight[[1, 2, 0]])
+
+
+def test_a_free_input_size_is_timed_at_the_given_one():
+    measure = "latency", "measure", "m.onnx", "--max-seconds", 0.05
+    write_onnx(size="side")
+    assert "Give --input-size" in refused(*measure)
+    assert cli(*measure, "--input-size", 8)["measured_ms"] > 0
+    write_onnx(size=8)
+    assert "built in" in refused(*measure, "--input-size", 16)

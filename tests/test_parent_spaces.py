@@ -201,7 +201,7 @@ def test_a_measured_winner_leaves_headroom_for_the_next_measurement(monkeypatch)
     assert found.target == target
 
 
-def test_a_student_learns_its_teachers_answers_against_the_labels():
+def test_a_student_learns_its_teachers_answers_against_the_labels(monkeypatch):
     write_folders(Path("pets"), each=30)
     shutil.copytree("pets/cat", "swapped/dog")
     shutil.copytree("pets/dog", "swapped/cat")
@@ -209,6 +209,8 @@ def test_a_student_learns_its_teachers_answers_against_the_labels():
     flags = ["search", "train", "net.json", "--steps", 40, "--batch-size", 16]
     assert cli(*flags, "--data", "swapped", "--input-size", 20, "--out", "teacher")["top1"] == 100
     taught = [*flags, "--teacher", "teacher", "--settings", '{"teacher_weight": 1}']
+    assert "gets 0%" in refused(*taught, "--data", "pets")
+    monkeypatch.setattr("densenas.search.training.distilling.vetted", lambda _, model, *rest: model)
     assert cli(*taught, "--data", "pets")["top1"] == 0
     assert "other classes" in refused(*taught, "--data", "sample", "--out", "other")
 

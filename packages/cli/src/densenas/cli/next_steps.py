@@ -38,16 +38,6 @@ def train_flags(folder: str) -> list[str]:
     return ["--force"] * is_stale
 
 
-def export_flags(folder: Path) -> list[str]:
-    """Likewise for the file of a model that has been trained again."""
-    from densenas.core.storage.reading import read_json
-    from densenas.core.storage.tensor_headers import stored_identity
-
-    record, model = folder / "model.onnx.json", folder / "model.safetensors"
-    made_from = read_json(record).get("model_identity") if record.exists() else None
-    return ["--force"] if made_from and made_from != stored_identity(model) else []
-
-
 def export_command(run: Path) -> str:
     """That of the files which the run's backend takes."""
     from densenas.core.storage.run_folder import RunFolder

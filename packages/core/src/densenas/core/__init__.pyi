@@ -5,6 +5,8 @@ from .networks.model import Model as Model
 from .networks.modules import Backbone as Backbone
 from .networks.modules import build_network as build_network
 from .sources.finding import load_architecture as load_architecture
+from .sources.pretrained.description import ModelFile as ModelFile
+from .sources.pretrained.description import describing as describing
 from .sources.spaces import load_space as load_space
 from .spaces.architecture import Architecture as Architecture
 from .spaces.dense import Space as Space

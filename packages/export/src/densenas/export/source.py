@@ -13,7 +13,7 @@ from densenas.core.graphs.quantization import Int8Form
 from densenas.core.graphs.weights import Floats
 from densenas.core.networks.folding import folded_weights
 from densenas.core.networks.int8 import Int8Network
-from densenas.core.networks.loading import model_of
+from densenas.core.networks.loading import answering, model_of
 from densenas.core.networks.model_images import ModelImages, ScoredOn
 from densenas.core.networks.probes import probe_images, random_network
 from densenas.core.sources.finding import find_source
@@ -67,7 +67,9 @@ class ExportSource:
         self._run, self.table = found.run, table or table_of(found.home)
         self.model = model = model_of(found)
         self.architecture = model.architecture if model else found.architecture
-        self.network: nn.Module = model.network if model else random_network(self.architecture)
+        self.network: nn.Module = (
+            answering(model).network if model else random_network(self.architecture)
+        )
         self._identity = stored_identity(found.run.model) if model and found.run else None
         if model and found.home and found.home.model.exists():
             set_aside_stale_exports(found.home)

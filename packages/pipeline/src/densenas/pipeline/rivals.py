@@ -1,6 +1,5 @@
 """The user's own model, scored on a run's test images and timed on its device."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -68,10 +67,7 @@ def add_rival(
     if not scored.own:
         raise DensenasError(f"The images are no longer those of {run}, so nothing can be compared.")
     found = rival_for(rival, scored.data)
-    reordered = scored.data.with_classes_of(found.class_names)
-    top1 = score_on(
-        found, replace(scored, data=reordered, test=reordered.test), device, workers
-    ).top1
+    top1 = score_on(found, scored.for_other(found), device, workers).top1
     measured_ms = None
     if measure and (table := table_of(folder)):
         try:

@@ -173,7 +173,6 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
         "export",
         next_steps.export_command(folder),
         *_named(folder),
-        *next_steps.export_flags(folder),
     ]
     return Output(result.to_dict(), lines, following)
 

@@ -195,10 +195,8 @@ def measure(
     if not isinstance(source, Architecture) and is_exported(Path(source)):
         if not Path(source).is_file():
             raise DensenasError(f"No file {source}. Check the path.")
-        if input_size is not None:
-            raise DensenasError(f"{source} has its input size built in. Remove --input-size.")
         check_whole(Path(source))
-        load = partial(load_budgeted_file, Path(source))
+        load = partial(load_budgeted_file, Path(source), input_size=input_size)
         return measure_under(table, settings, load, None, max_seconds).judged(target, table)
     found = size_for(find_source(source), table, input_size)
     network, run = found.architecture, found.run

@@ -10,13 +10,14 @@ from scipy.ndimage import maximum_filter, uniform_filter
 _FINE_PX, _FINE_LEVELS, _FINE_SHARE = 3, 5.0, 0.7
 _BROAD_PX, _BROAD_LEVELS, _BROAD_SHARE, _BROAD_AREA = 7, 1.0, 0.07, 0.1
 _DETAIL_PX = 9
+# What saving does is spread over the picture, where a mark stands far out from the rest.
+_OF_THE_REST = 2.0
 
 
 def _detail(grey: NDArray[np.float32]) -> NDArray[np.float32]:
     """The strongest edge near each pixel. A smooth slope is none."""
-    edges: NDArray[np.float32] = np.abs(grey - uniform_filter(grey, _BROAD_PX))
-    edges = maximum_filter(edges, _DETAIL_PX)
-    return edges
+    edges = np.abs(grey - uniform_filter(grey, _BROAD_PX))
+    return np.asarray(maximum_filter(edges, _DETAIL_PX))
 
 
 def is_copy(one: Image.Image, other: Image.Image) -> bool:
@@ -28,6 +29,7 @@ def is_copy(one: Image.Image, other: Image.Image) -> bool:
     ]
     detail = np.minimum(*map(_detail, greys))
     fine, broad = (np.abs(uniform_filter(greys[0] - greys[1], px)) for px in (_FINE_PX, _BROAD_PX))
-    has_mark = (fine > _FINE_LEVELS + _FINE_SHARE * detail).any()
+    usual = np.minimum(_FINE_SHARE * detail, _OF_THE_REST * np.quantile(fine, 0.99))
+    has_mark = (fine > _FINE_LEVELS + usual).any()
     shaded = float(np.mean(broad > _BROAD_LEVELS + _BROAD_SHARE * detail))
     return not has_mark and shaded < _BROAD_AREA

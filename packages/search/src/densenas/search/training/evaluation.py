@@ -31,6 +31,7 @@ from densenas.search.training.classifiers import Classifier, load_classifier
 from densenas.search.training.leaks import foreign_warning, warn_of_seen, with_left_out
 from densenas.search.training.onnx_network import OnnxFile
 from densenas.search.training.scored_images import ScoredImages
+from densenas.search.training.vetting import vetted
 
 
 def evaluate(
@@ -65,7 +66,8 @@ def evaluate(
     """
     found = load_classifier(model)
     images = data_for(found.home, data, found.training_set)
-    found = found.knowing(images.class_names)
+    name = "The model" if isinstance(model, Model) else model
+    found = vetted(name, found, images, Distributed.join(device, workers), relied_on=False)
     return score_on(found, ScoredImages.of(found, found.home, images), device, workers, csv, force)
 
 

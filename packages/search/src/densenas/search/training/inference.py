@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from densenas.core.errors import DensenasError
-from densenas.core.networks.loading import load_model
+from densenas.core.networks.loading import answering, load_model
 from densenas.core.networks.model import Model
 from densenas.core.storage.records import Record
 from densenas.core.storage.writing import StrPath
@@ -72,7 +72,7 @@ def classify(
         DensenasError: The model is missing or damaged, a folder holds no images, or an array is no
             image.
     """
-    model = model if isinstance(model, Model) else load_model(model)
+    model = answering(model if isinstance(model, Model) else load_model(model))
     settings, names = model.preprocessing, model.class_names
     results = []
     for path, source in _each(images):

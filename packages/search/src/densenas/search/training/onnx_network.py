@@ -136,6 +136,10 @@ def read_onnx(file: ModelFile) -> tuple[nn.Module, tuple[str, ...] | int, Prepro
     last = dims[1] not in (1, 3)
     channels, size = (dims[3], dims[1:3]) if last else (dims[1], dims[2:])
     ours = stored if session.get_modelmeta().producer_name == "densenas" else {}
+    if ours.get("weights") == "random":
+        raise DensenasError(
+            f"{file} is an untrained export, with random weights. Train first, and export again."
+        )
     known: dict[str, object] = json.loads(ours.get("preprocessing", "{}"))
     # The second is how Ultralytics marks its classifiers, which take values from 0 to 1.
     if not known and ("uint8" in inputs[0].type or stored.get("task") == "classify"):

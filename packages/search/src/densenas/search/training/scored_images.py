@@ -75,6 +75,14 @@ class ScoredImages:
             return cls(data, images.take(np.arange(0)), len(images), own, "", str(error))
         return cls(data, test, len(images) - len(test), own, f"Scoring {what.format(len(test))}.")
 
+    def for_other(self, model: Classifier) -> "ScoredImages":
+        """With that model's class numbers, and without what it was trained on."""
+        if self.problem:
+            return self
+        data = self.data.with_classes_of(model.class_names)
+        test = data.test.where(np.isin(data.test.indices, self.test.indices))
+        return self._new_to(seen_by(model, data.train), data, test, self.own, "{:,} test images")
+
     def fingerprint(self, images: Images) -> str:
         """Of what these images hold, and of their classes."""
         names = "\0".join(self.data.class_names).encode(errors="surrogateescape")

@@ -42,12 +42,16 @@ class Start:
         if self.donor is None:
             return {}
         network, known = self.donor.network, self.donor.class_names
-        weights, kept = network[:-1].state_dict(), class_names[: len(known)] == known
+        weights = network[:-1].state_dict()
+        # A checkpoint's numbers may be no names, and torchvision sorts 10 before 2.
+        unnamed = not self.tuned and known == tuple(map(str, range(len(known))))
+        unsure = unnamed and (len(known) > 10 or class_names[: len(known)] != known)
+        places = {} if unsure else {name: n for n, name in enumerate(known)}
+        kept = {n: places[name] for n, name in enumerate(class_names) if name in places}
         # A random classifier sends noise into the pretrained features while it learns.
         for name, old in network[-1].state_dict().items() if kept or self.parent else ():
             rows = old.new_zeros(len(class_names), *old.shape[1:])
-            if kept:
-                rows[: len(known)] = old
+            rows[[*kept]] = old[[*kept.values()]]
             weights[f"{len(network) - 1}.{name}"] = rows
         return weights
 
