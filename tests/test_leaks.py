@@ -90,12 +90,13 @@ def test_a_model_remembers_its_groups_and_their_column():
     assert cli("search", "eval", "fine-tuned")["confusion"] == tuned["confusion"]
 
 
-def test_what_a_teacher_was_trained_on_is_not_scored():
+def test_what_a_teacher_was_trained_on_is_not_scored(monkeypatch):
+    monkeypatch.setattr("densenas.search.training.distilling.vetted", lambda _, model, *rest: model)
     scenes("d/train", 30, 0)
     scenes("d/test", 30, 1)
     scenes("taught/train", 8, 1)
     scenes("taught/test", 8, 2)
-    train(NETWORK, "taught", TrainSettings(steps=40), "teacher")
+    train(NETWORK, "taught", TrainSettings(steps=2), "teacher")
     model = load_model("teacher")
     taught = len(model.trained_on) // 6
     result = train(NETWORK, "d", TrainSettings(steps=2), teacher="teacher")

@@ -211,7 +211,8 @@ def test_a_student_learns_its_teachers_answers_against_the_labels(monkeypatch):
     taught = [*flags, "--teacher", "teacher", "--settings", '{"teacher_weight": 1}']
     assert "gets 0%" in refused(*taught, "--data", "pets")
     monkeypatch.setattr("densenas.search.training.distilling.vetted", lambda _, model, *rest: model)
-    assert cli(*taught, "--data", "pets")["top1"] == 0
+    write_folders(Path("new"), each=30, seed=1)
+    assert cli(*taught, "--data", "new")["top1"] == 0
     assert "other classes" in refused(*taught, "--data", "sample", "--out", "other")
 
 

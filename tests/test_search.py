@@ -136,13 +136,16 @@ def test_one_search_gives_a_network_for_any_budget():
 AIM_MS = 0.97 * 0.45
 
 
-def search_on_a_device_off_by(factors, monkeypatch):
+def search_on_a_device_off_by(factors, monkeypatch, median_ratio=1):
     """Searches for 0.45 ms. Each timing is the prediction times the next factor."""
     table, factors = made_up_table(tiny_space()), iter(factors)
 
     def timed(network, table, max_seconds):
         ms = table.total_ms(network)
-        return predicted_only(table, ms).replace(measured_ms=next(factors) * ms)
+        measured_ms = next(factors) * ms
+        return predicted_only(table, ms).replace(
+            measured_ms=measured_ms, median_ms=median_ratio * measured_ms
+        )
 
     monkeypatch.setattr(pricing, "at_hand", lambda table: True)
     monkeypatch.setattr(budget, "measure", timed)
@@ -232,3 +235,8 @@ def test_a_search_does_not_replace_the_users_table():
     before = Path("lut.json").read_bytes()
     assert "another table" in refused("search", "run", "--macs", "--space", "small", "--out", ".")
     assert Path("lut.json").read_bytes() == before
+
+
+def test_a_winner_whose_median_is_over_is_derived_again(monkeypatch):
+    result = search_on_a_device_off_by([1] * 9, monkeypatch, median_ratio=1.09)
+    assert 0.4 < result.measurement.median_ms < 0.45

@@ -21,7 +21,7 @@ from densenas.search.data.feed import Feed
 from densenas.search.data.images import Images
 from densenas.search.data.stores import ArrayStore
 from densenas.search.engine.distributed import Distributed
-from densenas.search.engine.scoring import interval_percent
+from densenas.search.engine.intervals import interval_percent
 from densenas.search.training.confidence import fit_temperature
 
 
@@ -36,7 +36,9 @@ def trained(*flags, channels=3):
 )
 def test_the_interval_is_wilsons(hits, images, published):
     """From Newcombe (1998), table I."""
-    assert interval_percent(hits, images) == pytest.approx(published, abs=0.01)
+    assert interval_percent(np.arange(images) < hits, np.arange(images)) == pytest.approx(
+        published, abs=0.01
+    )
 
 
 @pytest.mark.parametrize("temperature", [0.5, 3])
@@ -49,7 +51,8 @@ def test_a_planted_temperature_is_found(temperature):
     assert fit_temperature(torch.nn.Flatten(), feed, 500) == pytest.approx(temperature, rel=0.06)
 
 
-def test_the_sheet_the_thresholds_and_the_mistakes_agree_with_predict():
+def test_the_sheet_the_thresholds_and_the_mistakes_agree_with_predict(monkeypatch):
+    monkeypatch.setattr("densenas.search.training.concluding.TELLING_GROUPS", 1)
     for split, each in (("train", 40), ("test", 6)):
         write_folders(Path("d", split), ("=1+1", "dog"), each, size=(14, 12 + each))
     Path("d/test/=1+1/00.png").rename("d/test/dog/a;=b <i>.png")

@@ -95,10 +95,10 @@ class Deriver:
         if self.measuring:
             seconds = seconds_for_measuring(self.deadline_s)
             measurement = measure(architecture, pricing.table, max_seconds=seconds)
-            if measurement.measured_ms and measurement.median_ms and pricing.table:
+            ms = measurement.measured_ms or 0.0
+            if measurement.median_ms and pricing.table:
                 # A verdict needs the median too, which the headroom only partly allows for. A busy
                 # machine's median says nothing of the network.
-                ms = measurement.measured_ms
                 median_ms = min(measurement.median_ms, MAX_MEDIAN_RATIO * ms)
                 ms = max(ms, (1 - pricing.table.headroom / 2) * median_ms)
         cost = pricing.of(choice)

@@ -62,7 +62,8 @@ def _lacks_its_weights(architecture: Architecture, home: RunFolder | None, run: 
                 return bool(plan.parent)  # A training that began from scratch may go on.
     if home and home.search_settings.exists():
         return bool(SearchPlan.load(home.search_settings).space.parent_name)
-    return any(
+    # Only a pretrained network's stem names its activation.
+    return any(parse_op(stem.op).act for stem in architecture.fixed[:1]) and any(
         op.kind == "ds" or (op.inner_width and op.kind != "fused")
         for b in architecture.blocks
         for op in map(parse_op, b.ops)
