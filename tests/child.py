@@ -11,7 +11,7 @@ from helpers import brightness_data, made_up_table, tiny_space
 from densenas.core import DensenasError
 from densenas.search import SearchSettings, TrainSettings, search, train
 from densenas.search.supernet.trainer import SupernetTrainer
-from densenas.search.training.trainer import Trainer
+from densenas.train.trainer import Trainer
 
 
 def die_at(call, owner, name):

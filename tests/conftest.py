@@ -8,8 +8,8 @@ import pytest
 import torch
 from helpers import TINY_TOML, cli, tiny_space
 
+from densenas.core import cards
 from densenas.latency.measuring import measurement
-from densenas.latency.timing import cards
 from densenas.latency.timing.gpu import streams
 
 
@@ -22,7 +22,7 @@ def alone(tmp_path, monkeypatch):
     monkeypatch.setattr(measurement, "_DEFAULT_SECONDS", 0.1)
     monkeypatch.setattr(measurement, "_VERDICT_PATIENCE", 1)
     monkeypatch.setattr("densenas.latency.doctor._TIMING_S", 0.01)
-    monkeypatch.setattr("densenas.search.training.quantizing._STEPS", 5)
+    monkeypatch.setattr("densenas.train.quantization._STEPS", 5)
     torch.set_num_threads(1)
 
 

@@ -14,8 +14,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from densenas.latency.timing import cards
-from densenas.latency.timing.cards import Card
+from densenas.core import cards
+from densenas.core.cards import Card
 
 
 class Device:

@@ -17,12 +17,12 @@ from densenas.cli.main import densenas
 from densenas.core import Space
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Choice
+from densenas.data.images import Images
+from densenas.data.stores import ArrayStore
 from densenas.latency import Table
 from densenas.latency.conditions import Conditions
 from densenas.latency.tables.table import Entry
 from densenas.search import Data
-from densenas.search.data.images import Images
-from densenas.search.data.stores import ArrayStore
 
 ROOT = Path(__file__).resolve().parent.parent
 AUTHORS = ROOT.parent / "shared" / "data"

@@ -11,7 +11,7 @@ from densenas.core import load_architecture, load_model
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
 from densenas.latency import import_table
-from densenas.search.derivation.viterbi import best_within
+from densenas.search.select.viterbi import best_within
 
 LIST = AUTHORS / "lat_list_densenas_mbv2_xp32"
 RES = "[[32, 8], 'bottle_neck', ['skip_connect'], 1, 2]|\r\n"

@@ -9,10 +9,10 @@ from densenas.core.spaces.distribution import Distribution, spread_networks
 from densenas.core.spaces.encoding import Encoding
 from densenas.latency import predict
 from densenas.latency.tables.calibration import calibrate
-from densenas.latency.tables.planning import Work
 from densenas.latency.tables.table import CacheTerm, TimedNetwork
-from densenas.search.derivation.pricing import Pricing
-from densenas.search.derivation.viterbi import best_within
+from densenas.latency.tables.work import Work
+from densenas.search.select.cost_model import CostModel
+from densenas.search.select.viterbi import best_within
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -58,12 +58,17 @@ def test_candidates_are_priced_exactly_on_both_sides_of_the_knee(quantile):
     knee = np.median([network.params for network in networks])
     table = made_up_table(space).replace(cache_term=CacheTerm(knee_params=knee, per_param_ms=5e-4))
     times_ms = {network: table.total_ms(network) for network in networks}
-    pricing, high = Pricing(encoding, table), np.quantile([*times_ms.values()], quantile) + 1e-9
-    assert (pricing.lowest, pricing.highest) == pytest.approx(
+    cost_model, high = (
+        CostModel(encoding, table),
+        np.quantile([*times_ms.values()], quantile) + 1e-9,
+    )
+    assert (cost_model.lowest, cost_model.highest) == pytest.approx(
         (min(times_ms.values()), max(times_ms.values()))
     )
-    costs = pricing.near(high)
-    found = best_within(Distribution(encoding), costs, 0, high, 1000, pricing.beyond(costs, high))
+    costs = cost_model.near(high)
+    found = best_within(
+        Distribution(encoding), costs, 0, high, 1000, cost_model.beyond(costs, high)
+    )
     expected = {
         n
         for n, c in zip(networks, all_choices(encoding), strict=True)

@@ -7,7 +7,7 @@ import torch
 from helpers import cli, invoke, refused
 
 from densenas.core import DensenasError
-from densenas.search.engine.checkpoints import read_checkpoint, save_checkpoint
+from densenas.train.engine.loop import read_checkpoint, save_checkpoint
 
 
 def zero_out(name, from_end=6000):

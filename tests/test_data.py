@@ -20,16 +20,16 @@ from PIL import Image
 
 from densenas.core import DensenasError
 from densenas.core.sources.model_header import Preprocessing
+from densenas.data.augmentation import Augmentation, augment_batch
+from densenas.data.loader import Loader
+from densenas.data.readers import named
 from densenas.search import TrainSettings, data_from_datasets, load_data, train
-from densenas.search.data.augmentation import Augmentation, augment_batch
-from densenas.search.data.feed import Feed
-from densenas.search.data.readers import named
-from densenas.search.engine.distributed import Distributed
+from densenas.train.engine.distributed import Distributed
 
 
 def tensors(images, size=(14, 12)):
     settings = Preprocessing(input_size=size, mean=(0,) * 3, std=(1 / 255,) * 3)
-    pixels, labels = zip(*Feed(images, settings, Distributed.join("cpu")).once(1000), strict=True)
+    pixels, labels = zip(*Loader(images, settings, Distributed.join("cpu")).once(1000), strict=True)
     return torch.cat(pixels), torch.cat(labels)
 
 

@@ -7,9 +7,9 @@ from helpers import all_choices, probability, random_distribution, tiny_space
 
 from densenas.core import load_space
 from densenas.core.spaces.encoding import Costs, Encoding
-from densenas.search.derivation.viterbi import best_within, dearest_below, viterbi
+from densenas.search.select.viterbi import best_within, dearest_below, viterbi
 from densenas.search.supernet.arch_params import ArchParams
-from densenas.search.supernet.objective import chained_cost, local_cost, log_probabilities
+from densenas.search.supernet.latency_loss import chained_cost, local_cost, log_probabilities
 
 ENCODING = Encoding(tiny_space())
 CHOICES = list(all_choices(ENCODING))

@@ -22,13 +22,13 @@ from helpers import (
 from densenas.cli.main import densenas
 from densenas.core.sources.spaces import PARENTS
 from densenas.core.spaces import dense
+from densenas.data.readers.named import NAMED
 from densenas.export import export_onnx
-from densenas.latency.tables import planning
+from densenas.latency.tables import work as planning
 from densenas.latency.timer import Timer
-from densenas.search.comparison import contenders
-from densenas.search.data.readers.named import NAMED
-from densenas.search.derivation.pricing import Pricing
-from densenas.search.engine.recipe import Recipe
+from densenas.search import method as contenders
+from densenas.search.select.cost_model import CostModel
+from densenas.train.engine.recipe import Recipe
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -48,7 +48,7 @@ def tiny(monkeypatch, request):
     monkeypatch.setattr(Recipe, "total_steps", lambda *_: 2)
     monkeypatch.setattr(Timer, "default_budget_s", lambda *_: 0.1)
     monkeypatch.setattr(contenders, "_MEASURE_SECONDS", 0.01)
-    monkeypatch.setattr(Pricing, "check_target", lambda *_: None)
+    monkeypatch.setattr(CostModel, "check_target", lambda *_: None)
     # A narrow network stands in for the hub's, as a folder of that name.
     Path("timm").mkdir()
     Path(small_parent()).rename(PARENTS[0])

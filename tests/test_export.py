@@ -10,8 +10,7 @@ import torch
 from helpers import cli, invoke, made_up_table, refused, small_parent, tiny_space, write_folders
 
 from densenas.core import load_architecture, load_model, load_space
-from densenas.core.storage.run_folder import RunFolder
-from densenas.core.storage.stale_exports import set_aside_stale_exports
+from densenas.core.storage.run_folder import RunFolder, set_aside_stale_exports
 from densenas.export import export_onnx
 from densenas.export import portable as onnx_file
 from densenas.latency import BackendSettings, build_table
@@ -123,8 +122,8 @@ def test_away_from_the_device_it_is_predicted_only_and_fp16_is_in_the_graph(monk
 
 
 def test_resnet_goes_from_table_to_export(monkeypatch):
-    monkeypatch.setattr("densenas.latency.tables.planning._NEW_NETWORKS", (1, 1))
-    monkeypatch.setattr("densenas.latency.tables.planning._REFERENCE_SHARES", (0.1,))
+    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (1, 1))
+    monkeypatch.setattr("densenas.latency.tables.work._REFERENCE_SHARES", (0.1,))
     space = load_space("resnet").adapt(32, classes=10)
     table = build_table(space, settings=BackendSettings(backend="onnxruntime"), max_seconds=0.1)
     found = search(

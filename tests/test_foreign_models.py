@@ -21,8 +21,8 @@ from densenas.core import DensenasError, load_model
 from densenas.core.sources.pretrained.class_names import names_in
 from densenas.pipeline.rivals import rival_for
 from densenas.search import OnnxFile, load_data
-from densenas.search.training.classifiers import load_classifier
-from densenas.search.training.finding import find_start
+from densenas.train.initial_weights import find_start
+from densenas.train.teachers.classifier import load_classifier
 
 TORCHVISION = json.loads(gzip.decompress((ROOT / "tests/stored/torchvision.json.gz").read_bytes()))
 NAMES = "blue", "green", "red"

@@ -14,11 +14,11 @@ from test_reading_images import build_example
 
 from densenas.core import load_model, load_space
 from densenas.core.spaces.encoding import Encoding
+from densenas.data.augmentation import Augmentation
+from densenas.data.loader import Loader, preprocessing_for
 from densenas.latency import Table, predict
 from densenas.search import classify, load_data
-from densenas.search.data.augmentation import Augmentation
-from densenas.search.data.feed import Feed, preprocessing_for
-from densenas.search.engine.distributed import Distributed
+from densenas.train.engine.distributed import Distributed
 
 CLASSES = "red", 'b"lue */ é??\\'
 
@@ -119,8 +119,8 @@ def test_training_varies_the_filter_and_evaluation_does_not():
     def roughness(batch):
         return batch[0].diff().abs().mean((1, 2, 3))
 
-    plain = roughness(next(Feed(images, how, ranks).once(64)))
-    varied = roughness(next(Feed(images, how, ranks, Augmentation()).shuffled(64, 0)))
+    plain = roughness(next(Loader(images, how, ranks).once(64)))
+    varied = roughness(next(Loader(images, how, ranks, Augmentation()).shuffled(64, 0)))
     assert plain.max() < 1.4 * plain.min() and 0.1 < (varied > plain.max()).float().mean() < 0.7
 
 

@@ -12,13 +12,13 @@ from PIL import Image, ImageDraw, ImageOps
 from densenas.core import load_model, load_space
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.spaces.sizes import rising_sizes, shaped_like
+from densenas.data.augmentation import Augmentation
+from densenas.data.images import Images
+from densenas.data.loader import Loader
+from densenas.data.stores import ArrayStore
 from densenas.search import TrainSettings, fit_space, load_data, train
-from densenas.search.data.augmentation import Augmentation
-from densenas.search.data.feed import Feed
-from densenas.search.data.images import Images
-from densenas.search.data.stores import ArrayStore
-from densenas.search.engine.distributed import Distributed
-from densenas.search.engine.evidence import Evidence
+from densenas.train.engine.distributed import Distributed
+from densenas.train.trial.evidence import Evidence
 
 
 def write_drawn(classes, draw, each=60):
@@ -86,8 +86,8 @@ def test_a_circle_has_the_same_shape_in_training_as_in_evaluation(size, crop):
     how = Preprocessing(input_size=size, mean=(0,), std=(1,), crop_fraction=crop)
 
     def stretch(augment):
-        feed = Feed(images, how, Distributed.join("cpu", 0), augment)
-        disc = next(feed.shuffled(300, 0))[0][:, 0]
+        loader = Loader(images, how, Distributed.join("cpu", 0), augment)
+        disc = next(loader.shuffled(300, 0))[0][:, 0]
         return torch.median(disc.amax(1).sum(1) / disc.amax(2).sum(1)).item()
 
     assert stretch(Augmentation("photo")) == pytest.approx(stretch(None), rel=0.2)

@@ -20,19 +20,19 @@ from fake_gpu import CURRENT, TITAN
 from helpers import ROOT, TINY_TOML, cli, invoke, refused, tiny_space
 from simulation import Simulated
 
-from densenas.core.networks import memory_format as memory_layout
+from densenas.core import cards
+from densenas.core.cards import Card
+from densenas.core.networks import devices as memory_layout
 from densenas.core.networks.devices import has_kernels
 from densenas.latency import BackendSettings, Table, build_table
 from densenas.latency.backends import BACKENDS
 from densenas.latency.backends.monitor import Monitor
-from densenas.latency.backends.tensorrt import engine_cache
+from densenas.latency.backends.tensorrt import engines as engine_cache
 from densenas.latency.timer import Timer
-from densenas.latency.timing import cards
-from densenas.latency.timing.cards import Card
 from densenas.latency.timing.gpu import streams
 from densenas.latency.timing.gpu.sensors import CardSensors
-from densenas.latency.timing.installing import TENSORRT_8_RECIPE
-from densenas.search.engine import distributed
+from densenas.latency.timing.install_advice import TENSORRT_8_RECIPE
+from densenas.train.engine import distributed
 
 BUILD = ("latency", "build-lut", "--gpu", 0, "--space", "tiny.toml", "--max-seconds", 0.01)
 
@@ -183,7 +183,7 @@ def test_cards_are_read_from_a_driver_library():
         text=True,
         check=True,
     )
-    code = "from densenas.latency.timing.cards import *; [card] = list_cards(); "
+    code = "from densenas.core.cards import *; [card] = list_cards(); "
     code += "print([card], holds_context(card), holds_context(card))"
     environment = {**os.environ, "LD_LIBRARY_PATH": str(Path.cwd())}
     assert (

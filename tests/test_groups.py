@@ -14,16 +14,15 @@ from PIL import Image
 from scipy.stats import binomtest
 
 from densenas.core import load_model
+from densenas.data import twins
+from densenas.data.images import Images
+from densenas.data.leaks import Seen
+from densenas.data.splits import enough_to_test
+from densenas.data.stores import FileStore
+from densenas.data.survey import ROW
+from densenas.data.validation import split_for_search, split_for_training
 from densenas.search import ReadingSettings, load_data
-from densenas.search.data import twins
-from densenas.search.data.images import Images
-from densenas.search.data.seen import Seen
-from densenas.search.data.splitting import enough_to_test
-from densenas.search.data.stores import FileStore
-from densenas.search.data.survey import ROW
-from densenas.search.data.validation import split_for_search, split_for_training
-from densenas.search.engine.intervals import interval_percent
-from densenas.search.engine.scoring import Predictions, score
+from densenas.train.tasks.scores import Predictions, interval_percent, score
 
 PATTERN = ReadingSettings(group_pattern=r"(part\d+)_")
 

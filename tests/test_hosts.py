@@ -17,10 +17,10 @@ from densenas.latency import Table, build_table, measure, measuring_on
 from densenas.latency.backends import monitor
 from densenas.latency.hosts import current_host, link
 from densenas.latency.hosts.link import LinkError
-from densenas.latency.hosts.starting import agent_command
+from densenas.latency.hosts.ssh import agent_command
 from densenas.latency.timing import board, machine, wire
 from densenas.latency.timing.gpu.sensors import Reading
-from densenas.latency.timing.installing import install_advice
+from densenas.latency.timing.install_advice import install_advice
 
 NETWORK = tiny_space().architecture([(2, ["mbconv_k5_t2"])])
 XAVIER = fake_gpu.Card(0, "Xavier", (7, 2), "CUDA 11.4", fake_gpu.TITAN.pci_bus_id)

@@ -30,17 +30,17 @@ from densenas.core.networks.int8 import Int8Network
 from densenas.core.networks.probes import probe_images, random_network
 from densenas.core.ops.layers import Layer, Segment, place
 from densenas.core.ops.primitives import Shape
+from densenas.data.loader import Loader
+from densenas.data.sources import load_data
 from densenas.latency import BackendSettings, Table
 from densenas.latency.backends import BACKENDS, open_backend
 from densenas.latency.measuring import measurement
-from densenas.latency.tables.frames import Framed
+from densenas.latency.tables.op_harness import Framed
 from densenas.latency.tables.table import INT8_SPEED_UP
 from densenas.latency.timer import Timer
 from densenas.latency.timing.machine import sums_overflow
-from densenas.search.data.feed import Feed
-from densenas.search.data.loading import load_data
-from densenas.search.engine.distributed import Distributed
-from densenas.search.training import quantizing
+from densenas.train import quantization as quantizing
+from densenas.train.engine.distributed import Distributed
 
 EVERY_OP = tiny_space(input_size=24).architecture([(1, ALL_OPS), (2, ["basic_block"])])
 EVERY_OP = EVERY_OP.replace(fixed=[*EVERY_OP.fixed, {"op": "maxpool", "width": 8, "stride": 2}])
@@ -143,7 +143,7 @@ def test_gains_give_faint_channels_their_share_of_the_grid(op):
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
 def test_a_run_in_int8_reports_the_accuracy_of_its_file(backend, monkeypatch):
-    monkeypatch.setattr("densenas.latency.tables.planning._NEW_NETWORKS", (4, 4))
+    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
     Path("tiny.toml").write_text(TINY_TOML)
     flags = ["--space", "tiny.toml", "--data", "sample", "--backend", backend, "--max-seconds", 0.3]
     result = cli(
@@ -198,7 +198,7 @@ def test_a_layer_that_int8_would_ruin_stays_in_floats():
 
 
 def test_a_parent_is_searched_with_relu_and_no_gates_for_int8(monkeypatch):
-    monkeypatch.setattr("densenas.latency.tables.planning._NEW_NETWORKS", (4, 4))
+    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
     write_folders(Path("pets"), each=20)
     flags = ["--space", small_parent(), "--input-size", 32, "--max-seconds", 0.1]
     cli("latency", "build-lut", *flags, "--data", "pets", "--precision", "int8")
@@ -211,7 +211,7 @@ def test_a_parent_is_searched_with_relu_and_no_gates_for_int8(monkeypatch):
 
 
 def test_a_parent_keeps_its_activations_and_gates_for_openvino(monkeypatch):
-    monkeypatch.setattr("densenas.latency.tables.planning._NEW_NETWORKS", (4, 4))
+    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
     flags = ["--space", small_parent(), "--input-size", 32, "--max-seconds", 0.1]
     cli("latency", "build-lut", *flags, "--backend", "openvino", "--precision", "int8")
     whole = load_architecture(small_parent(), 32).whole
@@ -265,7 +265,7 @@ def test_onnx_runtime_starts_no_telemetry(tmp_path):
 
 
 def test_measuring_a_run_times_its_int8_file_and_a_comparison_scores_in_int8(monkeypatch):
-    monkeypatch.setattr("densenas.latency.tables.planning._NEW_NETWORKS", (4, 4))
+    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
     Path("tiny.toml").write_text(TINY_TOML)
     flags = ["--space", "tiny.toml", "--data", "sample", "--max-seconds", 0.3, "--margin", 0]
     result = cli("run", *flags, "--precision", "int8", "--search-epochs", 1, "--epochs", 1)
@@ -284,7 +284,7 @@ def test_measuring_a_run_times_its_int8_file_and_a_comparison_scores_in_int8(mon
     # An INT8 network that is always wrong shows which one is scored.
     forward = Int8Network.forward
     monkeypatch.setattr(Int8Network, "forward", lambda *given: -forward(*given))
-    monkeypatch.setattr("densenas.search.training.quantizing.points_lost", lambda *_: 0.0)
+    monkeypatch.setattr("densenas.train.quantization.points_lost", lambda *_: 0.0)
     compared = cli("search", "compare", "--randoms", 0, "--epochs", 1, "--no-measure")
     assert compared["contenders"][0]["top1"][0] < 5 < result["top1"]
 
@@ -296,13 +296,15 @@ def test_fine_tuning_in_int8_wins_back_what_rounding_lost(monkeypatch):
     tiny_space().architecture([(2, ["mbconv_k5_t2"])]).save("net.json")
     cli("search", "train", "net.json", "--data", "sample", "--steps", 120)
     model, data = load_model("run"), load_data("sample")
-    feeds = [Feed(s, model.preprocessing, Distributed.join("cpu")) for s in (data.train, data.test)]
+    loaders = [
+        Loader(s, model.preprocessing, Distributed.join("cpu")) for s in (data.train, data.test)
+    ]
     rounded = Int8Network(model.architecture, model.network, "unsigned")
-    rounded.calibrate([next(feeds[0].shuffled(64, 0))[0]])
+    rounded.calibrate([next(loaders[0].shuffled(64, 0))[0]])
     monkeypatch.setattr(quantizing, "_RELATIVE_LR", 2e-2)
-    before = quantizing.points_lost(model.network, rounded, feeds[1])
-    quantizing._fine_tune(rounded, model.network, feeds[0])
-    assert quantizing.points_lost(model.network, rounded, feeds[1]) < before / 2 > 1
+    before = quantizing.points_lost(model.network, rounded, loaders[1])
+    quantizing._fine_tune(rounded, model.network, loaders[0])
+    assert quantizing.points_lost(model.network, rounded, loaders[1]) < before / 2 > 1
 
 
 @pytest.mark.parametrize("op", ["ir_k3_e32_silu", "ir_k3_e32_hswish", "basic_block"])

@@ -91,7 +91,9 @@ def test_a_model_remembers_its_groups_and_their_column():
 
 
 def test_what_a_teacher_was_trained_on_is_not_scored(monkeypatch):
-    monkeypatch.setattr("densenas.search.training.distilling.vetted", lambda _, model, *rest: model)
+    monkeypatch.setattr(
+        "densenas.train.teachers.distillation.vetted", lambda _, model, *rest: model
+    )
     scenes("d/train", 30, 0)
     scenes("d/test", 30, 1)
     scenes("taught/train", 8, 1)
@@ -196,7 +198,7 @@ def test_frames_of_a_fixed_camera_are_no_copies():
 
 
 def test_a_kept_survey_notices_a_changed_image(monkeypatch):
-    monkeypatch.setattr("densenas.search.data.survey._WORTH_KEEPING_S", 0)
+    monkeypatch.setattr("densenas.data.survey._WORTH_KEEPING_S", 0)
     scenes("d", 30, 0)
     first = cli("data", "check", "d")
     assert list(Path("cache/surveys").iterdir()) and cli("data", "check", "d") == first

@@ -40,7 +40,7 @@ def test_a_small_file_that_claims_gigabytes_is_refused_by_its_header():
 
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_large_arrays_are_unpacked_to_a_nameless_file(monkeypatch, order):
-    monkeypatch.setattr("densenas.search.data.readers.unpacking.IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr("densenas.data.readers.compressed.IN_MEMORY_BYTES", 100)
     pixels = np.random.default_rng(0).integers(0, 256, (30, 5, 6), np.uint8)
     parts = {"train": pixels[:20], "val": pixels[20:26], "test": pixels[26:]}
     images = {f"{k}_images": np.array(v, order=order) for k, v in parts.items()}

@@ -12,8 +12,8 @@ from helpers import cli, invoke, made_up_table, refused, small_parent, tiny_spac
 from PIL import Image
 
 from densenas.core import DensenasError, load_model, load_space
+from densenas.data.validation import split_for_training
 from densenas.search import TrainSettings, classify, load_data, train
-from densenas.search.data.validation import split_for_training
 
 SHORT = ["--steps", 3, "--batch-size", 8]
 RECIPE = ["--augment", "none", "--mirror", "up-down", "--balance", "--crop", 0.9]

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from helpers import ALL_OPS, ROOT, brightness_data, tiny_space
 
+from densenas.core.cards import has_fast_fp16, list_cards
 from densenas.core.errors import UnavailableError
 from densenas.core.networks.devices import torch_problem
 from densenas.export import export_trt
 from densenas.latency import BackendSettings, build_table, measuring_on
 from densenas.latency.backends import open_backend
-from densenas.latency.timing.cards import has_fast_fp16, list_cards
-from densenas.latency.timing.inputs import timing_input
+from densenas.latency.timing.runner import timing_input
 from densenas.search import SearchSettings, TrainSettings, search, train
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not list_cards(), reason="there is no GPU")]

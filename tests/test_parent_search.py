@@ -20,15 +20,15 @@ from densenas.core.storage.run_folder import RunFolder
 from densenas.latency import BackendSettings
 from densenas.latency.timer import Timer
 from densenas.search import SearchSettings, TrainSettings, compare, load_data, search, train
-from densenas.search.engine import schedule
-from densenas.search.engine.distributed import Distributed
-from densenas.search.engine.recipe import Recipe
+from densenas.search.method import Sizing
 from densenas.search.methods import method_for
-from densenas.search.methods.base import Sizing
-from densenas.search.methods.pretrained import sizing
-from densenas.search.methods.pretrained.sizing import choose_parent, probe_top1
-from densenas.search.supernet.records import SearchPlan
-from densenas.search.training.records import TrainPlan
+from densenas.search.prune import parent_choice as sizing
+from densenas.search.prune.parent_choice import choose_parent, probe_top1
+from densenas.search.records import SearchPlan
+from densenas.train.engine import loop as schedule
+from densenas.train.engine.distributed import Distributed
+from densenas.train.engine.recipe import Recipe
+from densenas.train.records import TrainPlan
 
 
 @pytest.fixture

@@ -31,21 +31,21 @@ from densenas.core.networks.probes import random_network
 from densenas.core.ops.layers import Layer
 from densenas.core.ops.slices import slices
 from densenas.core.sources import spaces as sources
-from densenas.core.sources.pretrained.fetching import Files
+from densenas.core.sources.pretrained.hub import Files
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
+from densenas.data.loader import Loader
 from densenas.latency.measuring.measurement import predicted_only
 from densenas.pipeline import spaces as run_space
 from densenas.search import SearchSettings, load_data, search
-from densenas.search.data.feed import Feed
-from densenas.search.derivation import budget, pricing
-from densenas.search.derivation.viterbi import best_within
-from densenas.search.engine.distributed import Distributed
-from densenas.search.methods.pretrained.importance import sort_channels
-from densenas.search.methods.pretrained.preparing import prepare
-from densenas.search.methods.pretrained.refitting import refit_closings
-from densenas.search.methods.pretrained.routes import routes_by_size, whole_choice
-from densenas.search.methods.pretrained.supernet import ParentSupernet, ParentWeights
+from densenas.search.prune.importance import sort_channels
+from densenas.search.prune.parts import ParentSupernet, ParentWeights, routes_by_size, whole_choice
+from densenas.search.prune.reconstruction import refit_closings
+from densenas.search.prune.sensitivity import prepare
+from densenas.search.select import budget
+from densenas.search.select import cost_model as cost_model
+from densenas.search.select.viterbi import best_within
+from densenas.train.engine.distributed import Distributed
 
 FAMILIES = ["mobilenetv3_large_100", "mobilenetv4_conv_medium", "efficientnet_lite0"]
 RESNET = load_space("resnet").adapt(32, 3, 5).architecture([(1, ["basic_block", "bottle_neck"])])
@@ -98,7 +98,7 @@ def test_sorting_channels_keeps_the_logits_and_puts_dead_ones_last(name):
 def test_the_supernet_starts_as_the_parent_and_a_part_inherits_what_it_computes(name):
     parent = load_model(small_parent(name), 48)
     encoding = Encoding(load_space(name).at_sizes([32, 48]))
-    feed = Feed(
+    loader = Loader(
         load_data(write_folders(Path("pets"))).train, parent.preprocessing, Distributed.join("cpu")
     )
     supernet, images = (
@@ -106,7 +106,7 @@ def test_the_supernet_starts_as_the_parent_and_a_part_inherits_what_it_computes(
         torch.from_numpy(seeded.images((48, 48))).repeat(3, 1, 1, 1),
     )
     images = images + 0.3 * torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
-    prepared = prepare(encoding, parent, feed, 0)
+    prepared = prepare(encoding, parent, loader, 0)
     supernet.load_state_dict(prepared.weights)
     whole = whole_choice(encoding, routes_by_size(encoding)[-1][0])
     close = {"atol": 5e-3, "rtol": 5e-3}
@@ -190,7 +190,7 @@ def test_a_measured_winner_leaves_headroom_for_the_next_measurement(monkeypatch)
     def timed(network, table, max_seconds):
         return predicted_only(table, ms := table.total_ms(network)).replace(measured_ms=ms)
 
-    monkeypatch.setattr(pricing, "at_hand", lambda table: True)
+    monkeypatch.setattr(cost_model, "at_hand", lambda table: True)
     monkeypatch.setattr(budget, "measure", timed)
     # The whole parent would just fit.
     target = 1.005 * table.total_ms(space.parent())
@@ -210,7 +210,9 @@ def test_a_student_learns_its_teachers_answers_against_the_labels(monkeypatch):
     assert cli(*flags, "--data", "swapped", "--input-size", 20, "--out", "teacher")["top1"] == 100
     taught = [*flags, "--teacher", "teacher", "--settings", '{"teacher_weight": 1}']
     assert "gets 0%" in refused(*taught, "--data", "pets")
-    monkeypatch.setattr("densenas.search.training.distilling.vetted", lambda _, model, *rest: model)
+    monkeypatch.setattr(
+        "densenas.train.teachers.distillation.vetted", lambda _, model, *rest: model
+    )
     write_folders(Path("new"), each=30, seed=1)
     assert cli(*taught, "--data", "new")["top1"] == 0
     assert "other classes" in refused(*taught, "--data", "sample", "--out", "other")
@@ -221,7 +223,7 @@ def test_run_takes_a_parent_for_photos_and_says_when_it_cannot(monkeypatch):
     name = small_parent()
     for module in (run_space, sources):
         monkeypatch.setattr(module, "PARENTS", (name,))
-    monkeypatch.setattr("densenas.latency.tables.planning._NEW_NETWORKS", (4, 4))
+    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
     flags = [
         "run",
         "--data",

@@ -13,9 +13,9 @@ import tifffile
 from helpers import ROOT, cli, invoke, refused, tiny_space, write_folders
 from PIL import Image
 
+from densenas.data import image_files as decoding
+from densenas.data.readers import listing
 from densenas.search import load_data
-from densenas.search.data import decoding
-from densenas.search.data.readers import listing
 
 
 def save_deep_colour(values, path):

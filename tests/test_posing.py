@@ -8,13 +8,13 @@ from fake_gpu import TITAN
 from helpers import brightness_data, cli, small_parent, tiny_space, write_folders
 from posing import pose_as
 
+from densenas.core.cards import Card
+from densenas.data.loader import Loader, preprocessing_for
 from densenas.latency import Table
-from densenas.latency.timing.cards import Card
 from densenas.search import TrainSettings, train
-from densenas.search.data.feed import Feed, preprocessing_for
-from densenas.search.engine.distributed import Distributed
-from densenas.search.engine.precision import training_dtype
-from densenas.search.training import distilling
+from densenas.train.engine.distributed import Distributed
+from densenas.train.engine.optimizer import training_dtype
+from densenas.train.teachers import distillation as distilling
 
 AMPERE = Card(0, "RTX 3090", (8, 6), "CUDA 12.6", "0000:01:00.0")
 
@@ -69,14 +69,14 @@ def test_a_run_in_mixed_precision_on_ampere_builds_only_what_it_can_use(machine,
 def test_the_precision_follows_what_it_does_to_the_answers(monkeypatch, scale, expected):
     images = brightness_data().train
     with pose_as(AMPERE, monkeypatch):
-        feed = Feed(
+        loader = Loader(
             images, preprocessing_for(images, tiny_space().input_shape), Distributed.join("cuda")
         )
         weight = torch.ones(2, 1, 3, 3, device="cuda")
         # Beyond FP16's range, or a small signal on a large offset.
         offset = 0 if scale else 3000
         found = training_dtype(
-            lambda x: torch.conv2d((scale or 1) * x + offset, weight), feed, TrainSettings()
+            lambda x: torch.conv2d((scale or 1) * x + offset, weight), loader, TrainSettings()
         )
     assert found == expected
 
@@ -85,8 +85,8 @@ def test_the_precision_follows_what_it_does_to_the_answers(monkeypatch, scale, e
     ("target", "fault", "message"),
     [
         ("search.training.trainer.to_device", lambda *_: None, "two devices"),
-        ("search.data.feed.augment_batch", lambda x, *_, **__: x * torch.ones(12), "two devices"),
-        ("search.data.feed.augment_batch", lambda x, *_, **__: x.numpy(), "NumPy"),
+        ("search.data.loader.augment_batch", lambda x, *_, **__: x * torch.ones(12), "two devices"),
+        ("search.data.loader.augment_batch", lambda x, *_, **__: x.numpy(), "NumPy"),
     ],
 )
 def test_a_planted_fault_is_found(monkeypatch, target, fault, message):

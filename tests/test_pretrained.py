@@ -20,14 +20,14 @@ from densenas.core import load_architecture, load_model
 from densenas.core.errors import UnavailableError
 from densenas.core.graphs.onnx_writer import build_graph
 from densenas.core.networks.folding import folded_weights
-from densenas.core.sources.pretrained import fetching
+from densenas.core.sources.pretrained import hub as fetching
+from densenas.data import decoder as image_cache
+from densenas.data.augmentation import Augmentation
+from densenas.data.decoder import Shard
+from densenas.data.loader import Loader, preprocessing_for
+from densenas.data.stores import FileStore
 from densenas.search import TrainSettings, classify, load_data, train
-from densenas.search.data import image_cache
-from densenas.search.data.augmentation import Augmentation
-from densenas.search.data.feed import Feed, preprocessing_for
-from densenas.search.data.shard import Shard
-from densenas.search.data.stores import FileStore
-from densenas.search.training.trainer import Trainer
+from densenas.train.trainer import Trainer
 
 SMALL = "timm/mobilenetv3_small_100.lamb_in1k"
 
@@ -166,15 +166,15 @@ def test_photos_are_decoded_once_and_batches_do_not_depend_on_the_cache(monkeypa
     def batches(memory_bytes, disk_bytes, workers):
         monkeypatch.setattr(image_cache, "MEMORY_BYTES", memory_bytes)
         monkeypatch.setattr(image_cache, "DISK_BYTES", disk_bytes)
-        feed = Feed(
+        loader = Loader(
             images,
             preprocessing,
             Shard(torch.device("cpu"), workers=workers),
             Augmentation(augment, "both"),
         )
         opened.clear()
-        found = list(islice(feed.shuffled(4, 0), 20))
-        if cache := feed._decoder.cache:
+        found = list(islice(loader.shuffled(4, 0), 20))
+        if cache := loader._decoder.cache:
             assert sum(pixels.nbytes for pixels in cache._in_memory.values()) <= memory_bytes
             assert len(opened) == len(images)
         return found

@@ -22,13 +22,13 @@ from densenas.core.errors import DensenasError
 from densenas.core.networks.model import Model
 from densenas.core.networks.probes import random_network
 from densenas.core.sources.model_header import Preprocessing
+from densenas.data.image_files import STORED_SIZE, decode
+from densenas.data.images import Images
+from densenas.data.loader import Loader
+from densenas.data.stores import ArrayStore
 from densenas.export import export_litert, export_onnx
 from densenas.search import classify
-from densenas.search.data.decoding import STORED_SIZE, decode
-from densenas.search.data.feed import Feed
-from densenas.search.data.images import Images
-from densenas.search.data.stores import ArrayStore
-from densenas.search.engine.distributed import Distributed
+from densenas.train.engine.distributed import Distributed
 
 HOW = Preprocessing(
     input_size=(12, 16),
@@ -153,7 +153,7 @@ def test_a_grey_model_takes_a_colour_frame_or_array_as_its_grey_twin():
         assert example(frame).max() == pytest.approx(grey.probabilities[grey.label], abs=1e-3)
     how = model.preprocessing.replace(mean=(0,) * 3, std=(1,) * 3)
     images = Images.of(ArrayStore(COLOUR[None, :12, :16]), [0])
-    [(batch, _)] = Feed(images, how, Distributed.join("cpu")).once(1)
+    [(batch, _)] = Loader(images, how, Distributed.join("cpu")).once(1)
     assert torch.equal(batch[:, 0], batch[:, 2])
 
 

@@ -10,13 +10,13 @@ import pytest
 from helpers import ALL_OPS, ROOT, tiny_space
 
 from densenas.core import DensenasError, load_architecture
+from densenas.core.cards import list_cards
 from densenas.core.graphs.onnx_writer import build_graph
 from densenas.core.graphs.quantization import Quantization
 from densenas.core.graphs.weights import timing_weights
 from densenas.latency import BackendSettings
 from densenas.latency.backends.tensorrt.engines import Engines
-from densenas.latency.tables.frames import Framed
-from densenas.latency.timing.cards import list_cards
+from densenas.latency.tables.op_harness import Framed
 
 EVERY_OP = tiny_space(input_size=32).architecture(
     [(1, ALL_OPS), (2, ["basic_block"]), (3, ["bottle_neck"])]
@@ -94,7 +94,7 @@ def test_failures_carry_tensorrts_log():
 # The card and its stream are doubles, so that the real provider is reached.
 PAST_THE_DRIVER = """
 import sys, fake_gpu, onnxruntime
-from densenas.latency.timing import cards
+from densenas.core import cards
 assert "CUDAExecutionProvider" in onnxruntime.get_available_providers()
 cards._query_cards = lambda: [cards.Card(0, "RTX 5090", (12, 0), "CUDA 13.0", "")]
 sys.modules["pycuda.driver"] = fake_gpu.pycuda_driver(fake_gpu.Device())

@@ -15,8 +15,8 @@ from densenas.core.graphs.onnx_writer import build_graph
 from densenas.latency import Table
 from densenas.latency.tables.table import Entry
 from densenas.search import RunImages, SearchSettings, TrainSettings, search, train
-from densenas.search.engine.checkpoints import read_checkpoint
-from densenas.search.supernet.records import SearchPlan
+from densenas.search.records import SearchPlan
+from densenas.train.engine.loop import read_checkpoint
 
 STORED = Path(__file__).with_name("stored")
 NAMES = {

@@ -12,7 +12,7 @@ from helpers import TINY_TOML, cli, invoke, write_folders
 from densenas.core import load_space
 from densenas.latency.measuring.measurement import Measurement
 from densenas.search import SearchSettings, TrainSettings, search, train
-from densenas.search.derivation.records import SearchResult
+from densenas.search.records import SearchResult
 
 HOSTILE = ("<img src=x onerror=alert(1)>", "$a_{ & \x1b[31m")
 

@@ -27,14 +27,14 @@ from helpers import (
 )
 
 from densenas.core import DensenasError
-from densenas.core.storage.locks import exclusive
+from densenas.core.storage.files import exclusive
+from densenas.data import decoder as image_cache
+from densenas.data.loader import Loader, preprocessing_for
+from densenas.data.stores import FileStore
 from densenas.search import SearchSettings, TrainSettings, load_data, search, train
-from densenas.search.data import image_cache
-from densenas.search.data.feed import Feed, preprocessing_for
-from densenas.search.data.stores import FileStore
-from densenas.search.engine.checkpoints import read_checkpoint
-from densenas.search.engine.distributed import Distributed
-from densenas.search.training.trainer import Trainer
+from densenas.train.engine.distributed import Distributed
+from densenas.train.engine.loop import read_checkpoint
+from densenas.train.trainer import Trainer
 
 CHILD = Path(__file__).with_name("child.py")
 TORCHRUN += [
@@ -215,7 +215,7 @@ def test_a_full_or_stalled_shared_memory_is_named_and_no_workers_need_none(
         raise RuntimeError("unable to allocate shared memory(shm): No space left on device (28)")
 
     monkeypatch.setattr(torch.Tensor, "share_memory_", share)
-    monkeypatch.setattr("densenas.search.data.decoder.BATCH_TIMEOUT_S", 0.3 if stalls else 60)
+    monkeypatch.setattr("densenas.data.decoder.BATCH_TIMEOUT_S", 0.3 if stalls else 60)
     NETWORK.replace(input_size=72).save("net.json")
     command = ["search", "train", "net.json", "--data", write_folders(Path("d")), "--steps", 4]
     message = refused(*command, "--workers", 1)
@@ -230,8 +230,8 @@ def test_a_checkpoint_continues_in_the_other_memory_layout():
             brightness_data().train,
             Distributed(torch.device("cpu"), memory_format=layout),
         )
-        feed = Feed(images, preprocessing_for(images, network.input_shape), ranks)
-        return Trainer(network, feed, TrainSettings(), 6)
+        loader = Loader(images, preprocessing_for(images, network.input_shape), ranks)
+        return Trainer(network, loader, TrainSettings(), 6)
 
     network = tiny_space().architecture([(2, ["basic_block"])])
     first, second = task(torch.channels_last), task(torch.contiguous_format)

@@ -12,8 +12,9 @@ from densenas.core import DensenasError, load_architecture
 from densenas.core.spaces.encoding import Encoding
 from densenas.latency.measuring.measurement import predicted_only
 from densenas.search import SearchSettings, TrainSettings, derive, search, train
-from densenas.search.derivation import budget, pricing
-from densenas.search.methods.dense.baselines import mobilenet_for, stride_patterns
+from densenas.search.select import budget
+from densenas.search.select import cost_model as cost_model
+from densenas.search.supernet.baselines import mobilenet_for, stride_patterns
 
 
 def ops_of(result):
@@ -147,7 +148,7 @@ def search_on_a_device_off_by(factors, monkeypatch, median_ratio=1):
             measured_ms=measured_ms, median_ms=median_ratio * measured_ms
         )
 
-    monkeypatch.setattr(pricing, "at_hand", lambda table: True)
+    monkeypatch.setattr(cost_model, "at_hand", lambda table: True)
     monkeypatch.setattr(budget, "measure", timed)
     return search(table, brightness_data(), SearchSettings(steps=10, target=0.45))
 

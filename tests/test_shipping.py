@@ -16,13 +16,13 @@ from helpers import cli, refused, tiny_space, write_folders
 from PIL import Image
 
 from densenas.core.sources.model_header import Preprocessing
+from densenas.data.images import Images
+from densenas.data.loader import Loader
+from densenas.data.stores import ArrayStore
 from densenas.search import classify
-from densenas.search.data.feed import Feed
-from densenas.search.data.images import Images
-from densenas.search.data.stores import ArrayStore
-from densenas.search.engine.distributed import Distributed
-from densenas.search.engine.intervals import interval_percent
-from densenas.search.training.confidence import fit_temperature
+from densenas.train.engine.distributed import Distributed
+from densenas.train.tasks.classification import fit_temperature
+from densenas.train.tasks.scores import interval_percent
 
 
 def trained(*flags, channels=3):
@@ -47,12 +47,12 @@ def test_a_planted_temperature_is_found(temperature):
     pixels = rng.integers(0, 256, (4000, 1, 4, 1), np.uint8)
     labels = (pixels.reshape(-1, 4) / 50 + rng.gumbel(size=(4000, 4))).argmax(1)
     as_logits = Preprocessing(input_size=(1, 4), mean=(0,), std=(50 / 255 / temperature,))
-    feed = Feed(Images.of(ArrayStore(pixels), labels), as_logits, Distributed.join("cpu"))
-    assert fit_temperature(torch.nn.Flatten(), feed, 500) == pytest.approx(temperature, rel=0.06)
+    loader = Loader(Images.of(ArrayStore(pixels), labels), as_logits, Distributed.join("cpu"))
+    assert fit_temperature(torch.nn.Flatten(), loader, 500) == pytest.approx(temperature, rel=0.06)
 
 
 def test_the_sheet_the_thresholds_and_the_mistakes_agree_with_predict(monkeypatch):
-    monkeypatch.setattr("densenas.search.training.concluding.TELLING_GROUPS", 1)
+    monkeypatch.setattr("densenas.train.evaluation.final.TELLING_GROUPS", 1)
     for split, each in (("train", 40), ("test", 6)):
         write_folders(Path("d", split), ("=1+1", "dog"), each, size=(14, 12 + each))
     Path("d/test/=1+1/00.png").rename("d/test/dog/a;=b <i>.png")

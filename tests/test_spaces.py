@@ -8,8 +8,8 @@ from densenas.core import DensenasError, load_architecture, load_space, write_sp
 from densenas.core.spaces.dense import preset_names
 from densenas.core.spaces.encoding import Encoding
 from densenas.search import search
-from densenas.search.derivation.viterbi import dearest_below
-from densenas.search.supernet.settings import SearchSettings
+from densenas.search.select.viterbi import dearest_below
+from densenas.search.settings import SearchSettings
 
 
 def test_published_spaces_have_their_published_sizes():

@@ -11,7 +11,7 @@ from densenas import pipeline
 from densenas.core.ops.channels import tied_channels
 from densenas.core.ops.layers import Layer
 from densenas.core.ops.names import parse_op
-from densenas.core.storage.cache import cache_folder
+from densenas.core.storage.files import cache_folder
 from densenas.export import export_onnx
 from densenas.latency.tables.table import Table
 from densenas.search import SearchSettings, TrainSettings

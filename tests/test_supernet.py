@@ -7,22 +7,22 @@ from densenas.core import load_space
 from densenas.core.ops.layers import Layer
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
+from densenas.data.loader import preprocessing_for
 from densenas.search import SearchSettings, load_data
-from densenas.search.data.feed import preprocessing_for
-from densenas.search.derivation.viterbi import likeliest
-from densenas.search.engine.distributed import Distributed
-from densenas.search.methods.dense.supernet import DenseSupernet, DenseTrainer
-from densenas.search.supernet.search_data import SearchData
-from densenas.search.supernet.shared_weights import SharedWeights
+from densenas.search.search_data import SearchData
+from densenas.search.select.viterbi import likeliest
+from densenas.search.shared_weights import SharedWeights
+from densenas.search.supernet.blocks import DenseSupernet, DenseTrainer
+from densenas.train.engine.distributed import Distributed
 
 
 def make_search(space, data, settings, steps=30):
     split = SearchData(data, space, settings)
-    feeds = split.feeds(
+    loaders = split.loaders(
         preprocessing_for(split.training, space.input_shape), Distributed.join("cpu")
     )
     costs = Encoding(space).costs(lambda part: part.macs / 1e6)
-    return DenseTrainer(split.encoding, costs, feeds, settings, settings.target, steps, likeliest)
+    return DenseTrainer(split.encoding, costs, loaders, settings, settings.target, steps, likeliest)
 
 
 @pytest.mark.parametrize(

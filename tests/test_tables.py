@@ -10,9 +10,9 @@ from helpers import ALL_OPS, cli, made_up_table, refused, tiny_space
 from onnx import helper
 
 from densenas.core import write_space
-from densenas.core.storage.locks import exclusive
+from densenas.core.cards import list_cards
+from densenas.core.storage.files import exclusive
 from densenas.latency import Table
-from densenas.latency.timing.cards import list_cards
 from densenas.latency.timing.machine import cpu_name
 
 

@@ -9,16 +9,16 @@ import pytest
 from helpers import ROOT, TINY_TOML, cli, invoke, write_folders
 from simulation import Simulated
 
+from densenas.core import cards
 from densenas.core.spaces import dense
 from densenas.latency import Table
 from densenas.latency.backends import BACKENDS
 from densenas.latency.backends.torch import TorchBackend
 from densenas.latency.hosts import base
 from densenas.latency.timer import Timer
-from densenas.latency.timing import cards
-from densenas.latency.timing.installing import TENSORRT_8_RECIPE, TENSORRT_8_SETTING
-from densenas.search.engine import distributed
-from densenas.search.engine.recipe import Recipe
+from densenas.latency.timing.install_advice import TENSORRT_8_RECIPE, TENSORRT_8_SETTING
+from densenas.train.engine import distributed
+from densenas.train.engine.recipe import Recipe
 
 PAGE = (ROOT / "docs/gpus.md").read_text()
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", PAGE.replace(" \\\n    ", " "), re.S)

@@ -8,18 +8,18 @@ from helpers import brightness_data, cli, refused, tiny_space, write_folders
 
 from densenas.core import DensenasError, load_model
 from densenas.core.networks.modules import build_network
+from densenas.data.loader import Loader, preprocessing_for
 from densenas.search import TrainSettings, train
-from densenas.search.data.feed import Feed, preprocessing_for
-from densenas.search.engine.distributed import Distributed
-from densenas.search.engine.optimizer import WeightOptimizer
-from densenas.search.engine.scoring import score_network
+from densenas.train.engine.distributed import Distributed
+from densenas.train.engine.optimizer import WeightOptimizer
+from densenas.train.tasks.scores import score_network
 
 NETWORK = tiny_space().architecture([(2, ["mbconv_k5_t2"])])
 
 
 def feed_of(images, **options):
     preprocessing = preprocessing_for(images, NETWORK.input_shape)
-    return Feed(images, preprocessing, Distributed.join("cpu"), **options)
+    return Loader(images, preprocessing, Distributed.join("cpu"), **options)
 
 
 def test_the_pipeline_learns_real_images_and_eval_agrees(finished):

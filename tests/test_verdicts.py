@@ -24,8 +24,8 @@ from densenas.core.spaces.encoding import Encoding
 from densenas.latency import BackendSettings, Measurement
 from densenas.latency.measuring.verdict import Target
 from densenas.search import SearchSettings, TrainSettings, derive, search, train
-from densenas.search.engine.pace import Pace
-from densenas.search.methods.dense import sizing
+from densenas.search.supernet import input_size as sizing
+from densenas.train.engine.loop import Pace
 
 TABLE = made_up_table(tiny_space())
 

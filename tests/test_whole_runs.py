@@ -18,13 +18,13 @@ from helpers import (
 
 from densenas.core import load_architecture, load_model, load_space
 from densenas.latency.measuring import measurement
-from densenas.search.methods.pretrained import method
-from densenas.search.training.trainer import Trainer
+from densenas.search.prune import method
+from densenas.train.trainer import Trainer
 
 
 @pytest.fixture(autouse=True)
 def pets(monkeypatch):
-    monkeypatch.setattr("densenas.latency.tables.planning._NEW_NETWORKS", (4, 4))
+    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
     write_folders(Path("pets"), each=20, size=(70, 80))
 
 

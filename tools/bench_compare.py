@@ -17,19 +17,19 @@ from matplotlib.figure import Figure
 from densenas.core import Architecture, load_space
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
-from densenas.core.storage.cache import short_hash
+from densenas.core.storage.files import short_hash
 from densenas.latency import Table, build_table, measure
 from densenas.latency.measuring.devices import table_backend, timer_for
 from densenas.search import SearchSettings, TrainSettings, fit_space, load_data, search, train
-from densenas.search.derivation.pricing import Pricing
-from densenas.search.derivation.viterbi import WINDOW
-from densenas.search.methods.dense.baselines import (
+from densenas.search.select.cost_model import CostModel
+from densenas.search.select.viterbi import WINDOW
+from densenas.search.supernet.arch_params import scaled_lr
+from densenas.search.supernet.baselines import (
     choose_contenders,
     mobilenet_for,
     random_networks,
     stride_patterns,
 )
-from densenas.search.supernet.arch_params import scaled_lr
 
 FOLDER = WORK / "compare"
 DATA = "fashion-mnist"
@@ -64,8 +64,8 @@ class Benchmark:
         self.arguments, self.results = arguments, Results(arguments.out)
         space = fit_space(load_space("small"), load_data(DATA))
         self.table = build_table(space, FOLDER / "lut.json")
-        self.pricing = Pricing(Encoding(space), self.table)
-        average_ms = Distribution(self.pricing.encoding).mean(self.pricing.near(None))
+        self.cost_model = CostModel(Encoding(space), self.table)
+        average_ms = Distribution(self.cost_model.encoding).mean(self.cost_model.near(None))
         self.targets = {name: float(f"{share * average_ms:.2g}") for name, share in BUDGETS.items()}
         self.results.record("targets_ms", self.targets)
 
@@ -103,7 +103,7 @@ class Benchmark:
 
     def line_up(self):
         """Each contender's name and network, stored on first use."""
-        encoding, costs, networks = self.pricing.encoding, self.pricing.near(None), {}
+        encoding, costs, networks = self.cost_model.encoding, self.cost_model.near(None), {}
         if "networks" not in self.results:
             for budget, ms in self.targets.items():
                 for seed in SEARCH_SEEDS:
@@ -114,7 +114,7 @@ class Benchmark:
                 networks |= {f"random {budget} {n}": network for n, network in enumerate(drawn)}
                 with table_backend(self.table) as backend:
                     timer, found = timer_for(backend, self.table), networks[f"found {budget} 0"]
-                    for one in choose_contenders(found, self.pricing, 0, 0, timer)[1:]:
+                    for one in choose_contenders(found, self.cost_model, 0, 0, timer)[1:]:
                         networks[f"MobileNetV2 {budget} {one.name.partition(' ')[2]}"] = (
                             one.architecture
                         )

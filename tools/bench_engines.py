@@ -17,7 +17,7 @@ from densenas.core.graphs.onnx_writer import build_graph
 from densenas.core.graphs.weights import timing_weights
 from densenas.latency import BackendSettings, Table
 from densenas.latency.backends.tensorrt.engines import Engines
-from densenas.latency.tables.planning import Work, reference_networks
+from densenas.latency.tables.work import Work, reference_networks
 
 COUNTS = Counter()
 

@@ -17,9 +17,9 @@ from densenas.core import load_space
 from densenas.latency import BackendSettings, build_table
 from densenas.latency.backends import open_backend
 from densenas.search import fit_space, load_data
-from densenas.search.engine.distributed import Distributed
-from densenas.search.methods.base import Sizing
-from densenas.search.methods.pretrained.sizing import choose_parent
+from densenas.search.method import Sizing
+from densenas.search.prune.parent_choice import choose_parent
+from densenas.train.engine.distributed import Distributed
 
 FOLDER = WORK / "int8"
 # The FP32 budget over the INT8 one.

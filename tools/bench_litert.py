@@ -13,7 +13,7 @@ from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick, side_by_side
 
 from densenas.latency import BackendSettings
 from densenas.latency.backends import open_backend
-from densenas.search.supernet.records import SearchPlan
+from densenas.search.records import SearchPlan
 
 FOLDER = WORK / "litert"
 FP32_BUDGET_MS = 0.7

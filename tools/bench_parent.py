@@ -18,14 +18,14 @@ from matplotlib.figure import Figure
 
 from densenas.core import Architecture, load_space
 from densenas.core.spaces.sizes import shaped_like
+from densenas.data.images import usual_size
 from densenas.latency import BackendSettings, build_table, measure
 from densenas.latency.backends import open_backend
 from densenas.latency.timer import Timer
 from densenas.search import Comparison, fit_space, load_data
-from densenas.search.data.images import usual_size
-from densenas.search.engine.distributed import Distributed
-from densenas.search.methods.base import Sizing
-from densenas.search.methods.pretrained.sizing import choose_parent
+from densenas.search.method import Sizing
+from densenas.search.prune.parent_choice import choose_parent
+from densenas.train.engine.distributed import Distributed
 
 FOLDER = WORK / "parent"
 FRAME_SIZE = 384, 512

@@ -24,14 +24,14 @@ from matplotlib.figure import Figure
 from densenas.core import Architecture
 from densenas.core.spaces.sizes import shaped_like
 from densenas.core.storage.run_folder import RunFolder
+from densenas.data.images import usual_size
 from densenas.latency import BackendSettings
 from densenas.latency.backends import open_backend
 from densenas.search import TrainResult, evaluate, train
-from densenas.search.data.images import usual_size
-from densenas.search.engine.stages import data_for
-from densenas.search.supernet.records import SearchPlan
-from densenas.search.training.distilling import Teacher
-from densenas.search.training.records import TrainPlan
+from densenas.search.records import SearchPlan
+from densenas.train.engine.plans import data_for
+from densenas.train.records import TrainPlan
+from densenas.train.teachers.distillation import Teacher
 
 FOLDER, TILES = WORK / "rivals", SHARED / "tiles"
 DATA = {name: [path] for name, path in PHOTOS.items()}

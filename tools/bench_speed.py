@@ -18,22 +18,21 @@ import torch
 from harness import RESULTS, Results
 
 from densenas.core import load_architecture, load_space
-from densenas.core.networks.allocator import keeping_freed_memory
-from densenas.core.networks.devices import float32_math
+from densenas.core.networks.devices import float32_math, keeping_freed_memory
 from densenas.core.spaces.encoding import Encoding
+from densenas.data import loader as loader
+from densenas.data.augmentation import CROP_FRACTION, Augmentation
+from densenas.data.images import Images
+from densenas.data.stores import ArrayStore
 from densenas.latency import Table
-from densenas.search import Data, SearchSettings, TrainSettings
-from densenas.search.data import feed
-from densenas.search.data.augmentation import CROP_FRACTION, Augmentation
-from densenas.search.data.images import Images
-from densenas.search.data.stores import ArrayStore
-from densenas.search.derivation.pricing import Pricing
-from densenas.search.derivation.ranking import CandidateRanker
-from densenas.search.derivation.viterbi import WINDOW, best_within, likeliest
-from densenas.search.engine.distributed import Distributed
-from densenas.search.supernet import shared_weights, trainer
-from densenas.search.supernet.search_data import SearchData
-from densenas.search.training.trainer import Trainer
+from densenas.search import Data, SearchSettings, TrainSettings, shared_weights
+from densenas.search.search_data import SearchData
+from densenas.search.select.cost_model import CostModel
+from densenas.search.select.ranking import CandidateRanker
+from densenas.search.select.viterbi import WINDOW, best_within, likeliest
+from densenas.search.supernet import trainer
+from densenas.train.engine.distributed import Distributed
+from densenas.train.trainer import Trainer
 
 VARIANTS = ("paper, float32 NCHW", "default search", "training densenas-c")
 CLASSES = 100
@@ -57,10 +56,10 @@ def make_task(variant, lut, batch_size, steps, ranks):
     store = ArrayStore(rng.integers(0, 256, (64, 224, 224, 3), np.uint8))
     images = Images(store, np.arange(count) % 64, np.arange(count) % 4)
     data = Data(images, images, tuple(map(str, range(CLASSES))))
-    preprocessing = feed.preprocessing_for(images, space.input_shape, CROP_FRACTION)
+    preprocessing = loader.preprocessing_for(images, space.input_shape, CROP_FRACTION)
     common = {"batch_size": batch_size, "augment": "paper", "lr": 0.01}
     if variant.startswith("training"):
-        batches = feed.Feed(images, preprocessing, ranks, Augmentation("paper", "left-right"))
+        batches = loader.Loader(images, preprocessing, ranks, Augmentation("paper", "left-right"))
         return Trainer(winner.replace(classes=CLASSES), batches, TrainSettings(**common), steps)
     table = Table.load(lut) if lut else None
     target = table.total_ms(winner) if table else winner.macs / 1e6
@@ -69,10 +68,10 @@ def make_task(variant, lut, batch_size, steps, ranks):
         plain_torch()
         ranks = replace(ranks, memory_format=torch.contiguous_format)
         settings = SearchSettings.preset("paper", mixed_precision=False, **common)
-    split, costs = SearchData(data, space, settings), Pricing(Encoding(space), table).near(target)
-    feeds = split.feeds(preprocessing, ranks)
+    split, costs = SearchData(data, space, settings), CostModel(Encoding(space), table).near(target)
+    loaders = split.loaders(preprocessing, ranks)
     return trainer.SupernetTrainer(
-        split.encoding, costs, feeds, settings, settings.target, steps, likeliest
+        split.encoding, costs, loaders, settings, settings.target, steps, likeliest
     )
 
 
@@ -94,9 +93,9 @@ def time_variant(variant, lut, batch_size, steps, device):
             found = best_within(
                 task.arch_params.distribution(), task.costs, WINDOW * high, high, 100
             )
-            CandidateRanker(task.supernet, task.feed, task.validation, (), steps * batch_size).best(
-                found
-            )
+            CandidateRanker(
+                task.supernet, task.loader, task.validation, (), steps * batch_size
+            ).best(found)
         seconds = time.perf_counter() - began
     peak_mb = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10) - idle_mb
     if ranks.device.type == "cuda":

@@ -10,7 +10,7 @@ from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
 from densenas.latency import Table, import_table
 from densenas.search import derive
-from densenas.search.derivation.viterbi import WINDOW, best_within
+from densenas.search.select.viterbi import WINDOW, best_within
 
 
 def on_small(results):

@@ -18,9 +18,9 @@ from pathlib import Path
 from harness import machine
 
 from densenas.cli.config import CONFIG
+from densenas.core.cards import has_fast_fp16, has_fast_int8, list_cards
 from densenas.core.networks.devices import torch_problem
-from densenas.core.storage.reading import read_toml
-from densenas.latency.timing.cards import has_fast_fp16, has_fast_int8, list_cards
+from densenas.core.storage.files import read_toml
 
 LIMIT_S = 460
 # 18 networks of 10 ops: few engines to build, and still enough for the table to state its error.

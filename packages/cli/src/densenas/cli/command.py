@@ -6,6 +6,7 @@ Commands import the library inside their bodies, so that `--help` does not impor
 import json
 import logging
 import os
+import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,9 @@ import click
 from tqdm import tqdm
 
 from densenas.cli.config import defaults_for
+from densenas.cli.options import HELP_GROUPS
+
+_UNSTORED, _DEFAULT = ("force", "host", "python"), click.core.ParameterSource.DEFAULT
 
 
 @dataclass(frozen=True)
@@ -50,10 +54,40 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+def _as_typed(ctx: click.Context) -> str:
+    """With what `densenas.toml` added. A report is handed on, so it names no device's address."""
+    words = ["densenas", *ctx.command_path.partition(" ")[2].split()]
+    if (root := ctx.find_root().command) is not ctx.obj:
+        words.insert(1, str(root.name))
+    for each in ctx.command.params:
+        value = ctx.params.get(name := each.name or "")
+        if value is None or name in _UNSTORED or ctx.get_parameter_source(name) == _DEFAULT:
+            continue
+        if isinstance(value, tuple):
+            value = getattr(each.type, "text", " ".join)(value)
+        flag = each.opts[:1] if isinstance(each, click.Option) else []
+        text = json.dumps(value) if isinstance(value, dict) else str(value)
+        words += flag * value if isinstance(value, bool) else [*flag, text]
+    return shlex.join(words)
+
+
 class Command(click.Command):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    """`first` names the few flags that most people need. Help then shows the rest in groups."""
+
+    def __init__(self, *arguments: Any, first: Sequence[str] = (), **options: Any) -> None:
         super().__init__(*arguments, **options)
+        self._first = first
         self.params.append(click.Option(["--json"], is_flag=True, help="Print one JSON object."))
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if not self._first:
+            return super().format_options(ctx, formatter)
+        records = {p.name or "": r for p in self.get_params(ctx) if (r := p.get_help_record(ctx))}
+        for title, pattern in {"Most runs need only": "|".join(self._first), **HELP_GROUPS}.items():
+            if names := [name for name in records if re.fullmatch(pattern, name)]:
+                with formatter.section(title):
+                    formatter.write_dl([records.pop(name) for name in names])
+        return None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if not {"--help", "-h"} & set(args):
@@ -62,11 +96,13 @@ class Command(click.Command):
 
     def invoke(self, ctx: click.Context) -> None:
         from densenas.core.errors import DensenasError, log
+        from densenas.core.storage.run_folder import COMMAND
 
         as_json, leads = ctx.params.pop("json"), int(os.environ.get("RANK", 0)) == 0
         handler, level = _Notices(), log.level
         log.addHandler(handler)
         log.setLevel(logging.INFO if leads else logging.ERROR)
+        began = COMMAND.set(_as_typed(ctx))
         try:
             output: Output = super().invoke(ctx)
         except DensenasError as error:
@@ -77,6 +113,7 @@ class Command(click.Command):
             click.echo("Interrupted.", err=True)
             ctx.exit(130)
         finally:
+            COMMAND.reset(began)
             log.removeHandler(handler)
             log.setLevel(level)
         if leads:

@@ -19,7 +19,7 @@ def defaults_for(command: click.Command, root: click.Group) -> dict[str, Any]:
     if not CONFIG.exists():
         return {}
     from densenas.core.errors import DensenasError
-    from densenas.core.storage.reading import read_toml
+    from densenas.core.storage.files import read_toml
     from densenas.core.storage.run_folder import RunFolder
 
     try:

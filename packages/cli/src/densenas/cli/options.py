@@ -12,6 +12,17 @@ from typing import Any, TypeVar
 import click
 
 F = TypeVar("F", bound=Callable[..., Any])
+# Each group's title, and the pattern of its flags' names. A flag goes into the first that fits.
+HELP_GROUPS = {
+    "Reading the images": "class_depth|no_splits|.*_column|group_.*|exact_labels|pixel_range",
+    "What is timed": "python|backend|precision|int8_form|batch_size|threads|frame_size|cuda_graphs|"
+    "workspace_mb|optimization_level|layout|max_seconds|lut|no_measure",
+    "The search": "space|input_size|channels|classes|margin|search_epochs|max_classes",
+    "Training": "effort|epochs|preset|augment|mirror|crop_fraction|balance|seed|accumulate|"
+    "train_batch_size|device|workers",
+    "Your own models": r"teacher|rival|onnx_\w+|checkpoint_\w+",
+    "Other options": ".*",
+}
 
 
 class _Positive(click.ParamType[float]):
@@ -39,6 +50,11 @@ class Numbers(click.ParamType[tuple[Any, ...]]):
 
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
         return self.name
+
+    def text(self, numbers: tuple[Any, ...]) -> str:
+        """As a user would type them."""
+        shown = dict.fromkeys(numbers) if self.pair else numbers
+        return self.separator.lstrip("[")[0].join(map(str, shown))
 
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
@@ -119,7 +135,9 @@ engine = bundle(
     click.option(
         "--gpu", type=Numbers("N[,N...]", ",", int, pair=False), help="Measure on this card."
     ),
-    click.option("--batch-size", type=int, help="Images in one timed call. [default: 1]"),
+    click.option(
+        "--batch-size", type=int, help="Images in one timed call, as you deploy. [default: 1]"
+    ),
     click.option(
         "--precision", type=click.Choice(["fp32", "tf32", "fp16", "int8"]), help="[default: fp32]"
     ),

@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from densenas.core.errors import DensenasError, log
-from densenas.core.sources.finding import home_of
 from densenas.core.sources.pretrained.checkpoint import is_checkpoint
 from densenas.core.sources.pretrained.class_names import names_in
 from densenas.core.sources.pretrained.description import ModelFile
-from densenas.core.sources.pretrained.fetching import is_pretrained
+from densenas.core.sources.pretrained.hub import is_pretrained
+from densenas.core.sources.resolve import home_of
 from densenas.core.sources.spaces import load_space
 from densenas.core.spaces.kinds import AnySpace
-from densenas.core.storage.reading import read_text
+from densenas.core.storage.files import read_text
+from densenas.data.dataset import Data
+from densenas.data.sources import fit_space, load_data, suitable_space
 from densenas.latency.backends import preferred_backend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.tables.table import Table
-from densenas.search.data.dataset import Data
-from densenas.search.data.loading import fit_space, load_data, suitable_space
 
 if TYPE_CHECKING:
-    from densenas.search.engine.recipe import Recipe
+    from densenas.train.engine.recipe import Recipe
 
 DEFAULT_TABLE = "lut.json"
 Flags = dict[str, Any]

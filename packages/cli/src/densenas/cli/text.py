@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from densenas.latency.measuring.measurement import Measurement
     from densenas.latency.tables.table import Table
     from densenas.search import Data, DataCheck
-    from densenas.search.derivation.records import Derived
-    from densenas.search.engine.scoring import Evaluation
+    from densenas.search.records import Derived
+    from densenas.train.tasks.scores import Evaluation
 
 _LISTED_CLASSES, _CHECKED_CLASSES, _LISTED_FILES = 20, 50, 20
 
@@ -124,9 +124,8 @@ def derived(result: Derived) -> list[str]:
 
 
 def accuracy(result: Evaluation) -> list[str]:
-    scores = (
-        f"top-1 {result.top1:.2f}%, top-5 {result.top5:.2f}%, balanced {result.balanced_top1:.2f}%"
-    )
+    top5 = f", top-5 {result.top5:.2f}%" if len(result.recall) > 5 else ""
+    scores = f"top-1 {result.top1:.2f}%{top5}, balanced {result.balanced_top1:.2f}%"
     left_out = f" ({result.unreadable_images} unreadable)" if result.unreadable_images else ""
     lines = [field("Accuracy", f"{scores} on {result.images} test images{left_out}")]
     if interval := result.top1_interval:

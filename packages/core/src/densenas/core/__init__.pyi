@@ -1,12 +1,12 @@
 from .errors import DensenasError as DensenasError
-from .networks.conversion import convert as convert
-from .networks.loading import load_model as load_model
 from .networks.model import Model as Model
+from .networks.model_files import convert as convert
+from .networks.model_files import load_model as load_model
 from .networks.modules import Backbone as Backbone
 from .networks.modules import build_network as build_network
-from .sources.finding import load_architecture as load_architecture
 from .sources.pretrained.description import ModelFile as ModelFile
 from .sources.pretrained.description import describing as describing
+from .sources.resolve import load_architecture as load_architecture
 from .sources.spaces import load_space as load_space
 from .spaces.architecture import Architecture as Architecture
 from .spaces.dense import Space as Space

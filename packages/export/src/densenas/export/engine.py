@@ -3,80 +3,20 @@
 from pathlib import Path
 
 from densenas.core.errors import DensenasError, log
-from densenas.core.networks.model_images import ModelImages
-from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.storage.writing import StrPath
-from densenas.export.interface import InputType
 from densenas.export.record import Export, Origin, earlier_export, sha256
 from densenas.export.source import ExportSource, Findings
 from densenas.latency.backends.base import Backend
-from densenas.latency.backends.tensorrt import TensorRTBackend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.measuring.measurement import not_measured
-from densenas.latency.tables.table import Table
-
-
-def export_trt(
-    source: StrPath | Architecture = "run",
-    out: StrPath | None = None,
-    table: Table | None = None,
-    settings: BackendSettings | None = None,
-    *,
-    batch_range: tuple[int, int] | None = None,
-    max_seconds: float | None = None,
-    input_size: InputSize = None,
-    target_ms: float | None = None,
-    images: ModelImages | None = None,
-    input_type: InputType | None = None,
-    bgr: bool = False,
-    measure: bool = True,
-    force: bool = False,
-) -> Export:
-    """Build a TensorRT engine, check it against torch and time it.
-
-    Args:
-        source: A run, a model, an architecture or its file, or a published or pretrained network.
-        out: The file to write. By default, one beside the source.
-        table: The table that predicts, and whose conditions are used. By default, a run's own.
-        settings: Conditions to use instead of the table's.
-        batch_range: The least and the largest batch to accept. The engine is tuned for one size.
-        max_seconds: The longest wait for a quiet spell. By default 30, or 120 with a budget.
-        input_size: One side, or (height, width), in place of the network's own.
-        target_ms: A budget to judge the measurement against. By default, that of the run.
-        images: A `RunImages`, to calibrate INT8 on and to score the file on.
-        input_type: `uint8` takes a resized image as cameras hold it, and gives probabilities. By
-            default `float`, unless the budget covers the frame.
-        bgr: Take uint8 in OpenCV's order of colours.
-        measure: Time the engine. Without that, its latency is the table's prediction.
-        force: Replace an earlier result.
-
-    Returns:
-        The engine's path, what it is tied to, its parity and its latency.
-
-    Raises:
-        DensenasError: TensorRT does not run here, the logits differ from torch's, or `out` holds
-            something else.
-    """
-    exported = ExportSource(source, table, input_size, target_ms, images, settings, input_type, bgr)
-    return export_engine(
-        TensorRTBackend,
-        exported,
-        out,
-        settings,
-        batch_range=batch_range,
-        max_seconds=max_seconds,
-        measure=measure,
-        force=force,
-    )
 
 
 def export_engine(
     kind: type[Backend],
+    batch_range: tuple[int, int] | None,
     exported: ExportSource,
-    out: StrPath | None = None,
-    settings: BackendSettings | None = None,
-    *,
-    batch_range: tuple[int, int] | None = None,
+    out: StrPath | None,
+    settings: BackendSettings | None,
     max_seconds: float | None,
     measure: bool,
     force: bool,

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from densenas.core.errors import DensenasError
-from densenas.core.graphs.pixels import PixelInput
-from densenas.core.graphs.weights import Floats, Weights
+from densenas.core.graphs.weights import Floats, PixelInput, Weights
 from densenas.core.ops.layers import Segment
 from densenas.core.ops.primitives import INPUT, Conv, Linear
 from densenas.core.sources.model_header import Preprocessing

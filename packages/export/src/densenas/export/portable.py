@@ -12,17 +12,13 @@ from densenas.core.graphs.quantization import (
     portable_form,
     weight_levels,
 )
-from densenas.core.networks.model_images import ModelImages
-from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.storage.run_folder import export_record
 from densenas.core.storage.writing import StrPath
 from densenas.export.examples.writing import write_examples
-from densenas.export.interface import InputType
 from densenas.export.record import Export, Origin, earlier_export, sha256
 from densenas.export.source import ExportSource, Findings, Infers
 from densenas.latency.backends import BACKENDS, preferred_backend
-from densenas.latency.backends.formats import GraphFormat, Onnx
-from densenas.latency.backends.litert.tflite import Tflite
+from densenas.latency.backends.formats import GraphFormat
 from densenas.latency.conditions import BackendName, BackendSettings, Conditions
 from densenas.latency.hosts import current_host, working_on
 from densenas.latency.hosts.base import ThisHost
@@ -30,112 +26,6 @@ from densenas.latency.measuring.devices import AwayError, backend_for
 from densenas.latency.measuring.measurement import Measurement, not_measured, predicted_only
 from densenas.latency.tables.table import Table
 from densenas.latency.timing.machine import is_installed, sums_overflow
-
-
-def export_onnx(
-    source: StrPath | Architecture = "run",
-    out: StrPath | None = None,
-    table: Table | None = None,
-    settings: BackendSettings | None = None,
-    *,
-    dynamic_batch: bool = False,
-    max_seconds: float | None = None,
-    input_size: InputSize = None,
-    target_ms: float | None = None,
-    images: ModelImages | None = None,
-    input_type: InputType | None = None,
-    bgr: bool = False,
-    measure: bool = True,
-    force: bool = False,
-) -> Export:
-    """Write one ONNX file, check it against torch and time it.
-
-    Args:
-        source: A run, a model, an architecture or its file, or a published or pretrained network.
-        out: The file to write. By default, one beside the source.
-        table: The table that predicts, and whose conditions are used. By default, a run's own.
-        settings: Conditions to use instead of the table's.
-        dynamic_batch: Let the file accept any batch size.
-        max_seconds: The longest wait for a quiet spell. By default 30, or 120 with a budget.
-        input_size: One side, or (height, width), in place of the network's own.
-        target_ms: A budget to judge the measurement against. By default, that of the run.
-        images: A `RunImages`, to calibrate INT8 on and to score the file on.
-        input_type: `uint8` takes a resized image as cameras hold it, and gives probabilities. By
-            default `float`, unless the budget covers the frame.
-        bgr: Take uint8 in OpenCV's order of colours.
-        measure: Time the file. Without that, its latency is the table's prediction.
-        force: Replace an earlier result.
-
-    Returns:
-        The file's path, its parity and its latency.
-
-    Raises:
-        DensenasError: The logits differ from torch's, or `out` holds something else.
-    """
-    exported = ExportSource(source, table, input_size, target_ms, images, settings, input_type, bgr)
-    return export_graph(
-        Onnx(),
-        exported,
-        out,
-        settings,
-        dynamic_batch=dynamic_batch,
-        max_seconds=max_seconds,
-        measure=measure,
-        force=force,
-    )
-
-
-def export_litert(
-    source: StrPath | Architecture = "run",
-    out: StrPath | None = None,
-    table: Table | None = None,
-    settings: BackendSettings | None = None,
-    *,
-    dynamic_batch: bool = False,
-    max_seconds: float | None = None,
-    input_size: InputSize = None,
-    target_ms: float | None = None,
-    images: ModelImages | None = None,
-    input_type: InputType | None = None,
-    bgr: bool = False,
-    measure: bool = True,
-    force: bool = False,
-) -> Export:
-    """Write one .tflite file for LiteRT, check it against torch and time it.
-
-    Args:
-        source: A run, a model, an architecture or its file, or a published or pretrained network.
-        out: The file to write. By default, one beside the source.
-        table: The table that predicts, and whose conditions are used. By default, a run's own.
-        settings: Conditions to use instead of the table's.
-        dynamic_batch: Let the file accept any batch size.
-        max_seconds: The longest wait for a quiet spell. By default 30, or 120 with a budget.
-        input_size: One side, or (height, width), in place of the network's own.
-        target_ms: A budget to judge the measurement against. By default, that of the run.
-        images: A `RunImages`, to calibrate INT8 on and to score the file on.
-        input_type: `uint8` takes a resized image as cameras hold it, and gives probabilities. By
-            default `float`, unless the budget covers the frame.
-        bgr: Take uint8 in OpenCV's order of colours.
-        measure: Time the file. Without that, its latency is the table's prediction.
-        force: Replace an earlier result.
-
-    Returns:
-        The file's path, its parity and its latency.
-
-    Raises:
-        DensenasError: The logits differ from torch's, or `out` holds something else.
-    """
-    exported = ExportSource(source, table, input_size, target_ms, images, settings, input_type, bgr)
-    return export_graph(
-        Tflite(),
-        exported,
-        out,
-        settings,
-        dynamic_batch=dynamic_batch,
-        max_seconds=max_seconds,
-        measure=measure,
-        force=force,
-    )
 
 
 def _settings_for(
@@ -161,11 +51,10 @@ def _settings_for(
 
 def export_graph(
     kind: GraphFormat,
+    dynamic_batch: bool,
     exported: ExportSource,
-    out: StrPath | None = None,
-    settings: BackendSettings | None = None,
-    *,
-    dynamic_batch: bool = False,
+    out: StrPath | None,
+    settings: BackendSettings | None,
     max_seconds: float | None,
     measure: bool,
     force: bool,

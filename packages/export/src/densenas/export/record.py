@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import ClassVar
 
 from densenas.core.errors import DensenasError
-from densenas.core.networks.model_images import ScoredOn
 from densenas.core.progress import ms_text
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.storage.records import Record, added, what_changed
@@ -13,6 +12,7 @@ from densenas.core.storage.run_folder import EXPORT_FORMAT, record_path
 from densenas.export.interface import InputType
 from densenas.latency.conditions import Conditions
 from densenas.latency.measuring.measurement import Measurement
+from densenas.train.run_images import ScoredOn
 
 
 class Origin(Record):

@@ -13,14 +13,12 @@ from densenas.core.graphs.quantization import Int8Form
 from densenas.core.graphs.weights import Floats
 from densenas.core.networks.folding import folded_weights
 from densenas.core.networks.int8 import Int8Network
-from densenas.core.networks.loading import answering, model_of
-from densenas.core.networks.model_images import ModelImages, ScoredOn
+from densenas.core.networks.model_files import answering, model_of
 from densenas.core.networks.probes import probe_images, random_network
-from densenas.core.sources.finding import find_source
 from densenas.core.sources.model_header import RESIZE_RECIPE, plain_preprocessing
+from densenas.core.sources.resolve import find_source
 from densenas.core.spaces.architecture import Architecture, InputSize
-from densenas.core.storage.run_folder import record_path
-from densenas.core.storage.stale_exports import set_aside_stale_exports
+from densenas.core.storage.run_folder import record_path, set_aside_stale_exports
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.core.storage.writing import StrPath, write_atomic
 from densenas.export.interface import InputType, Interface, PixelInterface
@@ -29,7 +27,6 @@ from densenas.export.record import Export, Origin, sha256
 from densenas.latency.backends.base import Backend
 from densenas.latency.backends.formats import GraphFormat
 from densenas.latency.conditions import BackendSettings
-from densenas.latency.measuring.frame_times import frame_times
 from densenas.latency.measuring.measurement import (
     Measurement,
     add_to_run,
@@ -37,9 +34,11 @@ from densenas.latency.measuring.measurement import (
     predicted_if_priced,
     seconds_for_measuring,
 )
+from densenas.latency.measuring.steady_state import frame_times
 from densenas.latency.measuring.verdict import target_of
 from densenas.latency.tables.table import Table, size_for, table_of
 from densenas.latency.timing.runner import Runner
+from densenas.train.run_images import RunImages, ScoredOn
 
 # Fields of an `Export`.
 Findings = dict[str, Any]
@@ -57,7 +56,7 @@ class ExportSource:
         table: Table | None,
         input_size: InputSize,
         target_ms: float | None,
-        images: ModelImages | None = None,
+        images: RunImages | None = None,
         settings: BackendSettings | None = None,
         input_type: InputType | None = None,
         bgr: bool = False,

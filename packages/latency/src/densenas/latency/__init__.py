@@ -5,10 +5,9 @@ from densenas.latency.conditions import BackendSettings
 from densenas.latency.doctor import BackendCheck, check_backends
 from densenas.latency.hosts import measuring_on
 from densenas.latency.measuring.measurement import Measurement, measure
-from densenas.latency.measuring.plots import plot_validation
-from densenas.latency.measuring.validation import Validation, validate
-from densenas.latency.tables.building import build_table
-from densenas.latency.tables.importing import import_table
+from densenas.latency.measuring.validation import Validation, plot_validation, validate
+from densenas.latency.tables.authors_table import import_table
+from densenas.latency.tables.builder import build_table
 from densenas.latency.tables.inspection import TableDiff, diff_tables, write_csv
 from densenas.latency.tables.prediction import Prediction, predict
 from densenas.latency.tables.table import Table

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, cast
 from pydantic import Field
 
 from densenas.core.graphs.quantization import Int8Form, portable_form
-from densenas.core.storage.cache import cache_folder
+from densenas.core.storage.files import cache_folder
 from densenas.core.storage.records import Record, added, differences
 from densenas.latency.timing.runtime import RuntimeSettings
 

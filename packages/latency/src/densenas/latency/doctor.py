@@ -9,15 +9,15 @@ from pydantic import Field
 from densenas.core.errors import DensenasError, UnavailableError
 from densenas.core.ops.layers import place
 from densenas.core.ops.primitives import Shape
-from densenas.core.sources.finding import load_architecture
+from densenas.core.sources.resolve import load_architecture
 from densenas.core.storage.records import Record
 from densenas.latency.backends import BACKENDS, open_backend
 from densenas.latency.conditions import BackendSettings, Conditions, Precision
 from densenas.latency.hosts import current_host
 from densenas.latency.hosts.link import LinkError
 from densenas.latency.timer import Timer
-from densenas.latency.timing.inputs import timing_input
-from densenas.latency.timing.installing import install_advice
+from densenas.latency.timing.install_advice import install_advice
+from densenas.latency.timing.runner import timing_input
 
 _PROBE = place("mbconv_k3_t3", Shape(16, 8, 8), 16)
 TIMED_NETWORK, TIMED_PX = "mobilenet-v2-0.5", 128

@@ -2,7 +2,6 @@
 
 import densenas.core.openmp  # noqa: F401
 from densenas.pipeline.report.page import write_report
-from densenas.pipeline.running import run
-from densenas.pipeline.stages import PipelineResult, run_pipeline
+from densenas.pipeline.stages import PipelineResult, run
 
-__all__ = ["PipelineResult", "run", "run_pipeline", "write_report"]
+__all__ = ["PipelineResult", "run", "write_report"]

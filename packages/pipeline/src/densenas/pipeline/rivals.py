@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import ClassVar
 
 from densenas.core.errors import DensenasError, log
-from densenas.core.networks.loading import load_model
-from densenas.core.sources.finding import load_architecture
+from densenas.core.networks.model_files import load_model
+from densenas.core.sources.resolve import load_architecture
 from densenas.core.spaces.architecture import Size
-from densenas.core.storage.documents import Document
+from densenas.core.storage.records import Document
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.core.storage.writing import StrPath
@@ -17,14 +17,14 @@ from densenas.latency.measuring.measurement import measure_under
 from densenas.latency.measuring.shipped import load_file
 from densenas.latency.tables.table import table_of
 from densenas.latency.timing.runner import Runner
-from densenas.search.data.dataset import Data
-from densenas.search.engine.distributed import Distributed, choose_device
-from densenas.search.engine.stages import data_for
-from densenas.search.training.classifiers import Classifier, load_classifier
-from densenas.search.training.distilling import for_classes_of
-from densenas.search.training.evaluation import score_on
-from densenas.search.training.onnx_network import OnnxFile
-from densenas.search.training.scored_images import ScoredImages
+from densenas.train.engine.distributed import Distributed
+from densenas.train.engine.plans import data_for
+from densenas.train.evaluation.evaluate import score_on
+from densenas.train.evaluation.test_images import ScoredImages
+from densenas.train.run import Run
+from densenas.train.teachers.classifier import Classifier
+from densenas.train.teachers.distillation import load_vetted
+from densenas.train.teachers.onnx_network import OnnxFile
 
 
 class Rival(Document):
@@ -49,25 +49,17 @@ def _load(source: str, found: Classifier, backend: Backend) -> Runner:
     return load_file(Path(source), backend, found.preprocessing.input_size)
 
 
-def rival_for(rival: StrPath | OnnxFile, data: Data) -> Classifier:
-    return for_classes_of(data, rival, load_classifier(rival), Distributed(choose_device("cpu")))
-
-
 def add_rival(
-    run: StrPath,
-    rival: StrPath | OnnxFile,
-    data: StrPath | Data | None = None,
-    *,
-    measure: bool = True,
-    device: str | None = None,
-    workers: int | None = None,
+    run: Run, rival: StrPath | OnnxFile, found: Classifier, measure: bool = True
 ) -> Rival:
-    folder = RunFolder(run)
-    scored = ScoredImages.of(load_model(run), folder, data_for(folder, data))
+    """`found` is that model, as `load_vetted` gives it."""
+    folder = run.folder
+    scored = ScoredImages.of(load_model(folder.path), folder, run.data)
     if not scored.own:
-        raise DensenasError(f"The images are no longer those of {run}, so nothing can be compared.")
-    found = rival_for(rival, scored.data)
-    top1 = score_on(found, scored.for_other(found), device, workers).top1
+        raise DensenasError(
+            f"The images are no longer those of {folder.path}, so nothing can be compared."
+        )
+    top1 = score_on(found, scored.for_other(found), run.ranks.alone).top1
     measured_ms = None
     if measure and (table := table_of(folder)):
         try:
@@ -86,3 +78,11 @@ def add_rival(
     )
     result.save(folder.rival)
     return result
+
+
+def add_rival_later(path: StrPath, rival: StrPath | OnnxFile) -> None:
+    run = Run(folder := RunFolder(path), data_for(folder, None), Distributed.join(None))
+    model = load_model(path)
+    add_rival(
+        run, rival, load_vetted(rival, run.data.with_classes_of(model.class_names), run.ranks)
+    )

@@ -9,18 +9,18 @@ from densenas.core.errors import UnavailableError, log
 from densenas.core.sources.spaces import PARENTS, load_space
 from densenas.core.spaces.architecture import InputSize
 from densenas.core.spaces.kinds import AnySpace
-from densenas.core.storage.cache import short_hash
-from densenas.core.storage.documents import Document
+from densenas.core.storage.files import short_hash
+from densenas.core.storage.records import Document
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.writing import StrPath, write_atomic
+from densenas.data.dataset import Data
+from densenas.data.sources import fit_space, suitable_space
 from densenas.latency.conditions import BackendSettings
-from densenas.search.data.dataset import Data
-from densenas.search.data.loading import fit_space, suitable_space
-from densenas.search.engine.distributed import Distributed
-from densenas.search.methods import method_for
-from densenas.search.methods.base import Sizing
-from densenas.search.supernet.records import SearchPlan
-from densenas.search.supernet.settings import SearchSettings
+from densenas.search.method import Sizing
+from densenas.search.records import SearchPlan
+from densenas.search.registry import method_for
+from densenas.search.settings import SearchSettings
+from densenas.train.run import Run
 
 _NO_WEIGHTS = "The pretrained weights cannot be had, so this searches from scratch."
 
@@ -40,36 +40,34 @@ class SpaceRequest:
 
     name: StrPath | None
     shape: tuple[InputSize, int | None, int | None]
-    data: Data
     searching: SearchSettings
     backend: BackendSettings
-    deadline_s: float | None
 
     @property
     def from_scratch(self) -> bool:
         """The published recipe, and one channel, need a network of their own."""
         return self.searching.given.get("optimizer") == "sgd" or self.shape[1] == 1
 
-    @property
-    def key(self) -> str:
+    def key(self, data: Data) -> str:
         asked = self.name, self.shape, self.searching.target, self.backend, self.from_scratch
-        return short_hash(f"{asked} {self.data.train.fingerprint}")
+        return short_hash(f"{asked} {data.train.fingerprint}")
 
 
-def space_for_run(
-    request: SpaceRequest, run: RunFolder, ranks: Distributed, force: bool
-) -> AnySpace:
+def space_for_run(run: Run, request: SpaceRequest) -> AnySpace:
     """What was asked for, or else `pretrained` for photos; at sizes that suit the target.
 
     A run that has begun keeps its space.
     """
+    folder, asked = run.folder, request.key(run.data)
     # One that gave way to a search from scratch is asked again, in case the hub is back.
-    if run.chosen_space.exists() and not (force or run.holds_search or run.notice.exists()):
-        kept = ChosenSpace.load(run.chosen_space)
-        if kept.asked == request.key and not (request.name and Path(request.name).is_file()):
+    if folder.chosen_space.exists() and not (
+        run.force or folder.holds_search or folder.notice.exists()
+    ):
+        kept = ChosenSpace.load(folder.chosen_space)
+        if kept.asked == asked and not (request.name and Path(request.name).is_file()):
             return kept.space
-    space = _choose(request, None if force else _started(run), run, ranks)
-    ChosenSpace(asked=request.key, space=space).save(run.chosen_space)
+    space = _choose(run, request, None if run.force else _started(folder))
+    ChosenSpace(asked=asked, space=space).save(folder.chosen_space)
     return space
 
 
@@ -80,10 +78,8 @@ def _started(run: RunFolder) -> AnySpace | None:
     return SearchPlan.load(run.search_settings).space if has_one else None
 
 
-def _choose(
-    request: SpaceRequest, started: AnySpace | None, run: RunFolder, ranks: Distributed
-) -> AnySpace:
-    name, data, size = request.name, request.data, request.shape[0]
+def _choose(run: Run, request: SpaceRequest, started: AnySpace | None) -> AnySpace:
+    name, data, size = request.name, run.data, request.shape[0]
     if started and name in (None, "pretrained", started.name):
         return started.adapt(classes=len(data.class_names)).adapt(*request.shape)
 
@@ -94,12 +90,12 @@ def _choose(
             return started.adapt(classes=found.classes) if same else found.at_sizes(started.sizes)
         if not (target := request.searching.target):
             return found
-        sizing = Sizing(others, data, target, size, request.backend, ranks, request.deadline_s)
-        chosen: AnySpace = method_for(found).space_for_budget(sizing)
+        sizing = Sizing(others, target, size, request.backend)
+        chosen: AnySpace = method_for(found).space_for_budget(run, sizing)
         return chosen
 
     if not started:
-        run.notice.unlink(missing_ok=True)
+        run.folder.notice.unlink(missing_ok=True)
     if name and name != "pretrained":
         return sized(name, ())
     if name or not (request.from_scratch or suitable_space(data) == "small"):
@@ -107,5 +103,5 @@ def _choose(
             return sized("pretrained", PARENTS[1:])
         except UnavailableError as error:
             log.warning("%s %s", _NO_WEIGHTS, error)
-            write_atomic(run.notice, f"{_NO_WEIGHTS} {error}".encode())
+            write_atomic(run.folder.notice, f"{_NO_WEIGHTS} {error}".encode())
     return sized(suitable_space(data), ["small"])

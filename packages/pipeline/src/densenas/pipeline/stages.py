@@ -1,20 +1,23 @@
-"""Table, search, training, export and report, in one folder."""
+"""What `densenas run` does: table, search, training, export and report, in one folder."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+import time
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from densenas.core.errors import log
+from densenas.core.errors import DensenasError, log
+from densenas.core.networks.model import Model
+from densenas.core.sources.spaces import with_weights_of
+from densenas.core.spaces.architecture import InputSize
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.records import Record
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.writing import StrPath
-from densenas.core.time_limits import CLOSING_S, DENSE_SEARCH_SHARE, TABLE_SHARE, end_of_share
-from densenas.export import Export
-from densenas.export.engine import export_engine
+from densenas.core.time_limits import CLOSING_S, DENSE_SEARCH_SHARE, TABLE_SHARE
+from densenas.data.dataset import Data
+from densenas.data.sources import load_data
+from densenas.export import Export, export
 from densenas.export.examples.writing import examples_folder
-from densenas.export.portable import export_graph
-from densenas.export.source import ExportSource
 from densenas.latency import BackendSettings, Table, build_table
 from densenas.latency.backends import BACKENDS, open_backend
 from densenas.latency.hosts.link import LinkError
@@ -23,22 +26,22 @@ from densenas.latency.measuring.measurement import seconds_for_measuring
 from densenas.latency.timing.gpu.streams import release_training_memory
 from densenas.pipeline.report.page import write_report
 from densenas.pipeline.report.summary import warn_of_doubts
-from densenas.pipeline.rivals import add_rival, rival_for
-from densenas.search import (
-    Data,
-    RunImages,
-    SearchResult,
-    SearchSettings,
-    TrainResult,
-    TrainSettings,
-    load_data,
-    search,
-    train,
-)
-from densenas.search.engine.distributed import Distributed, choose_device
-from densenas.search.methods import method_for
-from densenas.search.training.distilling import teacher_for
-from densenas.search.training.onnx_network import OnnxFile
+from densenas.pipeline.rivals import add_rival
+from densenas.pipeline.spaces import SpaceRequest, space_for_run
+from densenas.search.records import SearchResult
+from densenas.search.registry import method_for
+from densenas.search.settings import SearchSettings
+from densenas.search.stage import Request, find_network
+from densenas.train.engine.distributed import Distributed
+from densenas.train.initial_weights import Start, find_start
+from densenas.train.records import TrainResult, TrainSettings
+from densenas.train.run import Run
+from densenas.train.run_images import RunImages
+from densenas.train.stage import train_network
+from densenas.train.teachers.distillation import load_vetted, teacher_for
+from densenas.train.teachers.onnx_network import OnnxFile
+
+_QUICK_TABLE_S = 25.0
 
 
 class PipelineResult(Record):
@@ -54,17 +57,151 @@ class PipelineResult(Record):
     warnings: tuple[str, ...] = ()
 
 
-def check_given_models(
-    teacher: StrPath | OnnxFile | None,
-    rival: StrPath | OnnxFile | None,
-    data: Data,
+def run(
+    data: StrPath | Data,
+    target_ms: float | tuple[float, float] | None = None,
+    out: StrPath = "run",
+    *,
+    backend: BackendSettings | None = None,
+    table: Table | None = None,
+    space: StrPath | None = None,
+    input_size: InputSize = None,
     channels: int | None = None,
-) -> None:
-    """They are only needed after the search, which is too late to hear of a mistake."""
-    if teacher:
-        teacher_for(teacher, True, data, channels, Distributed(choose_device("cpu")))
-    if rival:
-        rival_for(rival, data)
+    classes: int | None = None,
+    search_settings: SearchSettings | None = None,
+    train_settings: TrainSettings | None = None,
+    max_minutes: float | None = None,
+    teacher: StrPath | OnnxFile | None = None,
+    rival: StrPath | OnnxFile | None = None,
+    more_gpus: Sequence[int] = (),
+    max_seconds: float | None = None,
+    margin_percent: float | None = None,
+    measure: bool = True,
+    device: str | None = None,
+    workers: int | None = None,
+    force: bool = False,
+) -> PipelineResult:
+    """From images and a budget to a trained, exported network. The same call continues a run.
+
+    Args:
+        data: The images, or what `load_data` takes.
+        target_ms: The latency budget for one batch, or a range of them.
+        out: The run's folder.
+        backend: What to measure with. By default, the best runtime that is installed, on the CPU.
+            For another device, make the call inside `latency.measuring_on`.
+        table: A table to use, instead of choosing a space and measuring it.
+        space: What `load_space` takes. By default, one is chosen for the images and the budget.
+            With a `table`, other weights for its parent.
+        input_size: One side, or (height, width). By default, the budget decides.
+        channels: 1 for grey, 3 for colour. By default, those of the images.
+        classes: Of the deployed network. By default, those of the images.
+        search_settings: The search's recipe.
+        train_settings: The training's recipe.
+        max_minutes: The time for the whole run, with its table.
+        teacher: A model for the winner to learn from, in place of its fine-tuned parent.
+        rival: A model, a checkpoint or an ONNX file for the report to show as the one to beat.
+        more_gpus: Further cards, identical to the first, that share the work.
+        max_seconds: The time to spend on sampling. By default it follows the amount of work.
+        margin_percent: How far under the target to stay. By default 0 when measuring, and
+            otherwise the table's stated error.
+        measure: Time networks if the table's device is at hand.
+        device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        workers: Processes that decode images. By default, their number follows the cores.
+        force: Replace an earlier result.
+
+    Returns:
+        Each stage's result, the files written, and the warnings.
+
+    Raises:
+        DensenasError: A stage refuses its input, or `table` is given with what it already sets.
+    """
+    deadline_s = max_minutes and time.monotonic() + 60 * max_minutes
+    whole = Run(
+        RunFolder(out), load_data(data), Distributed.join(device, workers), force, deadline_s
+    )
+    stages, ranks = replace(whole, deadline_s=deadline_s and deadline_s - CLOSING_S), whole.ranks
+    # They are only needed after the search, which is too late to hear of a mistake.
+    models = {name: load_vetted(name, whole.data, ranks) for name in {teacher, rival} if name}
+    guide = models[teacher] if teacher else None
+    searching, training = _recipes(whole, search_settings, train_settings, target_ms)
+    shape = {"input_size": input_size, "channels": channels, "classes": classes}
+    if table:
+        _refuse_clashes(table, [key for key, value in shape.items() if value], backend)
+        chosen = with_weights_of(space, table.space) if space else table.space
+    else:
+        asked = SpaceRequest(
+            space, (input_size, channels, classes), searching, backend or BackendSettings()
+        )
+        chosen = ranks.decide(lambda: space_for_run(whole, asked))
+    if guide:
+        teacher_for(guide, whole.data, chosen.channels)
+    if table is None:
+        seconds = max_seconds or (_QUICK_TABLE_S if searching.effort == "quick" else None)
+        table = ranks.decide(
+            lambda: _measure(stages.within(TABLE_SHARE), chosen, backend, more_gpus, seconds)
+        )
+        chosen = table.space
+
+    share = method_for(chosen).TIME_SHARE
+    searching = searching.replace(max_minutes=share * max_minutes) if max_minutes else searching
+    request = Request(chosen, table, searching, measure, margin_percent, may_skip=True)
+    found, inherited = find_network(stages.within(share), request)
+    if max_minutes:
+        share = 1 if found.supernet_top1 is None else 1 - DENSE_SEARCH_SHARE
+        training = training.replace(max_minutes=share * max_minutes)
+    trained = train_network(stages, _start(whole, found, inherited), training, guide)
+    release_training_memory()  # On every rank, as engines may be built on any of their cards.
+
+    def finish() -> PipelineResult:
+        exports = _export(whole, table, backend, measure)
+        if other := rival or teacher:
+            add_rival(whole, other, models[other], measure)
+        folder, report = whole.folder, write_report(out)
+        paths = [*(each.path for each in exports), examples_folder(Path(exports[0].path))]
+        return PipelineResult(
+            search=found,
+            train=trained,
+            export=exports[-1],
+            files=tuple(
+                map(str, [folder.table, folder.architecture, folder.model, *paths, report])
+            ),
+            warnings=warn_of_doubts(out),
+        )
+
+    return ranks.decide(finish)
+
+
+def _recipes(
+    run: Run,
+    searching: SearchSettings | None,
+    training: TrainSettings | None,
+    target_ms: float | tuple[float, float] | None,
+) -> tuple[SearchSettings, TrainSettings]:
+    """A GPU has time for more effort. A run that has begun keeps its own."""
+    searching, training = searching or SearchSettings(), training or TrainSettings()
+    if target_ms is not None:
+        searching = searching.replace(target=target_ms, cost_weight=None)
+    chosen = any(
+        one.given.get(key) for one in (searching, training) for key in ("effort", "epochs", "steps")
+    )
+    begun = run.folder.holds_search or RunFolder(run.folder.teacher).holds_training
+    if chosen or begun or run.ranks.device.type == "cpu":
+        return searching, training
+    log.info("On a GPU, the default is --effort thorough.")
+    return searching.replace(effort="thorough"), training
+
+
+def _refuse_clashes(table: Table, clashes: list[str], backend: BackendSettings | None) -> None:
+    clashes += [
+        key
+        for key, value in backend or ()
+        if key not in ("gpu", "int8_form") and value not in (None, getattr(table.settings, key))
+    ]
+    if clashes:
+        named = " and ".join(f"--{key.replace('_', '-')}" for key in clashes)
+        raise DensenasError(
+            f"--lut already sets the space and the backend. Remove {named}, or remove --lut."
+        )
 
 
 def _set_aside_unused_table(
@@ -84,141 +221,59 @@ def _set_aside_unused_table(
         log.info("The table of an earlier attempt does not fit this run. It is kept as %s.", kept)
 
 
-def run_pipeline(
-    costs: Table | AnySpace,
-    data: StrPath | Data,
-    out: StrPath = "run",
-    search_settings: SearchSettings | None = None,
-    train_settings: TrainSettings | None = None,
-    backend: BackendSettings | None = None,
-    *,
-    teacher: StrPath | OnnxFile | None = None,
-    rival: StrPath | OnnxFile | None = None,
-    parent: StrPath | None = None,
-    more_gpus: Sequence[int] = (),
-    max_seconds: float | None = None,
-    margin_percent: float | None = None,
-    measure: bool = True,
-    device: str | None = None,
-    workers: int | None = None,
-    force: bool = False,
-    deadline_s: float | None = None,
-) -> PipelineResult:
-    """Measure, search, train, export and report. The same call continues an interrupted run.
-
-    Args:
-        costs: A table, or a space to measure first.
-        data: The images, or what `load_data` takes.
-        out: The run's folder.
-        search_settings: The search's target and recipe.
-        train_settings: The training's recipe.
-        backend: What a space is measured with.
-        teacher: A model for the winner to learn from, in place of its fine-tuned parent.
-        rival: A model, a checkpoint or an ONNX file for the report to show as the one to beat.
-            By default, that `teacher`.
-        parent: Weights of the same shapes as the table's parent, to search inside instead.
-        more_gpus: Further cards, identical to the first, that share the work.
-        max_seconds: The time to spend on sampling. By default it follows the amount of work.
-        margin_percent: How far under the target to stay. By default 0 when measuring, and
-            otherwise the table's stated error.
-        measure: Time networks if the table's device is at hand.
-        device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
-        workers: Processes that decode images. By default, their number follows the cores.
-        force: Replace an earlier result.
-        deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
-
-    Returns:
-        Each stage's result, and the files written.
-
-    Raises:
-        DensenasError: A stage refuses its input.
-    """
-    run, data, ranks = RunFolder(out), load_data(data), Distributed.join(device, workers)
-
-    check_given_models(
-        teacher, rival, data, (costs.space if isinstance(costs, Table) else costs).channels
-    )
-    stages_end_s = deadline_s and deadline_s - CLOSING_S
-
-    def measured(space: AnySpace) -> Table:
-        _set_aside_unused_table(run, space, backend)
-        try:
-            # Not the run's copy, which must stay as it is if the search refuses this table.
-            return build_table(
-                space,
-                run.own_table,
-                backend,
-                more_gpus=more_gpus,
-                max_seconds=max_seconds,
-                deadline_s=end_of_share(TABLE_SHARE, stages_end_s),
-                force=force,
-            )
-        except LinkError as error:
-            if force or not (run.holds_search and run.table.exists()):
-                raise
-            log.warning("%s Until the device is needed, the run goes on with its table.", error)
-            return Table.load(run.table)
-
-    table = costs if isinstance(costs, Table) else ranks.decide(lambda: measured(costs))
-    found = search(
-        table,
-        data,
-        search_settings,
-        out,
-        measure=measure,
-        margin_percent=margin_percent,
-        device=device,
-        workers=workers,
-        force=force,
-        deadline_s=end_of_share(method_for(table.space).TIME_SHARE, stages_end_s),
-        may_skip=True,
-        parent=parent,
-    )
-    if found.supernet_top1 is None and train_settings and train_settings.max_minutes:
-        whole_minutes = train_settings.max_minutes / (1 - DENSE_SEARCH_SHARE)
-        train_settings = train_settings.replace(max_minutes=whole_minutes)
-    trained = train(
-        out,
-        data,
-        train_settings,
-        teacher=teacher,
-        device=device,
-        workers=workers,
-        force=force,
-        deadline_s=stages_end_s,
-    )
-
-    def finish() -> PipelineResult:
-        images, kind = RunImages(out, data, device, workers), BACKENDS[table.conditions.backend]
-        form = backend and backend.int8_form
-        asked = table.settings.replace(int8_form=form) if form else None
-        exporters: list[Callable[..., Export]] = [
-            partial(export_graph, kind.FORMAT, settings=None if asked == table.settings else asked)
-        ]
-        if kind.ENGINE_SUFFIX and at_hand(table):
-            exporters.append(partial(export_engine, kind))
-        exports = [
-            export(
-                ExportSource(out, None, None, None, images),
-                max_seconds=seconds_for_measuring(deadline_s, for_verdict=True),
-                measure=measure,
-                force=force,
-            )
-            for export in exporters
-        ]
-        if other := rival or teacher:
-            add_rival(out, other, data, measure=measure, device=device, workers=workers)
-        written: list[Path | str] = [run.table, run.architecture, run.model]
-        written += [*(export.path for export in exports), examples_folder(Path(exports[0].path))]
-        written.append(write_report(out))
-        files = tuple(map(str, written))
-        return PipelineResult(
-            search=found,
-            train=trained,
-            export=exports[-1],
-            files=files,
-            warnings=warn_of_doubts(out),
+def _measure(
+    run: Run,
+    space: AnySpace,
+    backend: BackendSettings | None,
+    more_gpus: Sequence[int],
+    max_seconds: float | None,
+) -> Table:
+    folder = run.folder
+    _set_aside_unused_table(folder, space, backend)
+    try:
+        # Not the run's copy, which must stay as it is if the search refuses this table.
+        return build_table(
+            space,
+            folder.own_table,
+            backend,
+            more_gpus=more_gpus,
+            max_seconds=max_seconds,
+            deadline_s=run.deadline_s,
+            force=run.force,
         )
+    except LinkError as error:
+        if run.force or not (folder.holds_search and folder.table.exists()):
+            raise
+        log.warning("%s Until the device is needed, the run goes on with its table.", error)
+        return Table.load(folder.table)
 
-    release_training_memory()  # On every rank, as engines may be built on any of their cards.
-    return ranks.decide(finish)
+
+def _start(run: Run, found: SearchResult, inherited: Model | None) -> Start:
+    """Only a run that continues reads the winner's weights from its folder."""
+    if inherited:
+        return Start.of_winner(run.folder, found.architecture, inherited)
+    return run.ranks.decide(lambda: find_start(run.folder.path, None, None, None)[0])
+
+
+def _export(run: Run, table: Table, backend: BackendSettings | None, measure: bool) -> list[Export]:
+    """The graph for the table's backend, and then its engine, if it builds one and is at hand."""
+    path, kind = run.folder.path, BACKENDS[table.conditions.backend]
+    images = RunImages(path, run.data, str(run.ranks.device), run.ranks.workers)
+    asked = (
+        table.settings.replace(int8_form=backend.int8_form)
+        if backend and backend.int8_form
+        else None
+    )
+    engines = [kind.ENGINE_COMMAND] if kind.ENGINE_COMMAND and at_hand(table) else []
+    return [
+        export(
+            file_format,
+            path,
+            settings=None if asked == table.settings else asked,
+            max_seconds=seconds_for_measuring(run.deadline_s, for_verdict=True),
+            images=images,
+            measure=measure,
+            force=run.force,
+        )
+        for file_format in (kind.FORMAT.command, *engines)
+    ]

@@ -1,10 +1,20 @@
-"""Data, the search, and training.
+"""The search, and with it the documented functions for data and for training.
 
 The public names are in `__init__.pyi`. Each loads on first use, and torch only when it is needed.
 """
 
-import lazy_loader
+import re
+from importlib import import_module
+from pathlib import Path
 
 import densenas.core.openmp  # noqa: F401
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_STUB = Path(__file__).with_suffix(".pyi").read_text()
+_MODULES = {name: module for module, name in re.findall(r"from (\S+) import (\w+)", _STUB)}
+__all__ = [*_MODULES]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(name)
+    return getattr(import_module(_MODULES[name]), name)

@@ -39,22 +39,23 @@ def export() -> None:
 
 
 def _run(
-    function: Any, source: str, lut: str | None, max_error: float | None, **flags: Any
+    file_format: str, source: str, lut: str | None, max_error: float | None, **flags: Any
 ) -> Output:
     from densenas.cli import resolving
     from densenas.core.errors import log
+    from densenas.export import export
     from densenas.search import RunImages
 
     table = resolving.optional_table(lut, source)
     settings, _ = resolving.backend(flags, table)
     images = RunImages(source, flags.pop("data"))
-    result = function(source, table=table, settings=settings, images=images, **flags)
+    result = export(file_format, source, table=table, settings=settings, images=images, **flags)
     if result.frame_notice:
         log.warning("%s", result.frame_notice)
     failure, error = None, result.error_percent
     if max_error is not None and error is None:
         failure = "--max-error needs a prediction and a measurement under the table's conditions."
-    elif max_error is not None and not abs(error) <= max_error:
+    elif max_error is not None and not abs(error or 0) <= max_error:
         failure = f"The error of {error:+.1f}% is over --max-error. Run `latency validate`."
     is_run = (Path(source) / "arch.json").is_file()
     command = ["densenas", "report"] if result.trained else ["search", "train"]
@@ -69,9 +70,7 @@ def _run(
 @options.host
 def onnx(**flags: Any) -> Output:
     """One self-contained ONNX file, at the table's batch size and precision."""
-    from densenas.export import export_onnx
-
-    return _run(export_onnx, **flags)
+    return _run("onnx", **flags)
 
 
 @export.command()
@@ -81,9 +80,7 @@ def onnx(**flags: Any) -> Output:
 @options.host
 def litert(**flags: Any) -> Output:
     """One .tflite file for LiteRT, at the table's batch size and precision."""
-    from densenas.export import export_litert
-
-    return _run(export_litert, **flags)
+    return _run("litert", **flags)
 
 
 @export.command()
@@ -95,6 +92,4 @@ def litert(**flags: Any) -> Output:
 @options.host
 def trt(**flags: Any) -> Output:
     """A TensorRT engine for this card, built with the table's settings."""
-    from densenas.export import export_trt
-
-    return _run(export_trt, **flags)
+    return _run("trt", **flags)

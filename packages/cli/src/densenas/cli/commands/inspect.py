@@ -162,10 +162,10 @@ def check(data: str | None) -> Output:
 @options.host
 def doctor() -> Output:
     """Which backends work, how quickly, and how to mend those that do not."""
+    from densenas.core.cards import list_cards
     from densenas.core.networks.devices import torch_problem
     from densenas.latency import check_backends
     from densenas.latency.doctor import TIMED_NETWORK, TIMED_PX
-    from densenas.latency.timing.cards import list_cards
 
     checks, cards = check_backends(), list_cards()
     problem = torch_problem(0) if cards else None

@@ -79,7 +79,7 @@ def build_lut(
 def predict(arch: str, lut: str | None, input_size: tuple[int, int] | None) -> Output:
     """Predict a network's latency, layer by layer."""
     from densenas.cli import resolving
-    from densenas.core.sources.finding import find_source
+    from densenas.core.sources.resolve import find_source
     from densenas.latency import predict
     from densenas.latency.tables.table import size_for
 
@@ -133,7 +133,7 @@ def validate(
 
     from densenas.cli import resolving
     from densenas.latency import plot_validation, validate
-    from densenas.latency.measuring.plots import plot_format
+    from densenas.latency.measuring.validation import plot_format
 
     table = resolving.table(lut)
     plot = plot or f"{Path(lut or resolving.DEFAULT_TABLE).with_suffix('')}-validation.png"

@@ -29,7 +29,11 @@ def _summary(result: Any) -> Output:
         *(
             []
             if found.supernet_top1 is None
-            else [text.field("Supernet", f"{found.supernet_top1:.1f}% on validation images")]
+            else [
+                text.field(
+                    "Searched", f"{found.supernet_top1:.1f}% on validation images, before training"
+                )
+            ]
         ),
         *text.accuracy(result.train),
         *text.exported_accuracy(exported),
@@ -47,19 +51,24 @@ def _summary(result: Any) -> Output:
 @options.host
 def demo(out: str, force: bool) -> Output:
     """The whole pipeline on the bundled Fashion-MNIST sample, in a few minutes."""
-    from densenas.core import load_space
-    from densenas.pipeline.stages import run_pipeline
-    from densenas.search import SearchSettings, TrainSettings, fit_space, load_data
+    from densenas import pipeline
+    from densenas.search import SearchSettings, TrainSettings
 
-    data = load_data("sample")
-    recipes = SearchSettings(epochs=_DEMO_SEARCH_EPOCHS), TrainSettings(epochs=_DEMO_TRAIN_EPOCHS)
-    space = fit_space(load_space("small"), data)
-    summary = _summary(run_pipeline(space, data, out, *recipes, force=force))
+    # These lengths are the demo's usual ones, so nothing counts as cut short.
+    searching = SearchSettings(
+        usual_length=(1, _DEMO_SEARCH_EPOCHS, _DEMO_SEARCH_EPOCHS), effort="normal"
+    )
+    training = TrainSettings(usual_length=(1, _DEMO_TRAIN_EPOCHS, _DEMO_TRAIN_EPOCHS))
+    summary = _summary(
+        pipeline.run(
+            "sample", None, out, search_settings=searching, train_settings=training, force=force
+        )
+    )
     own = "For your own images, give their folder to `densenas run --data`."
     return Output(summary.values, [*summary.lines, own], ["search", "eval", out])
 
 
-@click.command(cls=Command)
+@click.command(cls=Command, first=("data", "target_ms", "host", "gpu", "max_minutes", "out"))
 @options.data
 @click.option("--target-ms", type=options.RANGE, help="The latency budget for one batch.")
 @options.margin
@@ -70,8 +79,9 @@ def demo(out: str, force: bool) -> Output:
 @options.backend
 @options.max_seconds
 @options.learning
-@click.option("--search-epochs", type=int, help="[default: by the size of the data]")
-@click.option("--epochs", "--train-epochs", type=int, help="Of training. [default: likewise]")
+@click.option("--search-epochs", type=int, help="Of the supernet, or of the parent's fine-tuning.")
+@click.option("--epochs", "--train-epochs", type=int, help="Of the winner's training.")
+@click.option("--train-batch-size", type=int, help="Images in a training step, over all ranks.")
 @click.option("--max-minutes", type=options.POSITIVE, help="For the whole run, with its table.")
 @options.teacher
 @options.rival
@@ -92,6 +102,7 @@ def run(data: str | None, lut: str | None, out: str, **flags: Any) -> Output:
         raise click.UsageError("Give --data: a path, or a name such as sample.")
     shared = ("effort", "augment", "mirror", "crop_fraction", "balance", "seed", "accumulate")
     preset, common = flags.pop("preset"), {key: flags.pop(key) for key in shared}
+    common["batch_size"] = flags.pop("train_batch_size")
     flags["search_settings"] = SearchSettings.preset(
         preset, epochs=flags.pop("search_epochs"), max_classes=flags.pop("max_classes"), **common
     )
@@ -113,9 +124,9 @@ def run(data: str | None, lut: str | None, out: str, **flags: Any) -> Output:
 def report(run: str, rival: Any) -> Output:
     """Write RUN/report.html: one file that can be handed on."""
     from densenas.pipeline.report.page import write_report
-    from densenas.pipeline.rivals import add_rival
+    from densenas.pipeline.rivals import add_rival_later
 
     if rival:
-        add_rival(run, rival)
+        add_rival_later(run, rival)
     path = str(write_report(run))
     return Output({"path": path}, [text.field("Written", path)])

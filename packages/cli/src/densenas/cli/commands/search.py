@@ -99,7 +99,7 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
     from densenas.core.storage.run_folder import RunFolder
     from densenas.latency import Table
     from densenas.search import derive, derive_front
-    from densenas.search.deriving import searched_target
+    from densenas.search.derivation import searched_target
 
     table, searched = Table.load(lut) if lut else None, searched_target(run)
     target = resolving.target(flags, bool(table) or RunFolder(run).table.exists())

@@ -8,7 +8,6 @@ import onnx
 from numpy.typing import ArrayLike, NDArray
 from onnx import helper, numpy_helper
 
-from densenas.core.graphs.pixels import PixelInput
 from densenas.core.graphs.quantization import (
     IMAGES,
     Grid,
@@ -19,7 +18,7 @@ from densenas.core.graphs.quantization import (
     is_signed,
     weight_scales,
 )
-from densenas.core.graphs.weights import Floats, Weights
+from densenas.core.graphs.weights import Floats, PixelInput, Weights
 from densenas.core.ops.layers import Segment
 from densenas.core.ops.primitives import INPUT, Linear, Primitive
 

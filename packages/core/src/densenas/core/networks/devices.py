@@ -1,13 +1,20 @@
-"""What torch can do with this machine's GPUs."""
+"""What torch can do with this machine, and what makes it quick there."""
 
+import ctypes
+import platform
 import re
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Literal
 
 import torch
 
 from densenas.core.errors import log
+from densenas.core.networks.modules import build_layers, to_device
+from densenas.core.ops.layers import Layer
 
 PASCAL_TORCH = (
     "For a Pascal card such as the TITAN Xp, install torch 2.14 or earlier from PyTorch's cu126 "
@@ -69,3 +76,77 @@ def half_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
     """The more exact first. Only tensor cores gain from them, and Volta's know no BF16."""
     major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
     return (torch.float16, torch.bfloat16)[: max(0, major - 6)]
+
+
+MemoryFormat = Literal["channels_last", "channels_first"]
+FORMATS: dict[MemoryFormat, torch.memory_format] = {
+    "channels_last": torch.channels_last,
+    "channels_first": torch.contiguous_format,
+}
+_PROBE = (
+    Layer("mbconv_k3_t6", 24, 24),
+    Layer("mbconv_k5_t3", 24, 48, 2),
+    Layer("mbconv_k7_t3", 48, 96, 2),
+    Layer("basic_block", 96, 96),
+    Layer("mbconv_k5_t6", 96, 96),
+)
+_PROBE_PX, _ROUNDS = 56, 8
+
+
+def time_formats(
+    device: torch.device, dtype: torch.dtype, batch_size: int, backward: bool
+) -> dict[MemoryFormat, float]:
+    """The best seconds of a few layers in each format, in alternating rounds."""
+    best_s = dict.fromkeys(FORMATS, float("inf"))
+    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(backward):
+        images = torch.randn(batch_size, _PROBE[0].in_channels, _PROBE_PX, _PROBE_PX)
+        modules = {name: build_layers(_PROBE).train(backward).to(dtype) for name in FORMATS}
+        for name, module in modules.items():
+            to_device(module, device, FORMATS[name])
+        for name in [*FORMATS] * _ROUNDS:
+            x = images.to(device, dtype, memory_format=FORMATS[name])
+            x.sum().item()  # Reading a value waits for the device.
+            began_s, total = time.perf_counter(), modules[name](x).sum()
+            if backward:
+                total.backward()
+            total.item()
+            best_s[name] = min(best_s[name], time.perf_counter() - began_s)
+    return best_s
+
+
+@cache
+def quickest_format(
+    device: torch.device, dtype: torch.dtype, batch_size: int, backward: bool
+) -> MemoryFormat:
+    """oneDNN is made for channels-last. cuDNN is only on some cards, and in some precisions."""
+    if device.type != "cuda":
+        return "channels_last"
+    times_s = time_formats(device, dtype, batch_size, backward)
+    return min(times_s, key=times_s.__getitem__)
+
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1}
+# Where glibc's own adjustment ends up. Once overridden, it cannot be switched on again.
+_USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}
+_holders: list[None] = []
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[bool]:
+    """Gives whether it has any effect here."""
+    if platform.libc_ver()[0] != "glibc":
+        yield False
+        return
+    libc = ctypes.CDLL(None)
+    _holders.append(None)
+    for option, value in _KEEPING.items():
+        libc.mallopt(option, value)
+    try:
+        yield True
+    finally:
+        _holders.pop()
+        if not _holders:
+            for option, value in _USUAL.items():
+                libc.mallopt(option, value)
+            libc.malloc_trim(0)

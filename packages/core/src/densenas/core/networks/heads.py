@@ -9,7 +9,7 @@ from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
 from densenas.core.networks.modules import LayerModule
 from densenas.core.sources.pretrained.base import Pretrained
-from densenas.core.sources.pretrained.unwrapping import BESIDE
+from densenas.core.sources.pretrained.checkpoint import BESIDE
 
 
 class _MaxAndMean(nn.Module):

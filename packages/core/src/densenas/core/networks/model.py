@@ -41,6 +41,11 @@ class Model:
             preprocessing=self.preprocessing.replace(input_size=input_size),
         )
 
+    def with_part(self, architecture: Architecture, network: nn.Sequential) -> "Model":
+        """A network that was cut from this one, with its classes, preprocessing and record."""
+        sized = architecture.replace(classes=len(self.class_names))
+        return replace(self.at_size(sized.input_size), architecture=sized, network=network)
+
     def backbone(self) -> Backbone:
         """The feature extractor, sharing this model's weights."""
         return Backbone(self.architecture, self.network)

@@ -99,12 +99,21 @@ def build_network(architecture: Architecture) -> nn.Sequential:
     return build_layers(architecture.whole.layers, architecture.norm_eps)
 
 
+def body_of(network: nn.Sequential) -> nn.Sequential:
+    """The modules of `Architecture.body`, which share the network's weights."""
+    return nn.Sequential(*list(network)[:-1])
+
+
+def head_of(network: nn.Sequential) -> nn.Module:
+    return network[-1]
+
+
 class Backbone(nn.Module):
     """A network up to its tail. It gives the last feature map at each stride, by stride."""
 
     def __init__(self, architecture: Architecture, network: nn.Sequential) -> None:
         super().__init__()
-        layers = architecture.whole.layers[:-2]
+        layers = architecture.trunk
         self.layers = network[: len(layers)]
         self._strides = list(accumulate((layer.stride for layer in layers), mul))
         self.channels = {s: one.out_channels for s, one in zip(self._strides, layers, strict=True)}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from densenas.core.errors import DensenasError
-from densenas.core.storage.documents import Document
+from densenas.core.storage.records import Document
 from densenas.core.storage.tensor_headers import HEADER_KEY, D, opened
 from densenas.core.storage.writing import StrPath
 

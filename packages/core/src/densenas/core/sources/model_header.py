@@ -6,8 +6,7 @@ from pydantic import Field
 
 from densenas.core.ops.primitives import Shape
 from densenas.core.spaces.architecture import Architecture, Size
-from densenas.core.storage.documents import Document
-from densenas.core.storage.records import Record, added
+from densenas.core.storage.records import Document, Record, added
 
 Interpolation = Literal[
     "bilinear", "bicubic", "opencv-linear-area", "opencv-linear", "opencv-cubic"

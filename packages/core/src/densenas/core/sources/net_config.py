@@ -6,7 +6,7 @@ from typing import Any
 
 from densenas.core.errors import DensenasError
 from densenas.core.spaces.architecture import Architecture
-from densenas.core.storage.reading import read_text
+from densenas.core.storage.files import read_text
 
 WEIGHT_SUFFIXES = (".pt", ".pth")
 _TAIL, _SKIP, _BOTTLENECK = "conv1_1", "skip_connect", "bottle_neck"

@@ -9,7 +9,7 @@ from densenas.core.sources.pretrained.opening import open_pretrained
 from densenas.core.spaces.dense import Space, load_preset, preset_names
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.spaces.parent import ParentSpace
-from densenas.core.storage.reading import read_toml
+from densenas.core.storage.files import read_toml
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import load_header
 from densenas.core.storage.writing import StrPath

@@ -7,8 +7,7 @@ from pydantic import BeforeValidator, Field
 from densenas.core.ops.layers import Layer, Segment, place
 from densenas.core.ops.names import TAIL_PATTERN, FixedOpName, OpName
 from densenas.core.ops.primitives import Shape
-from densenas.core.storage.documents import Document
-from densenas.core.storage.records import Record, added
+from densenas.core.storage.records import Document, Record, added
 
 MAX_SIDE_PX = 4096
 MAX_WIDTH = 16384
@@ -99,6 +98,16 @@ class Architecture(FixedParts, Document):
     def whole(self) -> Segment:
         layers = tuple(layer for part in self.segments for layer in part.layers)
         return Segment(self.input_shape, layers)
+
+    @property
+    def body(self) -> tuple[Layer, ...]:
+        """The layers before the head, which is the last one and belongs to the task."""
+        return self.whole.layers[:-1]
+
+    @property
+    def trunk(self) -> tuple[Layer, ...]:
+        """The layers that give feature maps: the body without its tail."""
+        return self.body[:-1]
 
     @property
     def macs(self) -> int:

@@ -14,7 +14,7 @@ from densenas.core.ops.primitives import Shape
 from densenas.core.spaces.architecture import Architecture, Block, FixedParts, Width
 from densenas.core.spaces.base import SearchSpace
 from densenas.core.spaces.sizes import shaped_like
-from densenas.core.storage.reading import read_toml
+from densenas.core.storage.files import read_toml
 from densenas.core.storage.records import Record, added
 
 MAX_BLOCKS = 64

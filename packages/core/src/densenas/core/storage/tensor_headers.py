@@ -9,8 +9,8 @@ import safetensors
 from pydantic_core import to_json
 
 from densenas.core.errors import DensenasError
-from densenas.core.storage.cache import short_hash
-from densenas.core.storage.documents import Document
+from densenas.core.storage.files import short_hash
+from densenas.core.storage.records import Document
 from densenas.core.storage.writing import StrPath
 
 # One key only: safetensors writes several in any order, and equal models must be equal files.

@@ -1,5 +1,6 @@
 """Runtimes that graphs are timed on. Each has a folder."""
 
+from densenas.core.cards import find_card
 from densenas.core.errors import log
 from densenas.latency.backends.base import Backend
 from densenas.latency.backends.litert import LiteRTBackend
@@ -9,8 +10,7 @@ from densenas.latency.backends.tensorrt import TensorRTBackend
 from densenas.latency.backends.torch import TorchBackend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.hosts import current_host
-from densenas.latency.timing.cards import find_card
-from densenas.latency.timing.installing import install_advice
+from densenas.latency.timing.install_advice import install_advice
 
 BACKENDS: dict[str, type[Backend]] = {
     kind.name: kind

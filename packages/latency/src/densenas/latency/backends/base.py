@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self
 
+from densenas.core.cards import Card
 from densenas.core.errors import DensenasError, log
-from densenas.core.graphs.pixels import PixelInput
 from densenas.core.graphs.quantization import Int8Form, Quantization
-from densenas.core.graphs.weights import timing_weights
+from densenas.core.graphs.weights import PixelInput, timing_weights
 from densenas.core.ops.layers import Segment
 from densenas.core.sources.model_header import Preprocessing, plain_preprocessing
 from densenas.latency.backends.formats import GraphFormat, Onnx
@@ -17,7 +17,6 @@ from densenas.latency.backends.monitor import Monitor
 from densenas.latency.conditions import BackendName, BackendSettings, Conditions
 from densenas.latency.hosts import current_host
 from densenas.latency.hosts.base import Host
-from densenas.latency.timing.cards import Card
 from densenas.latency.timing.frames import FramePath
 from densenas.latency.timing.runner import Runner
 
@@ -32,6 +31,7 @@ class Backend:
     RUNS_FILES: ClassVar[bool] = True
     # Of the files that it builds from those graphs for one device, if it does.
     ENGINE_SUFFIX: ClassVar[str | None] = None
+    ENGINE_COMMAND: ClassVar[str | None] = None
     # Its forms of INT8 on each kind of device, the default first.
     INT8_FORMS: ClassVar[dict[str, tuple[Int8Form, ...]]] = {}
     HAS_EXACT_SUMS: ClassVar[bool] = False

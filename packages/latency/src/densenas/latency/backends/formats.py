@@ -10,9 +10,8 @@ from google.protobuf.message import DecodeError
 
 from densenas.core.errors import DensenasError
 from densenas.core.graphs.onnx_writer import INPUT_NAME, build_graph
-from densenas.core.graphs.pixels import PixelInput
 from densenas.core.graphs.quantization import Quantization
-from densenas.core.graphs.weights import Floats, Weights
+from densenas.core.graphs.weights import Floats, PixelInput, Weights
 from densenas.core.ops.layers import Segment
 
 

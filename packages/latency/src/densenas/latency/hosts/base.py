@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from densenas.latency.timing.cards import Card, holds_context, list_cards
+from densenas.core.cards import Card, holds_context, list_cards
 from densenas.latency.timing.machine import Machine, is_installed, this_machine
 from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 

@@ -16,7 +16,7 @@ from typing import Any, NoReturn, TypeVar, cast
 from pydantic import TypeAdapter
 
 from densenas.core.errors import DensenasError, UnavailableError, log
-from densenas.latency.hosts.starting import agent_source
+from densenas.latency.hosts.ssh import agent_source
 from densenas.latency.timing import wire
 
 T = TypeVar("T")

@@ -13,15 +13,15 @@ import numpy as np
 from pydantic import Field, InstanceOf
 from typing_extensions import TypedDict
 
+from densenas.core.cards import Card
 from densenas.core.errors import DensenasError, UnavailableError
 from densenas.core.graphs.weights import Floats
 from densenas.latency.hosts.base import Host
 from densenas.latency.hosts.link import Link, LinkError
-from densenas.latency.hosts.starting import agent_command
-from densenas.latency.timing.cards import Card
+from densenas.latency.hosts.ssh import agent_command
 from densenas.latency.timing.gpu.sensors import Reading
 from densenas.latency.timing.gpu.streams import release_training_memory
-from densenas.latency.timing.installing import install_advice
+from densenas.latency.timing.install_advice import install_advice
 from densenas.latency.timing.machine import Machine, boot_id
 from densenas.latency.timing.runner import Runner
 from densenas.latency.timing.runtime import Burst, Runtime, RuntimeSettings

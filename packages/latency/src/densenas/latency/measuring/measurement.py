@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from densenas.core.errors import DensenasError, log
-from densenas.core.sources.finding import find_source
 from densenas.core.sources.model_header import ModelHeader
+from densenas.core.sources.resolve import find_source
 from densenas.core.spaces.architecture import Architecture, InputSize
-from densenas.core.storage.documents import Document
+from densenas.core.storage.records import Document
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import load_header
 from densenas.core.storage.writing import StrPath
@@ -24,7 +24,7 @@ from densenas.latency.measuring.shipped import (
     load_budgeted_file,
     shipped_int8,
 )
-from densenas.latency.measuring.spells import quiet_timing
+from densenas.latency.measuring.steady_state import quiet_timing
 from densenas.latency.measuring.verdict import MAX_CORRECTION, Budget, Target, judge, target_of
 from densenas.latency.tables.prediction import predict
 from densenas.latency.tables.table import Table, size_for, table_of

@@ -1,12 +1,11 @@
 """Exported files: finding the one that a run ships, checking one, and loading it."""
 
-import hashlib
 from pathlib import Path
 
-from densenas.core.errors import DensenasError, log
+from densenas.core.errors import DensenasError
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.spaces.architecture import InputSize
-from densenas.core.storage.run_folder import RunFolder, export_record, record_path
+from densenas.core.storage.run_folder import RunFolder, export_record, record_path, warn_if_edited
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.latency.backends import BACKENDS
 from densenas.latency.backends.base import Backend
@@ -37,13 +36,7 @@ def check_whole(path: Path) -> None:
     graph = {kind.FORMAT.suffix: kind.FORMAT for kind in BACKENDS.values()}.get(path.suffix.lower())
     if graph and graph.precisions_in(path) is None:
         raise DensenasError(f"{path} is truncated, damaged or not {graph.name}. Export it again.")
-    stored = export_record(path)
-    if stored and stored.get("sha256") != hashlib.sha256(path.read_bytes()).hexdigest():
-        log.warning(
-            "%s is damaged or was edited: it does not match the checksum in %s. Unless you changed "
-            "it, export it again with --force.",
-            *(path, record_path(path).name),
-        )
+    warn_if_edited(path)
 
 
 def load_file(path: Path, backend: Backend, input_size: InputSize = None) -> Runner:

@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
 from densenas.core.errors import DensenasError
-from densenas.core.sources.finding import home_of
+from densenas.core.sources.resolve import home_of
 from densenas.core.spaces.architecture import Architecture
-from densenas.core.storage.documents import Document
-from densenas.core.storage.reading import read_json
-from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.records import Document
+from densenas.core.storage.run_folder import BUDGET_FORMAT
 from densenas.core.storage.writing import StrPath
 from densenas.latency.conditions import Conditions
-from densenas.latency.tables.table import table_of
 
 Budget = Literal["met", "not met", "not confirmed"]
 # The plain median lies a little above the corrected figure even on a quiet machine, up to this.
@@ -36,7 +34,7 @@ class Target(NamedTuple):
 class KeptBudget(Document):
     """The budget of the run that a fine-tuned or derived network came from."""
 
-    FORMAT: ClassVar[str] = "densenas-budget"
+    FORMAT: ClassVar[str] = BUDGET_FORMAT
 
     target_ms: float
     conditions: Conditions | None
@@ -50,30 +48,10 @@ def target_of(source: StrPath | Architecture, given_ms: float | None) -> Target 
         return Target(given_ms)
     if isinstance(source, Architecture) or not (run := home_of(source)):
         return None
-    return target_in(run, Path(source))
-
-
-def target_in(run: RunFolder, path: Path) -> Target | None:
-    """The budget of the run itself, of its model, or of a network in its `derived` folder."""
-    if path.parent.resolve() == run.derived.resolve():
-        record = path.with_name(f"{path.stem}.result.json")
-    elif not (path.is_dir() or path.stem in (run.model.stem, run.architecture.stem)):
+    if not (stored := run.stored_budget(Path(source))):
         return None
-    elif run.budget.exists() and not run.search_result.exists():
-        kept = KeptBudget.load(run.budget)
-        return Target(kept.target_ms, kept.conditions)
-    else:
-        record = run.search_result
-    stored = read_json(record) if record.exists() else {}
-    # Without a batch size, the search was on MACs.
-    if not (stored.get("target") and stored.get("batch_size")):
-        return None
-    if stored["measurement"]:
-        return Target(
-            stored["target"], Conditions.parse(stored["measurement"]["conditions"], str(record))
-        )
-    own = table_of(run) if record == run.search_result else None
-    return Target(stored["target"], own.conditions if own else None)
+    kept = KeptBudget.from_dict(stored, str(run.path))
+    return Target(kept.target_ms, kept.conditions)
 
 
 def judge(

@@ -1,6 +1,9 @@
-"""Fitting a table to whole networks, and stating its error on others."""
+"""Fitting a table to whole networks and stating its error, and the rough model to beat."""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from scipy.optimize import nnls
 from scipy.special import stdtrit
 
 from densenas.core.ops.layers import Segment
@@ -13,6 +16,21 @@ from densenas.latency.tables.table import (
     Table,
     TimedNetwork,
 )
+
+
+def _sizes(graph: Segment) -> list[int]:
+    return [1, len(graph.layers), graph.macs, graph.activations, graph.params]
+
+
+def fit_to_sizes(
+    graphs: Sequence[Segment], times_ms: Sequence[float]
+) -> Callable[[Segment], float]:
+    """Least squares on relative error. A negative weight would make a large graph free."""
+    design = np.array([*map(_sizes, graphs)]) / np.maximum(times_ms, 1e-9)[:, None]
+    units = design.mean(axis=0)
+    weights = nnls(design / units, np.ones(len(graphs)))[0] / units
+    return lambda graph: float(weights @ _sizes(graph))
+
 
 _MIN_NETWORKS = 4
 _RIDGES = (1e-4, 1e-3, 1e-2, 1e-1)

@@ -8,13 +8,13 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
 from functools import cache
 
+from densenas.core.cards import find_card, holds_context
 from densenas.core.errors import DensenasError
 from densenas.core.ops.layers import Segment
 from densenas.latency.backends.base import Backend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.hosts import measuring_on
 from densenas.latency.timer import Scale, Timer, Timing
-from densenas.latency.timing.cards import find_card, holds_context
 from densenas.latency.timing.gpu.sensors import Reading
 
 _CHUNK_GRAPHS = 16

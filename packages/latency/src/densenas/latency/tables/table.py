@@ -14,12 +14,11 @@ from pydantic import Field, PrivateAttr
 from densenas.core.errors import DensenasError, log
 from densenas.core.ops.layers import Segment, place
 from densenas.core.ops.primitives import Shape
-from densenas.core.sources.finding import Source
+from densenas.core.sources.resolve import Source
 from densenas.core.spaces.architecture import Architecture, FixedParts, InputSize
 from densenas.core.spaces.encoding import Costs, Encoding
 from densenas.core.spaces.kinds import AnySpace
-from densenas.core.storage.documents import Document, check_format
-from densenas.core.storage.records import Record, added
+from densenas.core.storage.records import Document, Record, added, check_format
 from densenas.core.storage.run_folder import RunFolder
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.timer import Scale

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from densenas.latency.timing.cards import Card, list_cards
+from densenas.core.cards import Card, list_cards
 
 _ROOT = Path("/")
 _CPU_INFO = _ROOT / "proc/cpuinfo"

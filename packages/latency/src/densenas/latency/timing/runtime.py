@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from densenas.core.cards import check_precision, find_card
 from densenas.core.errors import DensenasError
+from densenas.core.resize import opencv
 from densenas.latency.timing.board import read_board
-from densenas.latency.timing.cards import check_precision, find_card
-from densenas.latency.timing.frames import DecodingRunner, FramePath, FrameRunner, opencv
+from densenas.latency.timing.frames import DecodingRunner, FramePath, FrameRunner
 from densenas.latency.timing.gpu.sensors import CardSensors, Reading
 from densenas.latency.timing.gpu.streams import Stream
 from densenas.latency.timing.machine import board_name, system_settings

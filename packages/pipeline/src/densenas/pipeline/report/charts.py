@@ -10,9 +10,9 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from densenas.latency.measuring.plots import draw_agreement
+from densenas.latency.measuring.validation import draw_agreement
 from densenas.pipeline.report.contents import RunContents
-from densenas.search.engine.loop import History
+from densenas.train.engine.loop import History
 
 _BLUE, _ORANGE, _GREEN, _GREY = "#1f63b5", "#d9600f", "#17703a", "#8a929c"
 

@@ -6,12 +6,12 @@ from typing import TypeVar
 import numpy as np
 
 from densenas.core.errors import DensenasError
-from densenas.core.sources.finding import load_architecture
 from densenas.core.sources.model_header import ModelHeader
+from densenas.core.sources.resolve import load_architecture
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
-from densenas.core.storage.documents import Document
-from densenas.core.storage.reading import read_text
+from densenas.core.storage.files import read_text
+from densenas.core.storage.records import Document
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import load_header, stored_identity
 from densenas.core.storage.writing import StrPath
@@ -20,12 +20,10 @@ from densenas.latency import Measurement, Table
 from densenas.latency.measuring.verdict import Target, target_of
 from densenas.pipeline.rivals import Rival
 from densenas.search import Comparison, Front, SearchResult, TrainResult
-from densenas.search.engine.checkpoints import read_checkpoint
-from densenas.search.engine.loop import History
-from densenas.search.supernet.arch_params import ArchParams
-from densenas.search.supernet.records import SearchPlan, SupernetHeader
-from densenas.search.training.mistakes import Mistakes
-from densenas.search.training.records import TrainPlan
+from densenas.search.records import SearchPlan, SupernetHeader
+from densenas.train.engine.loop import History, read_checkpoint
+from densenas.train.evaluation.mistakes import Mistakes
+from densenas.train.records import TrainPlan
 
 D = TypeVar("D", bound=Document)
 
@@ -40,6 +38,7 @@ class RunContents:
         self.table = _stored(Table, run.table) or _stored(Table, run.own_table)
         self.search_plan = _stored(SearchPlan, run.search_settings)
         self.train_plan = _stored(TrainPlan, run.train_settings)
+        self.teacher_plan = _stored(TrainPlan, RunFolder(run.teacher).train_settings)
         if not (self.search_plan or self.train_plan or run.own_table.exists()):
             raise DensenasError(f"{run.path} holds no run. Start one with `densenas run`.")
         self.notice = read_text(run.notice) if run.notice.exists() else None
@@ -101,13 +100,10 @@ class RunContents:
     def _distribution(self, plan: SearchPlan) -> Distribution:
         encoding = Encoding(plan.space)
         if self.search and self.run.supernet.exists():
-            header = load_header(self.run.supernet, SupernetHeader)
-            return Distribution(encoding, np.array(header.alpha), np.array(header.beta))
-        logits = ArchParams(encoding, 0, 0)
-        if self.run.search_checkpoint.exists():
-            stored = read_checkpoint(self.run.search_checkpoint)
-            logits.state[:], self.search_history = (
-                stored["task"]["logits"].numpy(),
-                stored["history"],
-            )
-        return logits.distribution()
+            return load_header(self.run.supernet, SupernetHeader).distribution(encoding)
+        if not self.run.search_checkpoint.exists():
+            return Distribution(encoding)
+        stored = read_checkpoint(self.run.search_checkpoint)
+        self.search_history = stored["history"]
+        alpha, beta = np.split(stored["task"]["logits"].numpy()[0], [encoding.allowed.size])
+        return Distribution(encoding, alpha.reshape(encoding.allowed.shape), beta)

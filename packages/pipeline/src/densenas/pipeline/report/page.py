@@ -18,7 +18,6 @@ from densenas.latency.backends.formats import Onnx
 from densenas.pipeline.report import charts, summary
 from densenas.pipeline.report.contents import RunContents
 from densenas.pipeline.report.diagram import draw_space
-from densenas.pipeline.report.repeating import commands
 
 
 def _prediction(contents: RunContents) -> Prediction | None:
@@ -79,7 +78,7 @@ def write_report(run: StrPath = "run") -> Path:
         learning=list(charts.learning(contents)),
         alternatives=list(charts.alternatives(contents)),
         evidence=list(charts.evidence(contents)),
-        commands=commands(contents),
+        commands=list(dict.fromkeys(p.command for p in plans.values() if p and p.command)),
         plan=contents.train_plan or contents.search_plan,
         settings={
             stage: json.dumps(plan.to_dict(), indent=1, ensure_ascii=False)

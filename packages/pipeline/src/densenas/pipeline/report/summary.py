@@ -9,15 +9,15 @@ from densenas.core.errors import log
 from densenas.core.graphs.quantization import overflow_notice
 from densenas.core.progress import ms_text
 from densenas.core.storage.writing import StrPath
+from densenas.data.leaks import left_out_notice, twins_warning
+from densenas.data.readers.reader import some
+from densenas.data.validation import TELLING_GROUPS
 from densenas.latency.measuring.measurement import predicted_only
 from densenas.pipeline.report.contents import RunContents
 from densenas.search import TrainResult
-from densenas.search.data.readers.reader import some
-from densenas.search.data.similarity import left_out_notice, twins_warning
-from densenas.search.data.validation import TELLING_GROUPS
-from densenas.search.engine.intervals import wilson_percent
-from densenas.search.training.leaks import foreign_warning
-from densenas.search.training.records import TrainPlan
+from densenas.train.evaluation.test_images import foreign_warning
+from densenas.train.records import TrainPlan
+from densenas.train.tasks.scores import wilson_percent
 
 _HANDFUL = 10
 _WIDE_INTERVAL = 10.0
@@ -199,13 +199,14 @@ def doubts(contents: RunContents) -> Iterator[str]:
         yield contents.framed.frame_notice
     if contents.notice:
         yield contents.notice
-    if (plan := contents.search_plan) and 0 < plan.total_steps < _SHORT_SHARE * (
-        plan.wanted_steps or 0
-    ):
-        yield (
-            f"The search was cut short by --max-minutes: it took {plan.total_steps:,} of its "
-            f"{plan.wanted_steps:,} steps. Repeat the command with more minutes for a longer one."
-        )
+    for plan in filter(None, (contents.teacher_plan, contents.search_plan)):
+        if 0 < plan.total_steps < _SHORT_SHARE * (plan.wanted_steps or 0):
+            yield (
+                f"The search was cut short by --max-minutes: it took {plan.total_steps:,} of its "
+                f"{plan.wanted_steps:,} steps. Repeat the command with more minutes for a longer "
+                "one."
+            )
+            break
     yield from contents.search.warnings if contents.search else ()
     if table := contents.table:
         yield from filter(None, (table.fallback_notice, table.launch_notice, table.int8_notice))

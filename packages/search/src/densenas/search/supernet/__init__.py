@@ -1,1 +1,1 @@
-"""Shared weights, architecture parameters, the supernet, its objective and its trainer."""
+"""DenseNAS (Fang et al., 2020): blocks, α and β, the latency loss, and the two phases."""

@@ -1,85 +1,74 @@
-"""The search itself: weight steps, and after the first third, architecture steps between them."""
+"""The two phases: weight steps alone for a third, and then architecture steps between them."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from densenas.core.errors import DensenasError
-from densenas.core.networks.modules import to_device
-from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Choice, Costs, Encoding
-from densenas.search.data.feed import Batch
-from densenas.search.engine.distributed import RankFeed
-from densenas.search.engine.failures import NOT_FINITE
-from densenas.search.engine.optimizer import WeightOptimizer
-from densenas.search.engine.precision import training_dtype
-from densenas.search.engine.scoring import evaluation_batch_size
+from densenas.data.loader import Batch, evaluation_batch_size
+from densenas.search.select.viterbi import likeliest
+from densenas.search.settings import SearchSettings
 from densenas.search.supernet.arch_params import ArchParams, decidedness, scaled_lr
-from densenas.search.supernet.model import Ops, Supernet
-from densenas.search.supernet.objective import (
+from densenas.search.supernet.blocks import Ops, Supernet
+from densenas.search.supernet.latency_loss import (
     chained_cost,
     cost_loss,
     local_cost,
     log_probabilities,
 )
-from densenas.search.supernet.settings import SearchSettings
+from densenas.train.engine.distributed import RankLoader
+from densenas.train.engine.failures import NOT_FINITE
+from densenas.train.engine.optimizer import WeightOptimizer, training_dtype
+from densenas.train.tasks import Task
 
 # Two ops a layer, without weight gradients, in units of one weight step.
 _ARCHITECTURE_STEP_WORK = 1.4
 
 
-class SupernetTrainer(ABC):
-    """`target` is the resolved (low, high) cost, or None under a fixed λ.
-
-    `likeliest` derives the network, for a cost, whose progress the history records.
-    """
-
-    # Whether α knows nothing at first, so that a search in which it hardly moves has failed.
-    STARTS_UNDECIDED: ClassVar[bool] = True
-    # A pretrained network's channels, in the order that they have in the supernet.
-    channel_order: dict[str, list[int]] | None = None
+class SupernetTrainer:
+    """`target` is the resolved (low, high) cost, or None under a fixed λ."""
 
     def __init__(
         self,
+        task: Task,
         encoding: Encoding,
         costs: Costs,
-        feeds: tuple[RankFeed, RankFeed],
+        loaders: tuple[RankLoader, RankLoader],
         settings: SearchSettings,
         target: tuple[float, float] | None,
         total_steps: int,
-        likeliest: Callable[[Distribution, Costs, float | None], Choice],
     ) -> None:
-        self._likeliest = likeliest
         self.encoding, self.costs, self.settings, self.target = encoding, costs, settings, target
-        self.feed, self.validation = feeds
-        self.ranks, self.total_steps = self.feed.ranks, total_steps
-        self.steps_per_epoch = self.feed.steps_per_epoch(settings.batch_size)
+        self.loader, self.validation = loaders
+        self.ranks, self.total_steps = self.loader.ranks, total_steps
+        self.steps_per_epoch = self.loader.steps_per_epoch(settings.batch_size)
         architecture_steps = self._architecture_steps_before(total_steps)
         lr = settings.arch_lr or scaled_lr(architecture_steps)
         self.arch_params = ArchParams(encoding, lr, settings.arch_weight_decay)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
-            self.supernet = self._start()
-        to_device(self.supernet, self.ranks.device, self.ranks.memory_format)
+            self.supernet = self.ranks.place(Supernet(encoding, settings))
         any_network = self.arch_params.distribution().sample(np.random.default_rng(0))
         dtype = training_dtype(
-            partial(self.supernet.run_choice, choice=any_network), self.feed, settings
+            partial(self.supernet.run_choice, choice=any_network), self.loader, settings
         )
-        self.optimizer = WeightOptimizer(self.supernet, settings, self.ranks, dtype)
+        self.optimizer = WeightOptimizer(
+            self.supernet,
+            settings,
+            self.ranks,
+            lambda _, outputs, labels: task.loss(outputs, labels, settings.label_smoothing),
+            dtype,
+        )
         # How far the data and the cost have each pulled on α, for the diagnosis.
         self.pulls = np.zeros((2, *encoding.allowed.shape))
         self._steer()
         self._decided_at_start = np.array(decidedness(self.arch_params.distribution()))
-
-    @abstractmethod
-    def _start(self) -> Supernet:
-        """The supernet with its first weights. This may set α and β too."""
 
     def work_before(self, step: int) -> float:
         return step + _ARCHITECTURE_STEP_WORK * self._architecture_steps_before(step)
@@ -120,7 +109,7 @@ class SupernetTrainer(ABC):
         validation = self.validation.shuffled(
             self._architecture_batch_size, seed + 1, before(start)
         )
-        for step, batch in enumerate(self.feed.shuffled(size, seed, start), start):
+        for step, batch in enumerate(self.loader.shuffled(size, seed, start), start):
             # Seeded by the step alone, so that ranks agree and a resumed run draws the same.
             rng = np.random.default_rng([seed, 4, step])
             for _ in range(before(step), before(step + 1)):
@@ -237,7 +226,7 @@ class SupernetTrainer(ABC):
     @torch.no_grad()
     def observe(self) -> dict[str, float]:
         distribution = self.arch_params.distribution()
-        derived = self._likeliest(distribution, self.costs, self.target[1] if self.target else None)
+        derived = likeliest(distribution, self.costs, self.target[1] if self.target else None)
         images, labels = self._probe
         hits = (self.supernet.run_choice(images, derived).argmax(1) == labels).float().mean()
         self.ranks.average([hits])

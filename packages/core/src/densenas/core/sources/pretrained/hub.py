@@ -1,12 +1,16 @@
-"""A file from the Hugging Face hub or its cache, and why it cannot be had."""
+"""A pretrained network's files: from a folder, or from the Hugging Face hub and its cache."""
 
 import hashlib
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from urllib.request import getproxies
 
-from densenas.core.errors import UnavailableError, log
+from densenas.core.errors import DensenasError, UnavailableError, log
+from densenas.core.sources.model_header import Parent
+from densenas.core.storage.files import read_text
+from densenas.core.storage.writing import StrPath
 
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
 EXAMPLE = "timm/mobilenetv3_small_100.lamb_in1k"
@@ -75,3 +79,44 @@ def _explained(error: BaseException, name: str, file: str) -> str:
     else:
         cause = f"its download broke off ({said}). Check the network and the free space"
     return f"{name} is not in the cache, and {cause}, or {_USE_A_FOLDER}."
+
+
+_FILE_SUFFIXES = (".json", ".safetensors", ".onnx", ".engine", ".tflite", ".toml", ".pt", ".pth")
+
+
+def is_pretrained(source: StrPath) -> bool:
+    """A path that exists wins over a name, and one that was mistyped is not sent to the hub."""
+    path = Path(source)
+    if path.exists():
+        return (path / CONFIG).is_file() and not (path / "arch.json").exists()
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII):
+        return False
+    return path.suffix not in _FILE_SUFFIXES and (
+        path.parts[0] == "timm" or not path.parent.exists()
+    )
+
+
+class Files:
+    """All from the revision that `config.json` came from."""
+
+    def __init__(self, source: StrPath) -> None:
+        self._folder = Path(source) if Path(source).exists() else None
+        self.name = str(self._folder.resolve() if self._folder else source)
+        self._revision: str | None = None
+        self.config = self.path(CONFIG)
+        self._revision = None if self._folder else self.config.parent.name
+
+    def path(self, file: str) -> Path:
+        if self._folder is None:
+            return download(self.name, file, self._revision)
+        if not (self._folder / file).is_file():
+            raise DensenasError(f"{self._folder} has no {file}. Save the model with safetensors.")
+        return self._folder / file
+
+    def parent(self, licence: str | None) -> Parent:
+        """The licence stands in the model card, if the configuration has none."""
+        with suppress(DensenasError):
+            card = "" if licence else read_text(self.path(CARD))
+            if match := re.search(r"^license: *[\"']?([^\s\"']+)", card, re.MULTILINE):
+                licence = match[1]
+        return Parent(name=self.name, revision=self._revision, licence=licence)

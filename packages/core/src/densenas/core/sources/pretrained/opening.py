@@ -4,8 +4,8 @@ from pathlib import Path
 
 from densenas.core.sources.pretrained.base import Pretrained
 from densenas.core.sources.pretrained.checkpoint import Checkpoint, is_checkpoint
-from densenas.core.sources.pretrained.fetching import is_pretrained
-from densenas.core.sources.pretrained.reading import TimmFolder
+from densenas.core.sources.pretrained.hub import is_pretrained
+from densenas.core.sources.pretrained.timm_folder import TimmFolder
 from densenas.core.storage.writing import StrPath
 
 

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from densenas.core.errors import DensenasError, log, require
-from densenas.latency.timing.inputs import fixed_dims, timing_input
 from densenas.latency.timing.machine import is_installed
-from densenas.latency.timing.runner import Runner
+from densenas.latency.timing.runner import Runner, fixed_dims, timing_input
 from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
 if TYPE_CHECKING:

@@ -13,13 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from densenas.core.cards import Card
 from densenas.core.errors import DensenasError, UnavailableError, require
-from densenas.latency.timing.cards import Card
 from densenas.latency.timing.gpu.streams import Stream, device_errors, open_stream
-from densenas.latency.timing.inputs import fixed_dims, timing_input
-from densenas.latency.timing.installing import install_advice
+from densenas.latency.timing.install_advice import install_advice
 from densenas.latency.timing.machine import this_machine
-from densenas.latency.timing.runner import Runner
+from densenas.latency.timing.runner import Runner, fixed_dims, timing_input
 from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
 if TYPE_CHECKING:
@@ -42,18 +41,6 @@ def _share_one_arena(ort: Any) -> None:
     arena = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
     memory = ort.OrtMemoryInfo("Cpu", arena, 0, ort.OrtMemType.DEFAULT)
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
-
-
-def plain_session(path: Path) -> Any:
-    """For a file's right answers on any CPU, and not for its time."""
-    ort = require("onnxruntime", _install_advice(None))
-    options = ort.SessionOptions()
-    for entry in ("force_spinning_stop", "x64quantprecision"):
-        options.add_session_config_entry(f"session.{entry}", "1")
-    try:
-        return ort.InferenceSession(str(path), options, [_CPU])
-    except Exception as error:
-        raise DensenasError(f"ONNX Runtime cannot load {path}: {error}") from None
 
 
 class OnnxRuntime(Runtime):
@@ -80,7 +67,7 @@ class OnnxRuntime(Runtime):
 
     def load(self, graph: bytes | Path, for_timing: bool) -> Runner:
         session = self._session(graph)
-        feeds = {
+        loaders = {
             item.name: timing_input(
                 fixed_dims(item.name, item.shape, self.settings.batch_size), _dtype(item.type)
             )
@@ -88,8 +75,8 @@ class OnnxRuntime(Runtime):
         }
         with device_errors():
             if self.stream:
-                return _CudaRunner(self.ort, session, feeds, self.stream)
-            return _CpuRunner(session, feeds)
+                return _CudaRunner(self.ort, session, loaders, self.stream)
+            return _CpuRunner(session, loaders)
 
     def _session(self, model: bytes | Path) -> Any:
         options = self.ort.SessionOptions()
@@ -136,8 +123,8 @@ def _dtype(name: str) -> Any:
 
 
 class _CpuRunner(Runner):
-    def __init__(self, session: Any, feeds: dict[str, Floats]) -> None:
-        self._session, self._feeds = session, feeds
+    def __init__(self, session: Any, loaders: dict[str, Floats]) -> None:
+        self._session, self._feeds = session, loaders
 
     def time_ms(self) -> float:
         start = time.perf_counter()
@@ -149,14 +136,14 @@ class _CpuRunner(Runner):
 
 
 class _CudaRunner(Runner):
-    def __init__(self, ort: Any, session: Any, feeds: dict[str, Floats], stream: Stream) -> None:
+    def __init__(self, ort: Any, session: Any, loaders: dict[str, Floats], stream: Stream) -> None:
         self._session, self._stream = session, stream
         self._binding = session.io_binding()
         self._inputs = [
             ort.OrtValue.ortvalue_from_numpy(values, "cuda", stream.index)
-            for values in feeds.values()
+            for values in loaders.values()
         ]
-        for name, value in zip(feeds, self._inputs):
+        for name, value in zip(loaders, self._inputs):
             self._binding.bind_ortvalue_input(name, value)
         names = [item.name for item in session.get_outputs()]
         for name in names:

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from densenas.core.errors import DensenasError, require
-from densenas.latency.timing.inputs import fixed_dims, timing_input
-from densenas.latency.timing.runner import Runner
+from densenas.latency.timing.runner import Runner, fixed_dims, timing_input
 from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
 if TYPE_CHECKING:

@@ -10,5 +10,5 @@ class TensorRTBackend(Backend):
     LIBRARY = "tensorrt"
     RUNTIME = f"{__name__}.runtime:TensorRTRuntime"
     DEVICES = ("GPU",)
-    ENGINE_SUFFIX = ".engine"
+    ENGINE_SUFFIX, ENGINE_COMMAND = ".engine", "trt"
     INT8_FORMS: ClassVar = {"GPU": ("signed-inputs", "signed")}

@@ -1,34 +1,60 @@
-"""Building and loading TensorRT engines, from 8.5 to 11.
+"""Building, keeping and loading TensorRT engines, from 8.5 to 11.
 
-Versions differ in `_network_flags`, `_set_precision`, `_set_effort` and `check_supported` alone.
+Versions differ in `_network_flags`, `_set_precision`, `_set_effort` and `check_supported`.
 """
 
 from __future__ import annotations
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from densenas.core.cards import Card
 from densenas.core.errors import DensenasError, UnavailableError
 from densenas.core.storage.writing import write_atomic
-from densenas.latency.backends.tensorrt.engine_cache import keep_engine, read_engine
 from densenas.latency.backends.tensorrt.messages import (
     logger_for,
     show_warnings,
     why_it_cannot_start,
 )
-from densenas.latency.timing.cards import Card
 from densenas.latency.timing.gpu.streams import (
     MEMORY_FIX,
     ran_out_of_memory,
     release_training_memory,
 )
-from densenas.latency.timing.inputs import fixed_dims
-from densenas.latency.timing.installing import install_advice
+from densenas.latency.timing.install_advice import install_advice
 from densenas.latency.timing.machine import this_machine
+from densenas.latency.timing.runner import fixed_dims
 from densenas.latency.timing.runtime import RuntimeSettings
+
+MAX_BYTES = 8 * 2**30
+_DIGEST_BYTES = 32
+
+
+def read_engine(path: Path) -> bytes | None:
+    """None if it is missing or damaged: an engine holds native code, and is easily built again."""
+    try:
+        content = path.read_bytes()
+        path.touch()
+    except OSError:
+        return None
+    engine = content[_DIGEST_BYTES:]
+    return engine if hashlib.sha256(engine).digest() == content[:_DIGEST_BYTES] else None
+
+
+def keep_engine(path: Path, engine: bytes) -> None:
+    """Makes room by removing the engines that have not been used for longest."""
+    write_atomic(path, hashlib.sha256(engine).digest() + engine)
+    with suppress(FileNotFoundError):  # Another card's process is making room too.
+        files = [(file.stat(), file) for file in path.parent.glob("*.engine")]
+        total = 0
+        for status, file in sorted(files, key=lambda item: -item[0].st_mtime_ns):
+            if (total := total + status.st_size) > MAX_BYTES:
+                file.unlink()
+
 
 _QUOTED_LINES = 8
 

@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from densenas.core.cards import Card
 from densenas.core.errors import DensenasError, UnavailableError, require
 from densenas.latency.backends.tensorrt.engines import Engines, check_supported
 from densenas.latency.backends.tensorrt.messages import SKIPPED_TACTICS
-from densenas.latency.timing.cards import Card
 from densenas.latency.timing.gpu.streams import Buffer, Launch, Stream, device_errors, open_stream
-from densenas.latency.timing.inputs import fixed_dims, timing_input
-from densenas.latency.timing.installing import install_advice
+from densenas.latency.timing.install_advice import install_advice
 from densenas.latency.timing.machine import this_machine
-from densenas.latency.timing.runner import Runner
+from densenas.latency.timing.runner import Runner, fixed_dims, timing_input
 from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
 if TYPE_CHECKING:

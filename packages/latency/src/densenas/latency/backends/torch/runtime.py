@@ -8,15 +8,18 @@ from torch import nn
 
 from densenas.core.errors import DensenasError, UnavailableError
 from densenas.core.graphs.weights import Floats
-from densenas.core.networks.allocator import keeping_freed_memory
-from densenas.core.networks.devices import float32_math, torch_problem
-from densenas.core.networks.memory_format import FORMATS, quickest_format
+from densenas.core.networks.devices import (
+    FORMATS,
+    float32_math,
+    keeping_freed_memory,
+    quickest_format,
+    torch_problem,
+)
 from densenas.core.networks.modules import build_layers, to_device
 from densenas.core.ops.layers import Segment
 from densenas.latency.timing.gpu.streams import device_errors
 from densenas.latency.timing.gpu.torch_stream import TorchStream
-from densenas.latency.timing.inputs import timing_input
-from densenas.latency.timing.runner import Runner
+from densenas.latency.timing.runner import Runner, timing_input
 from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from densenas.core.cards import Card
 from densenas.core.errors import log
-from densenas.latency.timing.cards import Card
 
 # NVML's bits for clocks that were lowered against the user's will.
 _THROTTLES = {0x04: "power cap", 0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat"}

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 
+from densenas.core.cards import Card
 from densenas.core.errors import DensenasError, require
-from densenas.latency.timing.cards import Card
-from densenas.latency.timing.installing import install_advice
+from densenas.latency.timing.install_advice import install_advice
 from densenas.latency.timing.machine import this_machine
 
 if TYPE_CHECKING:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from densenas.core.graphs.onnx_writer import INPUT_NAME, OUTPUT_NAME, PROBABILITIES_NAME
-from densenas.core.graphs.pixels import PixelInput
 from densenas.core.graphs.quantization import IMAGES, Grid, Quantization, grid_for, weight_scales
-from densenas.core.graphs.weights import Floats, Weights
+from densenas.core.graphs.weights import Floats, PixelInput, Weights
 from densenas.core.ops.layers import Layer, Segment
 from densenas.core.ops.primitives import INPUT, Conv, Linear, Node, Shape, output_shape
 from densenas.latency.backends.litert.tflite.file import Rounding, TfliteFile

@@ -1,0 +1,194 @@
+"""Training and test images, and what a run stores about them."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from PIL import Image
+
+from densenas.core.errors import DensenasError
+from densenas.core.storage.records import Record, added, what_changed
+from densenas.data.depth import FULL_16_BITS, PixelRange, range_for
+from densenas.data.images import Images
+from densenas.data.leaks import lone_group
+from densenas.data.settings import ReadingSettings
+from densenas.data.stores import DIGEST, Digests, Store
+
+
+@dataclass
+class _Interleaved(Store):
+    """Even numbers are the first store's, and odd ones the second's."""
+
+    stores: tuple[Store, Store]
+    encoded: bool
+
+    def open(
+        self, index: int, at_least_px: int | None = None, pixel_range: PixelRange | None = None
+    ) -> Image.Image:
+        return self.stores[index % 2].open(index // 2, at_least_px, pixel_range)
+
+    def identity(self, index: int) -> bytes:
+        return self.stores[index % 2].identity(index // 2)
+
+    def content(self, index: int) -> bytes:
+        return self.stores[index % 2].content(index // 2)
+
+    def name(self, index: int) -> str | None:
+        return self.stores[index % 2].name(index // 2)
+
+    def title(self, index: int) -> str:
+        return self.stores[index % 2].title(index // 2)
+
+
+def _groups(images: Images) -> Digests:
+    if images.named_groups is not None:
+        return images.named_groups
+    return np.array([lone_group(images.store.title(n)) for n in images.indices], DIGEST)
+
+
+def together(first: Images, second: Images) -> Images:
+    """Their classes must have the same numbers."""
+    named = first.named_groups is not None or second.named_groups is not None
+    return Images(
+        _Interleaved((first.store, second.store), first.store.encoded and second.store.encoded),
+        np.concatenate([2 * first.indices, 2 * second.indices + 1]),
+        np.concatenate([first.labels, second.labels]),
+        np.concatenate([_groups(first), _groups(second)]) if named else None,
+    )
+
+
+HELD_OUT_FRACTION = 0.15
+
+
+class DataRecord(Record):
+    """What a run stores about its data.
+
+    The first two fingerprints cover labels, and names or pixels. `content_fingerprint` covers the
+    class names, what every image holds, and any groups that the user named. `by_groups` and
+    `grouping` name the rules of its splits. `earlier` is the data that gave the classes which a
+    fine-tuning's own images lack.
+    """
+
+    source: str | None
+    classes: int
+    train_images: int
+    test_images: int
+    test_held_out: bool
+    train_fingerprint: str
+    test_fingerprint: str
+    content_fingerprint: str | None = added(None)
+    reading: ReadingSettings = added(ReadingSettings())
+    pixel_range: tuple[float, float] | None = added(None)
+    by_groups: bool = added(False)
+    named_groups: int | None = added(None)
+    grouping: int = added(1)
+    earlier: "DataRecord | None" = added(None)
+
+    def changes(self, now: "DataRecord") -> str:
+        """Data that has moved is still the same data. An old record says less about it."""
+        ignored = {
+            "source",
+            "reading",
+            *([] if now.earlier else ["earlier"]),
+            *([] if self.content_fingerprint else ["content_fingerprint"]),
+        }
+        return what_changed(self.model_dump(exclude=ignored), now.model_dump(exclude=ignored))
+
+
+@dataclass(frozen=True)
+class Data:
+    """`source` and `reading` are what `load_data` takes to find it again.
+
+    `layout` says how it was read, and `warnings` what was left out or may be misunderstood.
+    """
+
+    train: Images
+    test: Images
+    class_names: tuple[str, ...]
+    source: str | None = None
+    test_held_out: bool = False
+    # All images, if some of them were held out.
+    unsplit: Images | None = field(default=None, repr=False)
+    reading: ReadingSettings = field(default_factory=ReadingSettings)
+    layout: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, train: Images, test: Images | None, class_names: Sequence[str]) -> "Data":
+        """Without test images, the same ones are held out whatever a run's seed."""
+        if len(np.unique(train.labels)) < 2:
+            raise DensenasError("The training images must be of at least two classes. Add some.")
+        if test is None or not len(test):
+            sides = train.parted(train.for_testing(HELD_OUT_FRACTION))
+            return cls(*sides, tuple(class_names), None, True, train)
+        return cls(train, test, tuple(class_names))
+
+    @property
+    def pixel_range(self) -> PixelRange | None:
+        """As it was given, or as the training images suggest. None stands for all 16 bits."""
+        found = self.reading.pixel_range
+        if found is None and self.train.store.encoded:
+            found = range_for(self.train.survey["range"])
+        return None if found == FULL_16_BITS else found
+
+    def scaled_to(self, pixel_range: PixelRange | None) -> "Data":
+        """With that range of values, unless the user gave one."""
+        if self.reading.pixel_range or pixel_range == self.pixel_range:
+            return self
+        return replace(self, reading=self.reading.replace(pixel_range=pixel_range or FULL_16_BITS))
+
+    def with_test_unseen(self, trained_on: bytes | None) -> "Data":
+        """No group is held out that has any of these images in it, unless all of them do."""
+        if (images := self.unsplit) is None or not images.RULES["by_groups"]:
+            return self
+        unseen = ~images.in_group_of(images.among(trained_on))
+        if not (held := np.isin(images.indices, self.test.indices) & unseen).any():
+            return self
+        return replace(self, train=images.where(~held), test=images.where(held))
+
+    def with_classes_of(self, known: Sequence[str]) -> "Data":
+        """The `known` classes keep their numbers, and any others follow them."""
+        names = tuple(dict.fromkeys([*known, *self.class_names]))
+        places = {name: number for number, name in enumerate(names)}
+        numbers = np.array([places[name] for name in self.class_names])
+        train, test = self.train.renumbered(numbers), self.test.renumbered(numbers)
+        unsplit = self.unsplit and self.unsplit.renumbered(numbers)
+        return replace(self, train=train, test=test, unsplit=unsplit, class_names=names)
+
+    def with_lacking_classes_from(self, earlier: "Data") -> "Data":
+        """With the `earlier` images of the classes that have none here, each on its own side."""
+        earlier = earlier.with_classes_of(self.class_names)
+        lacking = np.setdiff1d(np.arange(len(self.class_names)), self.train.labels)
+        train, test = (
+            together(ours, theirs.where(np.isin(theirs.labels, lacking)))
+            for ours, theirs in ((self.train, earlier.train), (self.test, earlier.test))
+        )
+        return replace(self, train=train, test=test, unsplit=None)
+
+    def first_classes(self, count: int) -> "Data":
+        train, test = (s.where(s.labels < count) for s in (self.train, self.test))
+        return replace(
+            self, train=train, test=test, class_names=self.class_names[:count], unsplit=None
+        )
+
+    def record(self) -> DataRecord:
+        content = hashlib.sha256(json.dumps(self.class_names).encode())
+        content.update(self.train.digests.tobytes() + self.test.digests.tobytes())
+        named = [s.named_groups for s in (self.train, self.test) if s.named_groups is not None]
+        content.update(b"".join(groups.tobytes() for groups in named))
+        return DataRecord(
+            source=self.source,
+            classes=len(self.class_names),
+            train_images=len(self.train),
+            test_images=len(self.test),
+            test_held_out=self.test_held_out,
+            train_fingerprint=self.train.fingerprint,
+            test_fingerprint=self.test.fingerprint,
+            content_fingerprint=content.hexdigest()[:16],
+            reading=self.reading,
+            pixel_range=self.pixel_range,
+            **self.train.RULES,
+            named_groups=len(np.unique(np.concatenate(named))) if named else None,
+        )

@@ -1,0 +1,86 @@
+"""The groups that a user names: the images of one part, one video or one patient."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from densenas.core.errors import DensenasError
+from densenas.data.dataset import Data
+from densenas.data.images import Images
+from densenas.data.leaks import lone_group
+from densenas.data.readers.reader import Reader, composed, some
+from densenas.data.stores import DIGEST, digest
+
+
+def group_in_path(pattern: str, path: str) -> str:
+    """What the pattern's brackets match, or else all that it matches. Empty without a match."""
+    if match := re.search(composed(pattern), composed(path)):
+        return "/".join(filter(None, match.groups() or [match[0]]))
+    return ""
+
+
+def unmerged(cells: list[str], reader: Reader) -> list[str]:
+    """A spreadsheet saves merged cells as a name on the first row, and blanks below it."""
+    repeats = any(one and one == other for one, other in pairwise(cells))
+    if repeats or not cells[0] or cells.count("") < len(cells) / 4:
+        return cells
+    reader.layout.append("A blank group is that of the row above, as merged cells are saved.")
+    filled = cells[:1]
+    for cell in cells[1:]:
+        filled.append(cell or filled[-1])
+    return filled
+
+
+def _key(group: str) -> str:
+    """A spreadsheet turns 007 into 7, and pandas may turn that into 7.0."""
+    return re.sub(r"^0*(\d+)(?:\.0)?$", r"\1", composed(group).strip().casefold())
+
+
+def _with_groups(images: Images, groups: Sequence[str], reader: Reader) -> Images:
+    settings, titles = reader.settings, [*map(images.store.title, images.indices)]
+    flag = "--group-column" if settings.group_column else "--group-pattern"
+    keys = [*map(_key, groups)]
+    lone = [title for title, key in zip(titles, keys, strict=True) if not key]
+    if len({*keys} - {""}) < 2:
+        raise DensenasError(
+            f"{flag} gives fewer than two groups. Make it tell apart the parts in images such as "
+            f"{some(titles[:2])}."
+        )
+    if lone:
+        reader.warnings.append(
+            f"{flag} gives no group for {len(lone):,} images, so only their near twins are kept "
+            "with "
+            f"them: {some(lone)}."
+        )
+    reader.layout.append(
+        f"The images are in {len({*keys} - {''}):,} groups, such as "
+        f"{some([*dict.fromkeys(filter(None, groups))][:2])}. No split parts a group."
+    )
+    hashes = [
+        digest(key.encode(errors="surrogateescape")) if key else lone_group(title)
+        for key, title in zip(keys, titles, strict=True)
+    ]
+    return replace(images, named_groups=np.array(hashes, DIGEST))
+
+
+def split_data(
+    images: Images, test_count: int, names: Sequence[str], groups: Sequence[str], reader: Reader
+) -> Data:
+    """The last `test_count` images are the user's test images. `groups` has one for each image."""
+    test = np.arange(len(images)) >= len(images) - test_count
+    if reader.settings.names_groups:
+        images = _with_groups(images, groups, reader)
+        assert images.named_groups is not None
+        parted = test & np.isin(images.named_groups, images.named_groups[~test])
+        if parted.any():
+            anew = 2 * parted.sum() > test_count
+            reader.warnings.append(
+                f"{parted.sum():,} of your {test_count:,} test images share a group with training "
+                "images, so "
+                + ("all images are split again, by group." if anew else "they are trained on.")
+            )
+            test &= ~parted & (not anew)
+    return Data.of(images.where(~test), images.where(test), names)

@@ -1,0 +1,151 @@
+"""What `--data` names, and the shape that it gives a space."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from densenas.core.errors import DensenasError, log
+from densenas.core.sources.model_header import TrainingSet
+from densenas.core.spaces.dense import SMALL_PX
+from densenas.core.spaces.kinds import AnySpace
+from densenas.core.storage.writing import StrPath
+from densenas.data.dataset import Data
+from densenas.data.images import usual_size
+from densenas.data.readers.benchmark_files import holds_cifar, holds_idx, read_cifar, read_idx
+from densenas.data.readers.folders import NoLabelsError, read_folders
+from densenas.data.readers.named import NAMED
+from densenas.data.readers.npz import read_npz
+from densenas.data.readers.parquet import parquet_files, read_parquet
+from densenas.data.readers.reader import Reader, some
+from densenas.data.readers.sheets import LIST_SUFFIXES, find_sheets, read_lists, sheets_in
+from densenas.data.readers.tree import Folder
+from densenas.data.settings import ReadingSettings
+
+
+def load_data(source: StrPath | Data, reading: ReadingSettings | None = None) -> Data:
+    """Find labelled images, and split them into training and test images.
+
+    Args:
+        source: A known name, class folders, a list of paths and labels, Parquet, `.npz`, IDX or
+            CIFAR.
+        reading: The choices that settle an ambiguous layout.
+
+    Returns:
+        The data, with how it was read. Its warnings are logged too.
+
+    Raises:
+        DensenasError: The data cannot be found or understood.
+    """
+    if isinstance(source, Data):
+        return source
+    if isinstance(source, str) and source in NAMED:
+        return _checked_for_groups(replace(NAMED[source](), source=source), reading)
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise DensenasError(f"No data at '{source}'. Give a path, or one of: {', '.join(NAMED)}.")
+    reader = Reader(reading or ReadingSettings())
+    try:
+        data = _checked_for_groups(_read(path, reader), reading)
+    finally:
+        # What was left out may be the very cause of a refusal.
+        for warning in (warnings := tuple(dict.fromkeys(reader.warnings))):
+            log.warning("%s", warning)
+    return replace(
+        data,
+        source=str(path.resolve()),
+        reading=reader.settings,
+        layout=tuple(reader.layout),
+        warnings=warnings,
+    )
+
+
+def with_groups_like(data: Data, trained: TrainingSet | None) -> Data:
+    """Read again with the column or pattern that gave a model its groups, if they have it."""
+    flags = trained.model_dump(include={"group_column", "group_pattern"}) if trained else {}
+    if not (data.source and any(flags.values())) or data.reading.names_groups:
+        return data
+    try:
+        grouped = load_data(data.source, data.reading.replace(**flags))
+    except DensenasError:
+        return data
+    if len(grouped.train) + len(grouped.test) != len(data.train) + len(data.test):
+        return data  # The column is that of a sheet of other images.
+    named = ReadingSettings(**flags).flags
+    log.info("Groups are found as for the model's training images, with %s.", shlex.join(named))
+    return grouped
+
+
+def _checked_for_groups(data: Data, reading: ReadingSettings | None) -> Data:
+    if reading and reading.names_groups and data.train.named_groups is None:
+        raise DensenasError(
+            "These images have no paths or columns to take groups from. Remove --group-column and "
+            "--group-pattern, or give folders, a sheet or Parquet files."
+        )
+    return data
+
+
+def _read(path: Path, reader: Reader) -> Data:
+    if holds_cifar(path):
+        return read_cifar(path)
+    if path.is_dir():
+        return read_idx(path) if holds_idx(path) else _read_folder(Folder(path), reader)
+    if (suffix := path.suffix.lower()) in LIST_SUFFIXES:
+        return read_lists(path.parent, {path: "train"}, reader)
+    if suffix == ".parquet":
+        return read_parquet([path], reader)
+    if suffix == ".npz":
+        return read_npz(path, reader)
+    raise DensenasError(
+        f"{path} is not a kind of data that can be read. Give a folder (unpack an archive first), "
+        "or a .csv (save a spreadsheet as one), .txt, .parquet or .npz file."
+    )
+
+
+def _read_folder(root: Folder, reader: Reader) -> Data:
+    """Class folders win over sheets and Parquet files, unless a sheet's column is asked for."""
+    settings, wrappers = reader.settings, root.wrappers()
+    try:
+        if settings.label_column or settings.split_column or settings.group_column:
+            raise NoLabelsError(f"{root.path} holds no sheet to take that column from. Name one.")
+        data = read_folders(root, reader)
+    except NoLabelsError:
+        for folder in wrappers if root.children or root.entries.images else ():
+            if sheets := find_sheets(folder, reader):
+                return read_lists(folder.path, sheets, reader)
+        if files := parquet_files(root):
+            return read_parquet(files, reader)
+        raise
+    finally:
+        if root.dangling:
+            reader.warnings.append(f"These links lead nowhere: {some(sorted(root.dangling))}.")
+    if unused := [sheet for folder in wrappers for sheet in sheets_in(folder)]:
+        reader.warnings.append(
+            f"The labels are the folders' names. To take them from {some(unused)}, give that as "
+            "--data."
+        )
+    return data
+
+
+def fit_space(space: AnySpace, data: Data) -> AnySpace:
+    """Adapt a space to images.
+
+    Args:
+        space: The space.
+        data: The images.
+
+    Returns:
+        The space with the data's classes and channels, and its size if that is uniform and small.
+        Otherwise the square input of a preset or a pretrained space takes the images' proportions.
+    """
+    sizes, modes = zip(*(((i.height, i.width), i.mode) for i in data.train.probe()), strict=True)
+    uniform = len(set(sizes)) == 1
+    fitted = space.for_images(
+        sizes[0] if uniform else usual_size(data.train), uniform, {*modes} == {"L"}
+    )
+    return fitted.adapt(classes=len(data.class_names))
+
+
+def suitable_space(data: Data) -> str:
+    """The preset for images of this size."""
+    small = all(max(image.size) <= SMALL_PX for image in data.train.probe())
+    return "small" if small else "mobile"

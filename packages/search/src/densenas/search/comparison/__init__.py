@@ -1,1 +1,0 @@
-"""Baselines, and comparing the found network with them."""

@@ -1,1 +1,0 @@
-"""Images: finding them, splitting them and turning them into batches."""

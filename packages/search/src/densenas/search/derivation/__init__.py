@@ -1,1 +1,0 @@
-"""From a searched supernet to a network within a budget."""

@@ -1,1 +1,0 @@
-"""What a search and a training share: the loop, the optimiser, the recipe and the ranks."""

@@ -1,1 +1,0 @@
-"""Searching a densely connected space from scratch, as DenseNAS was published."""

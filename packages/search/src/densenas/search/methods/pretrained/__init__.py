@@ -1,1 +1,0 @@
-"""Searching inside a pretrained network: every candidate is a part of it."""

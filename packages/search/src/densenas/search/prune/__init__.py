@@ -1,0 +1,1 @@
+"""Pruning a fine-tuned network: importance, reconstruction and sensitivity."""

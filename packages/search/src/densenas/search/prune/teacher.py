@@ -1,0 +1,92 @@
+"""Fine-tuning a space's parent. Its parts are the candidates, and it teaches the winner."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from densenas.core.errors import DensenasError, log
+from densenas.core.networks.model import Model
+from densenas.core.networks.model_files import load_model
+from densenas.core.sources.model_header import ModelHeader, Parent
+from densenas.core.spaces.parent import ParentSpace
+from densenas.core.spaces.sizes import largest_that_fits, side_of
+from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.tensor_headers import load_header
+from densenas.core.time_limits import TEACHER_SHARE
+from densenas.data.sources import suitable_space
+from densenas.search.prune.parts import routes_by_size, whole_choice
+from densenas.search.select.cost_model import CostModel
+from densenas.search.select.problem import Problem
+from densenas.search.settings import SearchSettings
+from densenas.train.engine.recipe import Recipe
+from densenas.train.initial_weights import find_start
+from densenas.train.records import TrainPlan, TrainSettings
+from densenas.train.run import Run
+from densenas.train.stage import train_network
+
+# Small networks learn from a teacher that sees more detail than they do.
+_LEAST_SIDE_PX = 160
+_TEACHERS_BUDGETS = 2.5
+
+
+def _teachers_size(
+    cost_model: CostModel, target: tuple[float, float] | None, photos: bool
+) -> tuple[int, int]:
+    """The largest at which the whole parent is not far over the budget.
+
+    Upscaled thumbnails hold no more detail, so only `photos` are enlarged beyond that.
+    """
+    encoding, most = cost_model.encoding, _TEACHERS_BUDGETS * target[1] if target else math.inf
+    wholes = [whole_choice(encoding, own) for own, *_ in routes_by_size(encoding)]
+    size = encoding.architecture(
+        largest_that_fits(wholes, cost_model.of, most) or wholes[0]
+    ).input_size
+    scale = max(1, _LEAST_SIDE_PX / side_of(size)) if photos else 1
+    return round(scale * size[0]), round(scale * size[1])
+
+
+def _has_copy(run: Run, name: str) -> bool:
+    """With --force, the user's own file is read again: they may have trained it further."""
+    kept = RunFolder(run.folder.teacher).initial
+    parent = load_header(kept, ModelHeader).parent if kept.exists() else None
+    return bool(parent and parent.name == name) and not (run.force and Path(name).exists())
+
+
+def load_parent(run: Run, space: ParentSpace) -> Model:
+    kept = RunFolder(run.folder.teacher).initial
+    model = load_model(kept if _has_copy(run, space.name) else space.name)
+    if not model.parent or model.parent.name != space.name:  # It is one of our own.
+        licence = model.parent.licence if model.parent else None
+        model = replace(model, parent=Parent(name=space.name, revision=None, licence=licence))
+    own = ParentSpace.of(space.name, model.architecture)
+    if space.parent().body not in (own.parent().body, own.for_int8("unsigned").parent().body):
+        raise DensenasError(
+            f"{space.name} is not the network that the table is for. Build the table again."
+        )
+    return model
+
+
+def teachers_recipe(settings: SearchSettings) -> TrainSettings:
+    """The search's. It keeps no images back, as those of the search are kept back already."""
+    given = {key: value for key, value in settings.given.items() if key in Recipe.model_fields}
+    given["max_minutes"] = settings.max_minutes and TEACHER_SHARE * settings.max_minutes
+    return TrainSettings(**given, validation_fraction=0)
+
+
+def fine_tune(problem: Problem) -> Model:
+    """It never sees the search's validation images, which must judge all candidates alike."""
+    run, parent, folder = problem.run, problem.parent, RunFolder(problem.run.folder.teacher)
+    assert parent and parent.parent
+    size = _teachers_size(problem.cost_model, problem.target, suitable_space(run.data) != "small")
+    if folder.holds_training and not run.force:
+        size = TrainPlan.load(folder.train_settings).architecture.input_size
+    log.info("Fine-tuning the whole parent at %dx%d.", *size)
+    # The teacher must have the search's classes and no others, so other names are dropped.
+    if parent.trained_on and (known := parent.class_names) != run.data.class_names:
+        parent = replace(parent, class_names=tuple(f"earlier class {n}" for n in range(len(known))))
+    name = problem.encoding.space.name
+    run.ranks.decide(lambda: None if _has_copy(run, name) else parent.save(folder.initial))
+    start, _ = find_start(None, folder.initial, size, folder.path)
+    tuning = replace(run.within(TEACHER_SHARE), folder=folder)
+    train_network(tuning, start, teachers_recipe(problem.settings))
+    return run.ranks.decide(lambda: Model.load(folder.model))

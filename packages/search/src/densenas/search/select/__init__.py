@@ -1,0 +1,1 @@
+"""Selection under a budget: the cost model, Viterbi, ranking, and confirmation by measurement."""

@@ -1,0 +1,309 @@
+"""A search from start to finish, in its run folder."""
+
+import shutil
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from densenas.core.errors import DensenasError, log
+from densenas.core.networks.model import Model
+from densenas.core.sources.spaces import with_weights_of
+from densenas.core.spaces.distribution import Distribution
+from densenas.core.spaces.encoding import Encoding
+from densenas.core.spaces.kinds import AnySpace
+from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.writing import StrPath
+from densenas.data.dataset import Data
+from densenas.data.leaks import Seen
+from densenas.data.released_splits import split_as, splits_like
+from densenas.data.sources import load_data, suitable_space
+from densenas.latency.tables.table import Table, table_of
+from densenas.search.method import Method
+from densenas.search.records import SearchPlan, SearchResult
+from densenas.search.registry import method_for
+from densenas.search.select.budget import Selection
+from densenas.search.select.candidates import Candidates
+from densenas.search.select.cost_model import CostModel
+from densenas.search.select.problem import Problem, searched_data
+from densenas.search.select.ranking import SizeRanker
+from densenas.search.settings import SearchSettings
+from densenas.train.engine.distributed import Distributed
+from densenas.train.engine.loop import CHECKPOINT_SECONDS, end_of, steps_that_fit
+from densenas.train.engine.plans import data_records, has_more_time, set_aside
+from densenas.train.engine.recipe import IMAGE_SETTINGS
+from densenas.train.records import TrainPlan, TrainSettings
+from densenas.train.run import Run
+from densenas.train.tasks.scores import Evaluation
+from densenas.train.trainer import Trainer
+from densenas.train.trial.augmentation import settle_preprocessing
+
+_CHANCE_MARGIN = 0.1
+_SKIPPED = (
+    "There was too little time to search, so all of it went to training the largest network that "
+    "fits the budget. Repeat the command with more --max-minutes to search."
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `search` that are not those of its run."""
+
+    space: AnySpace
+    table: Table | None
+    settings: SearchSettings
+    measure: bool = True
+    margin_percent: float | None = None
+    may_skip: bool = False
+
+
+def search(
+    costs: Table | AnySpace,
+    data: StrPath | Data | None = None,
+    settings: SearchSettings | None = None,
+    out: StrPath = "run",
+    *,
+    measure: bool = True,
+    margin_percent: float | None = None,
+    tensorboard: bool = False,
+    device: str | None = None,
+    workers: int | None = None,
+    force: bool = False,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    deadline_s: float | None = None,
+    may_skip: bool = False,
+    parent: StrPath | None = None,
+) -> SearchResult:
+    """Search for an architecture, and write `arch.json`.
+
+    The same call continues an interrupted search, and returns a finished one's result.
+
+    Args:
+        costs: A table, whose space is searched, or a bare space to search on MACs.
+        data: The images, or what `load_data` takes. By default, the bundled sample.
+        settings: The target and the recipe.
+        out: The run's folder.
+        measure: Time networks if the table's device is at hand.
+        margin_percent: How far under the target to stay. By default 0 when measuring, and
+            otherwise the table's stated error.
+        tensorboard: Also write TensorBoard logs into the run's folder.
+        device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        workers: Processes that decode images. By default, their number follows the cores.
+        force: Replace an earlier result.
+        checkpoint_seconds: The longest time between two checkpoints.
+        deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
+        may_skip: If the time is too short for a search to pay, take the largest network that fits.
+        parent: Weights of the same shapes as the table's parent, to search inside instead.
+
+    Returns:
+        The network, its latency and the history of the search.
+
+    Raises:
+        DensenasError: The target is outside the space's range, or `out` was started with different
+            settings.
+    """
+    table, space = (costs, costs.space) if isinstance(costs, Table) else (None, costs)
+    space = with_weights_of(parent, space) if parent else space
+    if data is None:
+        log.warning(
+            "No --data was given, so the bundled Fashion-MNIST sample is fitted to %s input. "
+            "That tries the tools out; for a network that suits your images, search on those.",
+            space.input_shape,
+        )
+    images, ranks = load_data("sample" if data is None else data), Distributed.join(device, workers)
+    run = Run(RunFolder(out), images, ranks, force, deadline_s, tensorboard, checkpoint_seconds)
+    request = Request(space, table, settings or SearchSettings(), measure, margin_percent, may_skip)
+    return find_network(run, request)[0]
+
+
+def find_network(run: Run, request: Request) -> tuple[SearchResult, Model | None]:
+    """The result. One that was found just now comes with any weights that it inherits."""
+    folder, ranks, table, method = run.folder, run.ranks, request.table, method_for(request.space)
+    cost_model = CostModel(Encoding(request.space), table)
+    measuring = ranks.decide(lambda: cost_model.can_measure(request.measure))
+    margin = cost_model.margin_percent(request.margin_percent, measuring)
+    target = _resolve_target(request.settings, cost_model, margin)
+    begun, taught = ranks.decide(lambda: (None, None) if run.force else _plans_begun(folder))
+    data = _checked_data(run, request, begun, taught)
+    earlier = begun or taught
+    kept = earlier.settings.values_of(IMAGE_SETTINGS) if earlier else None
+    settings = request.settings.resolved(kept, None, method.PRESET, suitable_space(data) != "small")
+    parent = method.parent(run)
+    with run.held():
+        was_starved = any(plan.cut_short for plan in (begun, taught) if plan)
+        if begun and was_starved and has_more_time(begun.settings, settings):
+            ranks.decide(lambda: _start_again(folder))
+            taught = None
+        end_s, images = end_of(settings, run.deadline_s), searched_data(data, settings, parent)
+        inner = replace(run, data=images, deadline_s=end_s)
+        settings, preprocessing, trial = settle_preprocessing(
+            inner, settings, images.train, request.space.input_shape, parent, begun, images.train
+        )
+        problem = Problem(inner, settings, cost_model, target, preprocessing, parent, measuring)
+        wanted = SearchPlan(
+            data=data.record(),
+            space=request.space,
+            table_hash=table.content_hash if table else None,
+            settings=settings,
+            wanted_steps=method.steps(problem, in_time=False),
+            trial=trial or (begun and begun.trial),
+            interpolation=preprocessing.interpolation,
+        )
+        if ranks.leads and not run.force:
+            _protect_table(folder, wanted.table_hash)
+
+        def steps() -> int:
+            skips = request.may_skip and not taught and _is_too_short(method, problem, margin)
+            return 0 if skips else method.steps(problem, in_time=True)
+
+        plan = run.settle(wanted, folder.search_settings, folder.search_products, steps)
+        found = ranks.decide(lambda: _finished(folder, request.margin_percent))
+        if found is None:
+            if ranks.leads and table:
+                table.save(folder.table)
+            elif ranks.leads:
+                folder.table.unlink(missing_ok=True)
+            if plan.total_steps:
+                candidates = method.search(problem, plan.total_steps)
+            else:
+                candidates = replace(method.unsearched(problem), warnings=(_SKIPPED,))
+            found = ranks.decide(lambda: _select(run, problem, candidates, margin))
+    for warning in found[0].warnings:
+        log.warning("%s", warning)
+    return found
+
+
+def _checked_data(
+    run: Run, request: Request, begun: SearchPlan | None, taught: TrainPlan | None
+) -> Data:
+    """A search that has begun keeps its split. A new one is refused if its test would leak."""
+    data = run.data
+    if begun:
+        data = split_as(data, [begun.data])
+    elif taught:
+        data = split_as(next(splits_like(taught.data, data), data), data_records(run.folder))
+    else:
+        Seen.of(data.train).new_among(data.test, "would be trained on")
+    if table := request.table:
+        table.check_fits(request.space.adapt(classes=len(data.class_names)))
+        if table.int8_notice:
+            log.warning("%s", table.int8_notice)
+    return data
+
+
+def _plans_begun(run: RunFolder) -> tuple[SearchPlan | None, TrainPlan | None]:
+    """Those of the search and of its parent's fine-tuning, if they have anything to continue."""
+    teacher = RunFolder(run.teacher)
+    return (
+        SearchPlan.load(run.search_settings) if run.holds_search else None,
+        TrainPlan.load(teacher.train_settings) if teacher.holds_training else None,
+    )
+
+
+def _start_again(run: RunFolder) -> None:
+    """All that came of the search goes with it, apart from the copy of its pretrained network."""
+    stages = [run.search_settings, *run.search_products, run.train_settings, *run.train_products]
+    folders = [run.teacher, run.derived, run.compare]
+    earlier = set_aside(run, [*stages, *folders, *run.exports, run.report, run.table], [])
+    if (parent := RunFolder(earlier.teacher).initial).exists():
+        run.teacher.mkdir()
+        shutil.copy(parent, run.teacher)
+
+
+def _protect_table(run: RunFolder, table_hash: str | None) -> None:
+    """A table in a folder that holds no search is the user's own, and no run's copy."""
+    found = None if run.search_settings.exists() else table_of(run)
+    if found and found.content_hash != table_hash:
+        raise DensenasError(f"{run.table} is another table. Choose another --out, or use --force.")
+
+
+def _resolve_target(
+    settings: SearchSettings, cost_model: CostModel, margin_percent: float
+) -> tuple[float, float] | None:
+    if settings.cost_weight is not None:
+        return None
+    if settings.target:
+        for end in settings.target:
+            cost_model.check_target(end, margin_percent)
+        return settings.target
+    typical = Distribution(cost_model.encoding).mean(cost_model.near(None))
+    typical = float(f"{max(typical, 1.01 * cost_model.lowest / (1 - margin_percent / 100)):.3g}")
+    log.info(
+        "No target was given, so it is %g %s, that of an average network. The space spans %.3g "
+        "to %.3g.",
+        *(typical, cost_model.unit, cost_model.lowest, cost_model.highest),
+    )
+    return typical, typical
+
+
+def _is_too_short(method: Method[Any], problem: Problem, margin_percent: float) -> bool:
+    """Whether a search within the time limit would be a token one."""
+    run, loader = problem.run, problem.loaders[0]
+    if not (problem.target and run.deadline_s):
+        return False
+    unweighted = replace(
+        method.unsearched(problem), ranker=SizeRanker(problem.encoding), parent=None
+    )
+    largest = Selection(unweighted, problem.cost_model, False).select(
+        problem.target[1], margin_percent
+    )
+    network = run.task.with_head(largest.derived.architecture, run.data.class_names)
+    shared = problem.settings.values_of(["epochs", "steps", "batch_size", "accumulate"])
+    trainer = partial(
+        Trainer, run.task, network, loader, TrainSettings.preset("pretrained", **shared)
+    )
+    fewest = method.fewest_steps(problem)
+    return steps_that_fit(trainer, run.ranks, run.deadline_s, fewest) < fewest
+
+
+def _finished(
+    folder: RunFolder, margin_percent: float | None
+) -> tuple[SearchResult, Model | None] | None:
+    if not folder.search_result.exists():
+        return None
+    result = SearchResult.load(folder.search_result)
+    if (margin_percent or 0) > result.margin_percent and result.target:
+        raise DensenasError(
+            f"{folder.path} is finished, with a margin of {result.margin_percent:.1f}%. For "
+            "another, run `search derive --margin`."
+        )
+    return result, None
+
+
+def _near_chance(scores: Evaluation, balanced: bool) -> list[str]:
+    """Within a tenth of the way from always naming one class to being always right."""
+    accuracy, chance = scores.top1, scores.largest_class_percent
+    if balanced:
+        classes = sum(value is not None for value in scores.recall.values())
+        accuracy, chance = scores.balanced_top1, 100 / classes
+    warning = (
+        f"The search's networks are near chance ({scores.top1:.1f}% on validation images, where "
+        f"the largest class is {scores.largest_class_percent:.1f}%), so this architecture means "
+        "nothing. Search for more epochs, and check the labels."
+    )
+    return [warning] if accuracy < chance + _CHANCE_MARGIN * (100 - chance) else []
+
+
+def _select(
+    run: Run, problem: Problem, candidates: Candidates | None, margin_percent: float
+) -> tuple[SearchResult, Model | None]:
+    assert candidates is not None
+    selection = Selection(candidates, problem.cost_model, problem.measuring, run.deadline_s)
+    winner = (
+        selection.select(problem.target[1], margin_percent)
+        if problem.target
+        else selection.select(None)
+    )
+    scores = candidates.scores or winner.scores
+    doubts = _near_chance(scores, problem.settings.balance) if scores else []
+    result = SearchResult(
+        **dict(winner.derived)
+        | {"warnings": (*doubts, *candidates.warnings, *winner.derived.warnings)},
+        supernet_top1=scores.top1 if scores else None,
+        history=tuple(candidates.history),
+    )
+    if winner.inherited:
+        winner.inherited.network.cpu()  # Other ranks get it, and have other cards.
+        winner.inherited.save(run.folder.initial)
+    result.save_in(run.folder)
+    run.folder.search_checkpoint.unlink(missing_ok=True)
+    return result, winner.inherited

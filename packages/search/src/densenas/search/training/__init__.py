@@ -1,1 +1,0 @@
-"""Training one network, scoring it, and classifying images with it."""

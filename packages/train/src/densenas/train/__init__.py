@@ -1,0 +1,3 @@
+"""Tasks, training, distillation, quantisation and evaluation."""
+
+import densenas.core.openmp  # noqa: F401

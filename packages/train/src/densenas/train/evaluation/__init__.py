@@ -1,0 +1,1 @@
+"""Scoring a trained model, and asking it for answers."""

@@ -1,0 +1,99 @@
+"""What a training takes over from the run that its network comes from."""
+
+from densenas.core.errors import log
+from densenas.core.storage.run_folder import RunFolder
+from densenas.data.dataset import Data, DataRecord
+from densenas.data.released_splits import split_as, split_by_position
+from densenas.data.sources import suitable_space
+from densenas.train.engine.plans import SearchedWith, data_records, with_earlier_classes
+from densenas.train.engine.recipe import IMAGE_SETTINGS, Recipe
+from densenas.train.initial_weights import Start
+from densenas.train.records import TrainPlan, TrainSettings
+from densenas.train.run import Run
+
+_LENGTH = {"epochs", "steps"}
+_NEVER_KEPT = {"seed", "max_minutes"}
+_FINE_TUNING = {*TrainSettings.PRESETS["fine-tune"]}
+
+
+def recipe_of(run: RunFolder) -> Recipe | None:
+    """That of the run's training, or else of its search."""
+    if run.train_settings.exists():
+        return TrainPlan.load(run.train_settings).settings
+    return SearchedWith.load(run.search_settings).settings if run.search_settings.exists() else None
+
+
+def _kept_names(start: Start, earlier: TrainPlan, given: TrainSettings) -> set[str]:
+    """A recipe only suits the kind of start that it was for."""
+    optimizer = given.given.get("optimizer", earlier.settings.optimizer)
+    if (
+        bool(earlier.parent) != bool(start.parent)
+        or optimizer != earlier.settings.optimizer
+        or (earlier.init_sha256 and not start.donor)
+    ):
+        return {*IMAGE_SETTINGS}
+    names = TrainSettings.model_fields.keys() - _NEVER_KEPT
+    if start.is_init or given.given.keys() & {*_LENGTH, "max_minutes"}:
+        names -= _LENGTH  # Other images need another length.
+    return names - _FINE_TUNING if start.donor and not earlier.init_sha256 else names
+
+
+def settings_for(
+    run: Run, start: Start, begun: TrainPlan | None, given: TrainSettings, is_taught: bool
+) -> TrainSettings:
+    """What is not `given` comes from the training that has `begun`, the home, or a preset."""
+    # A pretrained network as it came has no recipe, unless a search left it for this training.
+    home = start.home if start.tuned or not start.is_init else None
+    earlier, names = {}, {*IMAGE_SETTINGS}
+    if home and home.train_settings.exists() and home.path.resolve() != run.folder.path.resolve():
+        names = _kept_names(start, plan := TrainPlan.load(home.train_settings), given)
+        earlier = plan.settings.values_of(names)
+    elif home and home.search_settings.exists():
+        earlier = SearchedWith.load(home.search_settings).settings.values_of(names)
+    if start.donor and start.tuned:
+        earlier.setdefault("crop_fraction", start.donor.preprocessing.crop_fraction or 0)
+    if start.parent:
+        preset = "distil" if is_taught else "pretrained"
+    else:
+        preset = "fine-tune" if start.is_init else "default"
+    kept = (
+        begun.settings.values_of(names | (_FINE_TUNING if start.is_init else set()))
+        if begun
+        else None
+    )
+    return given.resolved(kept, earlier, preset, suitable_space(run.data) != "small")
+
+
+def _split_for(run: Run, start: Start) -> Data:
+    """Split and scaled as the network's earlier trainings had it, with a test set new to it."""
+    folder, donor = run.folder, start.donor
+    records = data_records(
+        folder, start.home, ignoring=folder.train_settings if run.force else None
+    )
+    data = split_as(run.data, records)
+    if not (donor and start.tuned):
+        return data
+    if donor.trained_on is None and data.train.named_groups is None:
+        return split_by_position(data)  # As it was, if the donor was trained on these images.
+    if data.train.RULES["by_groups"] and donor.preprocessing.pixel_range:
+        data = data.scaled_to(donor.preprocessing.pixel_range)
+    if any(record.named_groups for record in records) and data.train.named_groups is None:
+        log.warning(
+            "The earlier images had groups, and these have none. Give --group-column or "
+            "--group-pattern, or the test images may show the parts that are trained on."
+        )
+    return data.with_test_unseen(donor.trained_on)
+
+
+def data_to_train_on(run: Run, start: Start, begun: TrainPlan | None) -> tuple[Data, DataRecord]:
+    """A donor's classes keep their numbers and get images, unless this is another task."""
+    record = (data := _split_for(run, start)).record()
+    known = start.donor.class_names if start.donor and start.tuned else ()
+    if not {*known} & {*data.class_names} or (begun and begun.class_names is None):
+        return data, record
+    data = data.with_classes_of(known)
+    if begun and not begun.data.earlier:
+        return data, record
+    homes = begun.data.earlier if begun else next(iter(data_records(start.home)), None)
+    data, earlier = with_earlier_classes(data, homes)
+    return data, record.replace(earlier=earlier)

@@ -1,0 +1,85 @@
+"""The settings of a training, and what it stores about them and its result."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from densenas.core.sources.model_header import Parent
+from densenas.core.spaces.architecture import Architecture, Size
+from densenas.core.storage.records import Document, added
+from densenas.train.engine.plans import Plan
+from densenas.train.engine.recipe import PAPER_OPTIMIZER, PRETRAINED_OPTIMIZER, Recipe
+from densenas.train.tasks.scores import Evaluation
+
+_PRETRAINED = {**PRETRAINED_OPTIMIZER, "usual_length": (600, 4, 30)}
+
+
+class TrainSettings(Recipe):
+    """For a pretrained network, what is not given comes from the preset `pretrained`.
+
+    With a teacher, it comes from `distil`. Setting `optimizer` to `sgd` turns that off. For any
+    other model that is fine-tuned, it comes from `fine-tune`. A network from a run first keeps
+    that run's settings.
+    """
+
+    DEFAULT_LENGTH: ClassVar = (9000, 10, 100)
+    PRESETS: ClassVar = {
+        "default": {},
+        "fine-tune": {"optimizer": "sgd", "lr": 0.03, "weight_decay": 1e-4},
+        "pretrained": {**_PRETRAINED, "frozen_reduction": 8},
+        "distil": _PRETRAINED,
+        "paper": {**PAPER_OPTIMIZER, "epochs": 240, "batch_size": 1024, "lr": 0.5},
+    }
+
+    frozen_reduction: int = Field(default=0, ge=0)
+    """The first layers keep their given weights down to this reduction of the input."""
+
+    validation_fraction: float | None = Field(default=None, ge=0, lt=1)
+    """The share of the training images that is kept back to calibrate confidence on.
+
+    By default it is 5%, from 50 to 1,000 images, but no more than a tenth.
+    """
+    teacher_weight: float = Field(default=0.7, ge=0, le=1)
+    """With a teacher, the share of the loss that is on its answers and not on the labels."""
+    temperature: float = Field(default=2.0, gt=0)
+    """How far the teacher's and the student's logits are softened."""
+
+
+class TrainPlan(Plan):
+    """Earlier releases stored no `class_names`, and numbered the classes as the data did."""
+
+    FORMAT: ClassVar[str] = "densenas-train-settings"
+
+    architecture: Architecture
+    settings: TrainSettings
+    init_sha256: str | None = None
+    parent: Parent | None = added(None)
+    teacher_identity: str | None = added(None)
+    class_names: tuple[str, ...] | None = added(None)
+    keeps_images_back: bool = added(True)
+
+
+class TrainResult(Evaluation, Document):
+    """Accuracy on the test images, which are looked at once, after the last step.
+
+    `temperature` was fitted on `validation_images`, unless their `validation_groups` are too few.
+    `copied_images` counts the scored images with a copy among the training images, which only
+    earlier releases scored.
+    """
+
+    FORMAT: ClassVar[str] = "densenas-train-result"
+
+    model: str
+    history: tuple[dict[str, float], ...]
+    parent: str | None = None
+    input_size: Size | None = None
+    temperature: float | None = None
+    validation_images: int = 0
+    validation_groups: int | None = added(None)
+    copied_images: int | None = None
+    # Each class's training and test images.
+    counts: dict[str, tuple[int, int]] | None = None
+    data_warnings: tuple[str, ...] = ()
+    teacher_top1: float | None = added(None)
+    teacher_input_size: Size | None = added(None)
+    top1_with_slips: dict[str, float] = added({})

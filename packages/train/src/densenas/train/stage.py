@@ -1,0 +1,270 @@
+"""A training from start to finish, in its run folder."""
+
+import math
+from dataclasses import replace
+
+from densenas.core.errors import DensenasError, log
+from densenas.core.networks.model import Model
+from densenas.core.spaces.architecture import Architecture, InputSize
+from densenas.core.spaces.sizes import shaped_like
+from densenas.core.storage.run_folder import RunFolder, set_aside_stale_exports
+from densenas.core.storage.writing import StrPath
+from densenas.data.dataset import Data, DataRecord
+from densenas.data.images import usual_size
+from densenas.data.leaks import Seen
+from densenas.data.loader import Loader
+from densenas.data.validation import split_for_training
+from densenas.train.engine.distributed import Distributed
+from densenas.train.engine.loop import (
+    CHECKPOINT_SECONDS,
+    count_steps,
+    end_of,
+    wanted_steps,
+)
+from densenas.train.engine.plans import data_for, data_records, has_more_time, set_aside
+from densenas.train.evaluation.final import conclude
+from densenas.train.evaluation.test_images import seen_by, warn_of_seen
+from densenas.train.inheritance import data_to_train_on, settings_for
+from densenas.train.initial_weights import Start, find_start
+from densenas.train.records import TrainPlan, TrainResult, TrainSettings
+from densenas.train.run import Run
+from densenas.train.teachers.classifier import Classifier, load_classifier
+from densenas.train.teachers.distillation import Teacher, load_vetted, teacher_for
+from densenas.train.teachers.onnx_network import OnnxFile
+from densenas.train.trainer import Trainer
+from densenas.train.trial.augmentation import settle_preprocessing
+
+
+def train(
+    source: StrPath | Architecture | None = None,
+    data: StrPath | Data | None = None,
+    settings: TrainSettings | None = None,
+    out: StrPath | None = None,
+    *,
+    init: StrPath | None = None,
+    teacher: StrPath | OnnxFile | None = None,
+    input_size: InputSize = None,
+    tensorboard: bool = False,
+    device: str | None = None,
+    workers: int | None = None,
+    force: bool = False,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
+    deadline_s: float | None = None,
+) -> TrainResult:
+    """Train a network on the classes of the data. The same call continues an interrupted training.
+
+    Args:
+        source: A run, a model, an architecture or its file, or a published or pretrained network.
+        data: The images, or what `load_data` takes. By default, those of the run.
+        settings: The recipe. What it leaves open comes from the run that the network is from,
+            and then suits the weights that training starts from.
+        out: The folder to write. By default the run itself, `fine-tuned` with `init`, or else
+            `run`.
+        init: A model to fine-tune. A pretrained `source` is fine-tuned without it.
+        teacher: A model, a checkpoint or an ONNX file of the same classes to distil from. By
+            default, a network from a pretrained space learns from its fine-tuned parent.
+        input_size: One side, or (height, width), in place of the network's own. A pretrained
+            network takes the images' proportions by default.
+        tensorboard: Also write TensorBoard logs into the run's folder.
+        device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
+        workers: Processes that decode images. By default, their number follows the cores.
+        force: Replace an earlier result.
+        checkpoint_seconds: The longest time between two checkpoints.
+        deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
+
+    Returns:
+        The accuracy on the test images, and the model's file.
+
+    Raises:
+        DensenasError: `out` holds another network, or was started with different settings.
+    """
+    start, folder = find_start(source, init, input_size, out)
+    # One that began without groups goes on without.
+    has_none = not force and folder.holds_training and not data_records(folder)[0].named_groups
+    groups = start.donor.training_set if start.donor and not has_none else None
+    images, ranks = (
+        data_for(start.source.home or start.home, data, groups),
+        Distributed.join(device, workers),
+    )
+    run = Run(folder, images, ranks, force, deadline_s, tensorboard, checkpoint_seconds)
+    return train_network(run, start, settings or TrainSettings(), teacher)
+
+
+def train_network(
+    run: Run,
+    start: Start,
+    given: TrainSettings,
+    teacher: Classifier | StrPath | OnnxFile | None = None,
+) -> TrainResult:
+    """A `teacher` that is a `Classifier` has been tried on the run's images already."""
+    folder, ranks = run.folder, run.ranks
+    continues = not run.force and folder.holds_training
+    begun = ranks.decide(lambda: TrainPlan.load(folder.train_settings) if continues else None)
+    data, record = data_to_train_on(run, start, begun)
+    run, start = replace(run, data=data), _sized_for(start, data, begun)
+    is_taught = bool(teacher or start.teacher)
+    settings = ranks.decide(lambda: settings_for(run, start, begun, given, is_taught))
+    guide = _teacher(run, start, teacher) if settings.teacher_weight else None
+    with run.held():
+        replaces = _make_room(run, start, begun, settings)
+        run = replace(run, deadline_s=end_of(settings, run.deadline_s))
+        training = _Training(run, start, guide, settings, begun)
+        plan = run.settle(
+            training.plan(record),
+            folder.train_settings,
+            folder.train_products,
+            training.count_steps,
+        )
+        if finished := ranks.decide(lambda: _finished(folder)):
+            warn_of_seen(finished)
+            return finished
+        if ranks.leads:
+            set_aside_stale_exports(folder)
+            if replaces or not folder.architecture.exists():
+                start.source.architecture.save(folder.architecture)
+            if replaces or training.architecture != start.source.architecture:
+                folder.measurement.unlink(missing_ok=True)  # It is that of another head.
+            start.keep_in(folder)
+            start.keep_table_and_budget(folder)
+        log.info("Training on %s for %d steps.", ranks.device, plan.total_steps)
+        return training.carried_out(plan.total_steps)
+
+
+class _Training:
+    """Its images, their preparation, and what the trial of augmentations left of its settings."""
+
+    def __init__(
+        self,
+        run: Run,
+        start: Start,
+        teacher: Classifier | None,
+        settings: TrainSettings,
+        begun: TrainPlan | None,
+    ) -> None:
+        self._run, self._start, self._teacher, data, donor = (
+            run,
+            start,
+            teacher,
+            run.data,
+            start.donor,
+        )
+        self.architecture = run.task.with_head(start.source.architecture, data.class_names)
+        # A training that an earlier release began goes on with the images that it had.
+        self._class_names = begun.class_names if begun else data.class_names
+        self._fraction = settings.validation_fraction if not begun or begun.keeps_images_back else 0
+        seen = b"".join(m.trained_on or b"" for m in (donor, teacher) if m and self._class_names)
+        images, self._validation = split_for_training(data.train, self._fraction, seen)
+        self._known = Seen.of(images) | seen_by(donor, data.train) | seen_by(teacher, data.train)
+        if begun:
+            self._test = data.test.where(~self._known.knows(data.test)) or data.test
+        else:
+            self._test = self._known.new_among(
+                data.test, "the network or its teacher is trained on"
+            )
+        self._settings, self._preprocessing, self._trial = settle_preprocessing(
+            run, settings, images, self.architecture.input_shape, donor, begun, data.train
+        )
+        sizes = [
+            self.architecture.input_size,
+            *([teacher.preprocessing.input_size] if teacher else []),
+        ]
+        self._fed = self._preprocessing.replace(input_size=max(sizes, key=math.prod))
+        self._loader = Loader(
+            images, self._fed, run.ranks, self._settings.augmentation, self._settings.balance
+        )
+
+    def plan(self, record: DataRecord) -> TrainPlan:
+        return TrainPlan(
+            data=record,
+            architecture=self.architecture,
+            settings=self._settings,
+            init_sha256=self._start.sha256,
+            parent=self._start.parent,
+            teacher_identity=self._teacher.identity if self._teacher else None,
+            class_names=self._class_names and self._run.data.class_names,
+            wanted_steps=wanted_steps(self._settings, self._loader),
+            trial=self._trial,
+            interpolation=self._preprocessing.interpolation,
+        )
+
+    def count_steps(self) -> int:
+        return count_steps(self._settings, self._loader, self._trainer, self._run.deadline_s)
+
+    def _trainer(self, steps: int) -> Trainer:
+        run, task = self._run, self._run.task
+        initial = self._start.weights(task, run.data.class_names)
+        teacher = Teacher(self._teacher, self._fed, run.ranks) if self._teacher else None
+        return Trainer(
+            task, self.architecture, self._loader, self._settings, steps, initial, teacher
+        )
+
+    def carried_out(self, steps: int) -> TrainResult:
+        run, donor, known = self._run, self._start.donor, self._known
+        trainer, reading = self._trainer(steps), run.data.reading
+        history = run.follow(trainer, "train", run.folder.train_checkpoint)
+        trainer.finish()
+        learnt_from = filter(None, (donor and Classifier.of(donor), self._teacher))
+        model = Model(
+            self.architecture,
+            run.data.class_names,
+            self._preprocessing,
+            trainer.network,
+            trained_on=known.trained_on,
+            training_set=known.training_set(reading.group_column, reading.group_pattern),
+            parent=self._start.parent,
+            foreign_sources=tuple(dict.fromkeys(n for m in learnt_from for n in m.foreign_sources)),
+        )
+        validation = self._validation and self._validation.where(~known.knows(self._validation))
+        return conclude(
+            run, model, self._teacher, self._test, validation, history, self._fraction != 0
+        )
+
+
+def _teacher(
+    run: Run, start: Start, named: Classifier | StrPath | OnnxFile | None
+) -> Classifier | None:
+    if named:
+        found = named if isinstance(named, Classifier) else load_vetted(named, run.data, run.ranks)
+        return teacher_for(found, run.data, start.source.architecture.channels)
+    own = load_classifier(start.teacher) if start.teacher else None
+    if own and own.class_names != run.data.class_names:
+        log.info("The search's teacher knows other classes, so this trains on the labels alone.")
+        return None
+    return own
+
+
+def _make_room(run: Run, start: Start, begun: TrainPlan | None, settings: TrainSettings) -> bool:
+    """Gives whether the folder's architecture is to be replaced."""
+    folder, wanted = run.folder, start.source.architecture
+    replaces = folder.architecture.exists() and not wanted.same_body(
+        Architecture.load(folder.architecture)
+    )
+    if replaces and folder.search_settings.exists():
+        raise DensenasError(f"{folder.path} holds another architecture. Choose another --out.")
+    if replaces and not run.force:
+        raise DensenasError(
+            f"{folder.path} holds another architecture, or this one at another input size. Choose "
+            "another --out, or use --force."
+        )
+    if run.ranks.leads and begun and begun.cut_short and has_more_time(begun.settings, settings):
+        moved = [folder.train_settings, *folder.train_products, *folder.exports, folder.report]
+        set_aside(folder, moved, [folder.architecture, folder.table])
+    return replaces
+
+
+def _sized_for(start: Start, data: Data, begun: TrainPlan | None) -> Start:
+    """A pretrained network's input takes the images' proportions, unless it has a size here."""
+    if not start.any_size:
+        return start
+    size = shaped_like(usual_size(data.train), max(start.source.architecture.input_size))
+    return replace(
+        start, source=start.source.at_size(begun.architecture.input_size if begun else size)
+    )
+
+
+def _finished(run: RunFolder) -> TrainResult | None:
+    done = run.train_result.exists() and run.model.exists()
+    if not done:
+        return None
+    size = Model.load(run.model).architecture.input_size  # A damaged one is no finished result.
+    return TrainResult.load(run.train_result).replace(model=str(run.model), input_size=size)

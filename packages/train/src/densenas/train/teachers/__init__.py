@@ -1,0 +1,1 @@
+"""Models to learn from or to beat, whoever made them."""

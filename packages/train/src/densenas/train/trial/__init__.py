@@ -1,0 +1,1 @@
+"""Short trials with a linear classifier, before anything is trained."""
