@@ -42,7 +42,8 @@ def with_own_head(found: Pretrained, model: Model) -> nn.Module:
     """Linear layers and batch norms are read. Weights do not show an activation, so it is ReLU."""
     if not (head := found.own_head):
         raise DensenasError(
-            f"{found.name} has no classifier. It can only be a --space or an --init."
+            f"{found.name} has no classifier. It can only be a --space, or serve "
+            "`search train --init`."
         )
     *layers, tail, _ = model.network
     assert isinstance(tail, LayerModule)
