@@ -1,13 +1,17 @@
-"""A search and a training in a process of its own: `child.py MODE FOLDER`."""
+"""What tests run in a process of its own, by `forks`."""
 
 import os
+import pkgutil
 import signal
 import sys
 from itertools import count
 
+import pytest
+import sizes
 import torch
-from helpers import brightness_data, made_up_table, tiny_space
+from helpers import brightness_data, inside_a_parent, made_up_table, tiny_space
 
+from densenas.cli.main import densenas
 from densenas.core import DensenasError
 from densenas.search import SearchSettings, TrainSettings, search, train
 from densenas.search.supernet.trainer import SupernetTrainer
@@ -38,16 +42,17 @@ def dump_parameters(kind):
     kind.observe = observe
 
 
-if __name__ == "__main__":
-    mode, folder = sys.argv[1:]
+def command(*words):
+    sizes.shrink(pytest.MonkeyPatch())
+    densenas(list(map(str, words)))
+
+
+def search_and_train(folder, mode=None):
     if mode == "die-in-write":
         die_at(25, os, "fsync")
-    if mode == "lose-rank":
-        # The survivor must notice by itself, as on another machine: torchrun may stop it first.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if os.environ["RANK"] == "1":
-            die_at(30, SupernetTrainer, "weight_step")
-    if mode == "ranks":
+    if mode == "lose-rank" and os.environ["RANK"] == "1":
+        die_at(30, SupernetTrainer, "weight_step")
+    if mode == "dump":
         dump_parameters(SupernetTrainer)
         dump_parameters(Trainer)
     data, table = brightness_data(), made_up_table(tiny_space())
@@ -57,3 +62,11 @@ if __name__ == "__main__":
         train(folder, data, TrainSettings(steps=120, batch_size=16), checkpoint_seconds=0)
     except DensenasError as error:
         sys.exit(str(error))
+
+
+def prune_and_train_until(call, owner, name):
+    sizes.shrink(pytest.MonkeyPatch())
+    die_at(call, pkgutil.resolve_name(owner), name)
+    table, settings = inside_a_parent()
+    search(table, "pets", settings, checkpoint_seconds=0)
+    train("run", settings=TrainSettings(steps=6, batch_size=8), checkpoint_seconds=0)

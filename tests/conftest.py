@@ -1,3 +1,4 @@
+import gc
 import importlib.machinery
 import shutil
 import sys
@@ -5,24 +6,40 @@ from pathlib import Path
 
 import fake_gpu
 import pytest
+import sizes
 import torch
 from helpers import TINY_TOML, cli, tiny_space
 
 from densenas.core import cards
-from densenas.latency.measuring import measurement
+from densenas.data.readers.named import NAMED
 from densenas.latency.timing.gpu import streams
 
 
+def pytest_collection_finish():
+    """Each full collection of garbage would otherwise walk all of torch's objects."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def small_sizes():
+    with pytest.MonkeyPatch.context() as patch:
+        sizes.shrink(patch)
+        yield
+
+
+@pytest.fixture
+def whole_sample(monkeypatch):
+    monkeypatch.setitem(NAMED, "sample", sizes.WHOLE_SAMPLE)
+
+
 @pytest.fixture(autouse=True)
-def alone(tmp_path, monkeypatch):
-    """Each test has a folder and a cache of its own, and does not wait for a quiet machine."""
+def alone(tmp_path, monkeypatch, request):
+    """Each test has a folder and a cache of its own."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DENSENAS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr(measurement, "_DEFAULT_SECONDS", 0.1)
-    monkeypatch.setattr(measurement, "_VERDICT_PATIENCE", 1)
-    monkeypatch.setattr("densenas.latency.doctor._TIMING_S", 0.01)
-    monkeypatch.setattr("densenas.train.quantization._STEPS", 5)
+    if request.path.parent.name not in ("latency", "gpu"):  # Only those judge a table's fit.
+        monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
     torch.set_num_threads(1)
 
 
@@ -31,7 +48,6 @@ def finished_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        patch.setattr(measurement, "_DEFAULT_SECONDS", 0.1)
         torch.set_num_threads(1)
         (folder / "tiny.toml").write_text(TINY_TOML)
         low, high = cli("latency", "build-lut", "--space", "tiny.toml", "--max-seconds", 2)[

@@ -1,9 +1,13 @@
 """Small spaces, tables and data for the tests."""
 
+import contextlib
 import gzip
+import html
 import itertools
 import json
-import sys
+import re
+import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +18,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from densenas.cli.main import densenas
-from densenas.core import Space
+from densenas.core import Space, load_space
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Choice
 from densenas.data.images import Images
@@ -22,12 +26,11 @@ from densenas.data.stores import ArrayStore
 from densenas.latency import Table
 from densenas.latency.conditions import Conditions
 from densenas.latency.tables.table import Entry
-from densenas.search import Data
+from densenas.search import Data, SearchSettings
 
 ROOT = Path(__file__).resolve().parent.parent
 AUTHORS = ROOT.parent / "shared" / "data"
 needs_authors = pytest.mark.skipif(not AUTHORS.exists(), reason="the authors' files are absent")
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
 ALL_OPS = (
     *("mbconv_k3_t1", "mbconv_k5_t3", "mbconv_k3_t2_se", "fused_k3_t2"),
     *("basic_block", "bottle_neck", "conv_k3"),
@@ -185,3 +188,29 @@ def small_parent(name="mobilenetv3_large_100"):
             tensors[key] = seeded.tensor(key, wide)
 
     return checkpoint(name, narrow)
+
+
+def inside_a_parent():
+    """A table, which is also table.json, and the settings of a short pruning."""
+    space = load_space(small_parent()).at_sizes([32]).adapt(classes=2)
+    (table := made_up_table(space)).save("table.json")
+    target = 0.7 * table.total_ms(space.parent())
+    return table, SearchSettings(target=target, steps=6, batch_size=8, candidates=3, augment="none")
+
+
+def commands_in_report():
+    page = Path(cli("report")["path"]).read_text()
+    return html.unescape(re.search(r"<pre>(.*?)</pre>", page, re.S)[1]).splitlines()
+
+
+def assert_the_reports_commands_repeat(*inputs):
+    """In a fresh folder that has only the `inputs`, they give the same model."""
+    commands = commands_in_report()
+    for name in inputs:
+        Path("again", name).parent.mkdir(parents=True, exist_ok=True)
+        (shutil.copytree if Path(name).is_dir() else shutil.copy)(name, Path("again", name))
+    with contextlib.chdir("again"):
+        for command in commands:
+            cli(*shlex.split(command.removeprefix("densenas ")))
+    models = (Path(folder, "run/model.safetensors").read_bytes() for folder in (".", "again"))
+    assert len(set(models)) == 1

@@ -19,10 +19,11 @@ from torch import nn
 
 from densenas.core import DensenasError, load_model
 from densenas.core.sources.pretrained.class_names import names_in
-from densenas.pipeline.rivals import rival_for
 from densenas.search import OnnxFile, load_data
+from densenas.train.engine.distributed import Distributed
 from densenas.train.initial_weights import find_start
 from densenas.train.teachers.classifier import load_classifier
+from densenas.train.teachers.distillation import load_vetted
 
 TORCHVISION = json.loads(gzip.decompress((ROOT / "tests/stored/torchvision.json.gz").read_bytes()))
 NAMES = "blue", "green", "red"
@@ -162,7 +163,8 @@ def test_names_in_the_file_order_a_teacher_and_a_rival():
     write_onnx(COLOURS[[2, 0, 1]], metadata=names)
     assert top1() == cli(*teach())["teacher_top1"] == 100
     assert "gets 100.0%" in Path(cli("report", "--rival", "m.onnx")["path"]).read_text()
-    assert rival_for("m.onnx", load_data("data")).class_names == ("red", "blue", "green")
+    rival = load_vetted("m.onnx", load_data("data"), Distributed.join("cpu"))
+    assert rival.class_names == ("red", "blue", "green")
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,17 @@ from densenas.data.loader import Loader, preprocessing_for
 from densenas.search import TrainSettings, train
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.optimizer import WeightOptimizer
-from densenas.train.tasks.scores import score_network
+from densenas.train.tasks.classification import Classification
 
 NETWORK = tiny_space().architecture([(2, ["mbconv_k5_t2"])])
+TASK = Classification()
 
 
-def feed_of(images, **options):
+def objective(images, outputs, labels):
+    return TASK.loss(outputs, labels)
+
+
+def loader_of(images, **options):
     preprocessing = preprocessing_for(images, NETWORK.input_shape)
     return Loader(images, preprocessing, Distributed.join("cpu"), **options)
 
@@ -36,8 +41,8 @@ def test_the_pipeline_learns_real_images_and_eval_agrees(finished):
 def test_scores_of_a_network_that_always_names_one_class():
     images = brightness_data(shares=[0.7, 0.2, 0.1]).train
     counts = np.bincount(images.labels)
-    scores = score_network(
-        lambda x: torch.tensor([1.0, 0, 0]).expand(len(x), 3), feed_of(images), tuple("abc"), 50
+    scores = TASK.evaluate(
+        lambda x: torch.tensor([1.0, 0, 0]).expand(len(x), 3), loader_of(images), tuple("abc")
     )
     assert (
         scores.top1 == scores.largest_class_percent == pytest.approx(100 * counts[0] / counts.sum())
@@ -48,7 +53,9 @@ def test_scores_of_a_network_that_always_names_one_class():
 
 
 def test_balance_draws_classes_equally():
-    batches = feed_of(brightness_data(shares=[0.85, 0.1, 0.05]).train, balance=True).shuffled(50, 0)
+    batches = loader_of(brightness_data(shares=[0.85, 0.1, 0.05]).train, balance=True).shuffled(
+        50, 0
+    )
     labels = torch.cat([next(batches)[1] for _ in range(40)])
     np.testing.assert_allclose(labels.bincount() / len(labels), 1 / 3, atol=0.04)
 
@@ -59,12 +66,12 @@ def test_accumulated_parts_make_the_same_step_as_one_batch():
         torch.manual_seed(0)
         module = torch.nn.Linear(5, 3)
         recipe = TrainSettings(batch_size=8, accumulate=parts)
-        WeightOptimizer(module, recipe, Distributed.join("cpu")).step(module, batch, 0.1)
+        WeightOptimizer(module, recipe, Distributed.join("cpu"), objective).step(module, batch, 0.1)
         weights.append(module.weight)
     torch.testing.assert_close(*weights)
     with pytest.raises(DensenasError, match="does not split"):
         WeightOptimizer(
-            build_network(NETWORK), TrainSettings(accumulate=5), Distributed.join("cpu")
+            build_network(NETWORK), TrainSettings(accumulate=5), Distributed.join("cpu"), objective
         )
 
 

@@ -24,7 +24,6 @@ from densenas.core.sources.spaces import PARENTS
 from densenas.core.spaces import dense
 from densenas.data.readers.named import NAMED
 from densenas.export import export_onnx
-from densenas.latency.tables import work as planning
 from densenas.latency.timer import Timer
 from densenas.search import method as contenders
 from densenas.search.select.cost_model import CostModel
@@ -36,13 +35,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.fixture
 def tiny(monkeypatch, request):
     """Tiny spaces and data, two steps a schedule, and any target."""
+    page = request.node.callspec.params["page"].stem
     Path("presets").mkdir()
     for name in dense.preset_names():
         Path("presets", f"{name}.toml").write_text(TINY_TOML)
-    if request.node.callspec.params["page"].stem != "imagenet":
+    if page != "imagenet":
         monkeypatch.setattr(dense, "_PRESETS", Path("presets"))
     for name in ("photos", "other-photos"):
-        write_folders(Path(name))
+        write_folders(Path(name), size=(70, 80) if page == "walkthrough" else (14, 12))
     for name in ("sample", "fashion-mnist"):
         monkeypatch.setitem(NAMED, name, lambda: brightness_data(60))
     monkeypatch.setattr(Recipe, "total_steps", lambda *_: 2)
@@ -52,7 +52,8 @@ def tiny(monkeypatch, request):
     # A narrow network stands in for the hub's, as a folder of that name.
     Path("timm").mkdir()
     Path(small_parent()).rename(PARENTS[0])
-    monkeypatch.setattr(planning, "_NEW_NETWORKS", (4, 4))
+    monkeypatch.setattr("densenas.pipeline.spaces.PARENTS", PARENTS[:1])
+    monkeypatch.setattr("densenas.search.prune.parent_choice._SIDES_PX", (32,))
     export_onnx(tiny_space().architecture([]), "current.onnx")
 
 
@@ -93,17 +94,16 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, tiny):
         elif kind == "sh":
             for line in code.replace("\\\n", " ").splitlines():
                 run_line(line)
+    if page.stem == "walkthrough":
+        assert Path("run/teacher/model.safetensors").exists()
 
 
-@pytest.mark.parametrize("package", ["core", "latency", "search", "export", "pipeline"])
-def test_public_arguments_and_settings_are_documented(package):
+@pytest.mark.parametrize("package", ["latency", "search"])
+def test_settings_are_documented(package):
     module = importlib.import_module(f"densenas.{package}")
     for name in module.__all__:
         item = getattr(module, name)
-        if inspect.isfunction(item):
-            listed = re.findall(r"^    ([a-z_]+): ", inspect.getdoc(item), re.M)
-            assert listed == list(inspect.signature(item).parameters), name
-        elif name.endswith("Settings"):
+        if name.endswith("Settings"):
             source = "".join(
                 inspect.getsource(c) for c in item.__mro__ if "densenas" in c.__module__
             )

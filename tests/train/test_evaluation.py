@@ -48,7 +48,7 @@ def test_a_planted_temperature_is_found(temperature):
     labels = (pixels.reshape(-1, 4) / 50 + rng.gumbel(size=(4000, 4))).argmax(1)
     as_logits = Preprocessing(input_size=(1, 4), mean=(0,), std=(50 / 255 / temperature,))
     loader = Loader(Images.of(ArrayStore(pixels), labels), as_logits, Distributed.join("cpu"))
-    assert fit_temperature(torch.nn.Flatten(), loader, 500) == pytest.approx(temperature, rel=0.06)
+    assert fit_temperature(torch.nn.Flatten(), loader) == pytest.approx(temperature, rel=0.06)
 
 
 def test_the_sheet_the_thresholds_and_the_mistakes_agree_with_predict(monkeypatch):
@@ -103,7 +103,7 @@ def test_the_report_of_a_thousand_classes_stays_small():
         f"{s}_images": rng.integers(0, 256, (2000, 12, 12), np.uint8) for s in ("train", "test")
     }
     np.savez("d.npz", **arrays, train_labels=np.arange(2000) // 2, test_labels=np.arange(2000) // 2)
-    trained("--steps", 2, "--data", "d.npz")
+    trained("--steps", 2, "--data", "d.npz", "--augment", "none")
     page = Path(cli("report")["path"]).read_text()
     assert len(page) < 1e6 and "and 996 more. Add more." in page
 

@@ -6,9 +6,10 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
-from helpers import cli, refused, write_folders, write_parts
+from helpers import ROOT, cli, refused, write_folders, write_parts
 
 from densenas.core import load_model
 from densenas.core.graphs.onnx_writer import build_graph
@@ -18,7 +19,8 @@ from densenas.search import RunImages, SearchSettings, TrainSettings, search, tr
 from densenas.search.records import SearchPlan
 from densenas.train.engine.loop import read_checkpoint
 
-STORED = Path(__file__).with_name("stored")
+STORED = ROOT / "tests/stored"
+pytestmark = pytest.mark.usefixtures("whole_sample")
 NAMES = {
     "core": "Architecture Backbone DensenasError Model Space build_network convert "
     "load_architecture load_model load_space write_space",
@@ -30,8 +32,7 @@ NAMES = {
     "derive derive_front evaluate fit_space load_data search train "
     "ReadingSettings RunImages",
     "export": "Export export_onnx export_trt",
-    "pipeline": "PipelineResult run run_pipeline write_report",
-    "cli": "PipelineResult run_pipeline write_report",
+    "pipeline": "PipelineResult run write_report",
 }
 
 
@@ -176,4 +177,86 @@ def test_an_int8_network_of_0_2_opens_without_its_images(released_0_2):
     network = RunImages("int8").quantized(model, "unsigned-7-bit")
     graph = build_graph(model.architecture.whole, network.weights, 1, int8=network.quantization)
     assert graph.graph == onnx.load("int8/model.onnx").graph
+    assert "The INT8 file model.onnx gets" in Path(cli("report", "int8")["path"]).read_text()
+
+
+@pytest.fixture
+def released_0_3():
+    """Runs of commit 455238c. This gives the commands that it ran, and what each printed."""
+    with tarfile.open(STORED / "v1-pruning.tar.xz") as archive:
+        archive.extractall(filter="data")
+    write_parts("parts")
+    printed = json.loads(Path("printed.json").read_text())
+
+    def command(start, end=""):
+        [line] = [line for line in printed if line.startswith(start) and line.endswith(end)]
+        return line.split(), printed[line]
+
+    return command
+
+
+def assert_has_all_of(found, released):
+    """Later releases may add fields."""
+    if isinstance(released, dict):
+        for key, value in released.items():
+            assert_has_all_of(found[key], value)
+    else:
+        assert found == released
+
+
+def test_finished_commands_of_0_3_print_their_stored_results(released_0_3):
+    starts = ["run ", "search run", "search train groups", "search derive twins"]
+    starts += ["search derive groups", "search train net.json", "export litert", "export onnx"]
+    stored = [*Path().glob("*/model.*"), *Path().glob("*/supernet.safetensors")]
+    before = [path.read_bytes() for path in stored]
+    for words, printed in map(released_0_3, starts):
+        assert_has_all_of(cli(*words), printed)
+    assert [path.read_bytes() for path in stored] == before
+
+
+@pytest.mark.parametrize("run", ["twins", "groups"])
+def test_a_pruning_run_of_0_3_keeps_its_split_and_gives_other_networks(released_0_3, run):
+    words, printed = released_0_3(f"search eval {run}")
+    scored = cli(*words)
+    assert (scored["images"], scored["confusion"]) == (printed["images"], printed["confusion"])
+    target = 0.95 * released_0_3(f"search derive {run}")[1]["target"]
+    derived = cli("search", "derive", run, "--target-ms", target, "--data", "parts")
+    assert 0.9 * target < derived["predicted_ms"] <= target
+    page = Path(cli("report", run)["path"]).read_text()
+    assert f"of {printed['images']} test images" in page and "No command is stored" in page
+
+
+def test_a_killed_training_of_0_3_continues_with_the_released_losses(released_0_3):
+    words, released = released_0_3("search train groups")
+    assert 0 < read_checkpoint(Path("killed-training/train-checkpoint.pt"))["step"] < 6
+    continued = cli("search", "train", "killed-training", *words[3:])
+    losses = [row["loss"] for row in continued["history"]]
+    assert losses == pytest.approx([row["loss"] for row in released["history"]], rel=1e-3)
+    assert continued["images"] == released["images"]
+
+
+def test_a_search_of_0_3_that_was_killed_in_its_supernets_steps_finishes(released_0_3):
+    words, released = released_0_3("search run")
+    checkpoint, teacher = (
+        Path("killed-search", name)
+        for name in ("search-checkpoint.pt", "teacher/model.safetensors")
+    )
+    tuned = teacher.read_bytes()
+    assert 0 < read_checkpoint(checkpoint)["step"] < 6
+    found = cli(*words[:-1], "killed-search")
+    assert 0.9 * released["target"] < found["predicted_ms"] <= released["target"]
+    assert teacher.read_bytes() == tuned and not checkpoint.exists()
+
+
+def test_an_int8_table_and_file_of_0_3_keep_their_8_bit_weights(released_0_3):
+    assert Table.load("int8.json").conditions.int8_form == "unsigned"
+    assert cli("latency", "predict", "int8", "--lut", "int8.json")["predicted_ms"] == pytest.approx(
+        released_0_3("export onnx")[1]["predicted_ms"]
+    )
+    model, stored = load_model("int8"), onnx.load("int8/model.onnx").graph
+    weights = [t for t in stored.initializer if t.data_type == t.INT8 and len(t.dims) > 1]
+    assert max(np.abs(onnx.numpy_helper.to_array(t)).max() for t in weights) == 127
+    network = RunImages("int8").quantized(model, "unsigned")
+    built = build_graph(model.architecture.whole, network.weights, 1, int8=network.quantization)
+    assert built.graph == stored
     assert "The INT8 file model.onnx gets" in Path(cli("report", "int8")["path"]).read_text()

@@ -22,20 +22,19 @@ AMPERE = Card(0, "RTX 3090", (8, 6), "CUDA 12.6", "0000:01:00.0")
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     for name, value in {
-        "latency.tables.planning._NEW_NETWORKS": (4, 4),
-        "core.networks.memory_format._ROUNDS": 1,
-        "core.networks.memory_format._PROBE_PX": 8,
-        "search.methods.pretrained.sizing._TIMING_S": 0.01,
+        "latency.tables.work._NEW_NETWORKS": (4, 4),
+        "core.networks.devices._ROUNDS": 1,
+        "core.networks.devices._PROBE_PX": 8,
         # So that fine-tuning in INT8 and the search for sensitive layers run too.
-        "search.training.quantizing._MAX_LOSS_POINTS": -1,
+        "train.quantization._MAX_LOSS_POINTS": -1,
     }.items():
         monkeypatch.setattr(f"densenas.{name}", value)
 
 
-def run_on_the_card(*flags):
+def run_on_the_card(*flags, epochs=2):
     write_folders(Path("pets"), each=20, size=(70, 80))
     flags += "--space", small_parent(), "--input-size", 32, "--gpu", 0, "--max-seconds", 0.01
-    return cli("run", "--data", "pets", "--search-epochs", 3, "--epochs", 2, *flags)
+    return cli("run", "--data", "pets", "--search-epochs", 3, "--epochs", epochs, *flags)
 
 
 def test_a_run_in_int8_on_pascal(machine, monkeypatch):
@@ -57,7 +56,8 @@ def test_a_run_in_mixed_precision_on_ampere_builds_only_what_it_can_use(machine,
         lambda *a: answers.add(torch.is_autocast_enabled("cpu")) or real(*a),
     )
     with pose_as(AMPERE, monkeypatch) as card:
-        result = run_on_the_card("--precision", "fp16", "--target-ms", 1000)
+        # A barely trained network gives nearly one answer, which FP16's rounding would swamp.
+        result = run_on_the_card("--precision", "fp16", "--target-ms", 1000, epochs=12)
     assert card.convolutions[torch.float16, True] and answers == {False}
     assert not card.convolutions[torch.bfloat16, True]
     assert result["budget"] == "met" and len(trt.builds) < 70
@@ -84,9 +84,9 @@ def test_the_precision_follows_what_it_does_to_the_answers(monkeypatch, scale, e
 @pytest.mark.parametrize(
     ("target", "fault", "message"),
     [
-        ("search.training.trainer.to_device", lambda *_: None, "two devices"),
-        ("search.data.loader.augment_batch", lambda x, *_, **__: x * torch.ones(12), "two devices"),
-        ("search.data.loader.augment_batch", lambda x, *_, **__: x.numpy(), "NumPy"),
+        ("data.decoder.Shard.place", lambda _, module: module, "two devices"),
+        ("data.loader.augment_batch", lambda x, *_, **__: x * torch.ones(12), "two devices"),
+        ("data.loader.augment_batch", lambda x, *_, **__: x.numpy(), "NumPy"),
     ],
 )
 def test_a_planted_fault_is_found(monkeypatch, target, fault, message):

@@ -205,7 +205,9 @@ def test_parquet_npz_and_datasets_read_as_the_folder_does():
         tensors(data_from_datasets([(torch.randn(3, 4, 4), n % 2) for n in range(8)]).train)
 
 
-def test_the_sample_is_small_credited_and_part_of_fashion_mnist():
+def test_the_sample_is_small_credited_and_part_of_fashion_mnist(
+    whole_sample,
+):
     folder = named.SAMPLE
     assert sum(file.stat().st_size for file in folder.iterdir()) <= 5_000_000
     assert "Zalando" in (folder / "LICENSE").read_text()

@@ -1,9 +1,7 @@
 """Pretrained networks, against logits that real timm gave. `tools/bench_timm.py` renews those."""
 
-import html
 import json
 import re
-import shlex
 import shutil
 from itertools import islice
 from pathlib import Path
@@ -13,7 +11,15 @@ import onnxruntime
 import pytest
 import seeded
 import torch
-from helpers import AUTHORS, TIMM, checkpoint, cli, refused, write_folders
+from helpers import (
+    AUTHORS,
+    TIMM,
+    assert_the_reports_commands_repeat,
+    checkpoint,
+    cli,
+    refused,
+    write_folders,
+)
 from PIL import Image
 
 from densenas.core import load_architecture, load_model
@@ -104,6 +110,7 @@ def test_fine_tuning_learns_photos_and_its_run_never_needs_the_hub_again(monkeyp
     assert (result["parent"], result["input_size"]) == (SMALL, [64, 64])
     assert result["top1"] > 85
     assert (parent.licence, len(parent.revision)) == ("apache-2.0", 40)
+    assert_the_reports_commands_repeat("photos")
 
     monkeypatch.delattr(fetching.Files, "path")
     assert cli(*command) == result
@@ -114,10 +121,6 @@ def test_fine_tuning_learns_photos_and_its_run_never_needs_the_hub_again(monkeyp
     assert cli("export", "onnx")["parity_error"] < 1e-4
     page = Path(cli("report")["path"]).read_text()
     assert f"{SMALL}, revision {parent.revision}. Its licence is apache-2.0" in page
-    cli(*shlex.split(html.unescape(re.search(r"<pre>(.*)", page)[1])))
-    assert (
-        Path("again/model.safetensors").read_bytes() == Path("run/model.safetensors").read_bytes()
-    )
 
 
 def test_a_fine_tuning_of_grey_images_resumes_exactly(monkeypatch):
@@ -142,7 +145,10 @@ def test_a_fine_tuning_of_grey_images_resumes_exactly(monkeypatch):
     )
     stored = json.loads(Path("run/train-settings.json").read_text())["settings"]
     assert (stored["optimizer"], stored["batch_size"]) == ("adamw", 4)
-    assert classify("run", ["pets/cat/00.png"])[0].label in ("cat", "dog")
+    Image.open("pets/cat/00.png").convert("RGB").save("colour.png")
+    grey, colour, dog = classify("run", ["pets/cat/00.png", "colour.png", "pets/dog/00.png"])
+    assert grey.probabilities == pytest.approx(colour.probabilities, abs=1e-6)
+    assert grey.probabilities != pytest.approx(dog.probabilities, abs=1e-5)
 
 
 def test_a_folder_works_wherever_an_architecture_does():

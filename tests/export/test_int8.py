@@ -41,6 +41,7 @@ from densenas.latency.timer import Timer
 from densenas.latency.timing.machine import sums_overflow
 from densenas.train import quantization as quantizing
 from densenas.train.engine.distributed import Distributed
+from densenas.train.tasks.classification import Classification
 
 EVERY_OP = tiny_space(input_size=24).architecture([(1, ALL_OPS), (2, ["basic_block"])])
 EVERY_OP = EVERY_OP.replace(fixed=[*EVERY_OP.fixed, {"op": "maxpool", "width": 8, "stride": 2}])
@@ -142,8 +143,7 @@ def test_gains_give_faint_channels_their_share_of_the_grid(op):
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
-def test_a_run_in_int8_reports_the_accuracy_of_its_file(backend, monkeypatch):
-    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
+def test_a_run_in_int8_reports_the_accuracy_of_its_file(backend):
     Path("tiny.toml").write_text(TINY_TOML)
     flags = ["--space", "tiny.toml", "--data", "sample", "--backend", backend, "--max-seconds", 0.3]
     result = cli(
@@ -197,8 +197,7 @@ def test_a_layer_that_int8_would_ruin_stays_in_floats():
     assert "1.depthwise.int8" not in names and any(name.endswith(".int8") for name in names)
 
 
-def test_a_parent_is_searched_with_relu_and_no_gates_for_int8(monkeypatch):
-    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
+def test_a_parent_is_searched_with_relu_and_no_gates_for_int8():
     write_folders(Path("pets"), each=20)
     flags = ["--space", small_parent(), "--input-size", 32, "--max-seconds", 0.1]
     cli("latency", "build-lut", *flags, "--data", "pets", "--precision", "int8")
@@ -210,8 +209,7 @@ def test_a_parent_is_searched_with_relu_and_no_gates_for_int8(monkeypatch):
     assert parent["architecture"]["tail_op"].endswith("hswish")
 
 
-def test_a_parent_keeps_its_activations_and_gates_for_openvino(monkeypatch):
-    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
+def test_a_parent_keeps_its_activations_and_gates_for_openvino():
     flags = ["--space", small_parent(), "--input-size", 32, "--max-seconds", 0.1]
     cli("latency", "build-lut", *flags, "--backend", "openvino", "--precision", "int8")
     whole = load_architecture(small_parent(), 32).whole
@@ -265,7 +263,6 @@ def test_onnx_runtime_starts_no_telemetry(tmp_path):
 
 
 def test_measuring_a_run_times_its_int8_file_and_a_comparison_scores_in_int8(monkeypatch):
-    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
     Path("tiny.toml").write_text(TINY_TOML)
     flags = ["--space", "tiny.toml", "--data", "sample", "--max-seconds", 0.3, "--margin", 0]
     result = cli("run", *flags, "--precision", "int8", "--search-epochs", 1, "--epochs", 1)
@@ -303,7 +300,7 @@ def test_fine_tuning_in_int8_wins_back_what_rounding_lost(monkeypatch):
     rounded.calibrate([next(loaders[0].shuffled(64, 0))[0]])
     monkeypatch.setattr(quantizing, "_RELATIVE_LR", 2e-2)
     before = quantizing.points_lost(model.network, rounded, loaders[1])
-    quantizing._fine_tune(rounded, model.network, loaders[0])
+    quantizing._fine_tune(Classification(), rounded, model.network, loaders[0])
     assert quantizing.points_lost(model.network, rounded, loaders[1]) < before / 2 > 1
 
 

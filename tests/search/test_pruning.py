@@ -1,18 +1,25 @@
 """Choosing a parent and its sizes, and what a search inside it must achieve."""
 
-import os
 import signal
-import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
 
+import child
+import forks
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import array_data, cli, made_up_table, small_parent, write_folders
+from helpers import (
+    array_data,
+    cli,
+    commands_in_report,
+    inside_a_parent,
+    made_up_table,
+    small_parent,
+    write_folders,
+)
 
 from densenas.core import load_space
 from densenas.core.spaces.sizes import shaped_like
@@ -21,7 +28,6 @@ from densenas.latency import BackendSettings
 from densenas.latency.timer import Timer
 from densenas.search import SearchSettings, TrainSettings, compare, load_data, search, train
 from densenas.search.method import Sizing
-from densenas.search.methods import method_for
 from densenas.search.prune import parent_choice as sizing
 from densenas.search.prune.parent_choice import choose_parent, probe_top1
 from densenas.search.records import SearchPlan
@@ -29,6 +35,7 @@ from densenas.train.engine import loop as schedule
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.recipe import Recipe
 from densenas.train.records import TrainPlan
+from densenas.train.run import Run
 
 
 @pytest.fixture
@@ -36,14 +43,12 @@ def choose(monkeypatch):
     """On a device that takes a millisecond for a million MACs."""
     monkeypatch.setattr(Timer, "time_ms", lambda timer, network, *_, **__: network.macs / 1e6)
 
-    def choose(first, side_px, others=(), frame=(90, 90), **more):
+    def choose(first, side_px, others=(), frame=(90, 90), deadline_s=None):
         """For a budget that the whole of `first` just meets at that side."""
         data = load_data(write_folders(Path(tempfile.mkdtemp(dir=".")), each=6, size=frame))
         target = 1.01 * first.parent(shaped_like(frame, side_px)).macs / 1e6
-        ranks = Distributed.join("cpu")
-        return choose_parent(
-            first, Sizing(others, data, (target, target), None, BackendSettings(), ranks, **more)
-        )
+        run = Run(RunFolder("run"), data, Distributed.join("cpu"), deadline_s=deadline_s)
+        return choose_parent(run, first, Sizing(others, (target, target), None, BackendSettings()))
 
     return choose
 
@@ -111,60 +116,49 @@ def test_the_probe_tells_features_that_show_the_classes_from_dead_ones():
     assert probe_top1(space, 32, data, ranks) < 60
 
 
-def inside_a_parent():
-    space = load_space(small_parent()).at_sizes([32]).adapt(classes=2)
-    (table := made_up_table(space)).save("table.json")
-    target = 0.7 * table.total_ms(space.parent())
-    return table, SearchSettings(target=target, steps=6, batch_size=8, candidates=3, augment="none")
-
-
-@pytest.mark.parametrize(
-    ("given", "steps"),
-    [({}, 32), ({"effort": "quick"}, 13), ({"epochs": 2}, 14), ({"cost_weight": 0.1}, 105)],
-)
-def test_the_supernet_is_only_trained_for_long_where_that_decides_the_cost(given, steps):
-    """Counted for seven steps in an epoch."""
-    space = load_space(small_parent()).at_sizes([32])
-    settings = method_for(space).begin(RunFolder("run"), SearchSettings(**given), True, False)
-    assert settings.total_steps(7) == steps
-
-
-def test_spare_time_goes_to_the_teacher_and_not_to_the_supernet(monkeypatch):
+def test_pruning_trains_only_the_parent():
     write_folders(Path("pets"), each=20)
     table, settings = inside_a_parent()
+    assert search(table, "pets", settings).history == ()
+    assert TrainPlan.load("run/teacher/train-settings.json").total_steps == settings.steps
+    assert not Path("run/search-checkpoint.pt").exists()
+
+
+def test_a_larger_lambda_prunes_further():
+    write_folders(Path("pets"), each=20)
+    table, _ = inside_a_parent()
+    flags = ["search", "run", "--data", "pets", "--lut", "table.json", "--steps", 20]
+    flags += ["--batch-size", 8, "--augment", "none"]
+    free, dear = (cli(*flags, "--lambda", n, "--out", f"run{n}") for n in (0, 100))
+    assert free["target"] is dear["target"] is None
+    assert dear["predicted_ms"] < free["predicted_ms"] <= table.total_ms(table.space.parent())
+
+
+def test_spare_time_goes_to_the_teacher(monkeypatch):
+    write_folders(Path("pets"), each=20)
+    target = inside_a_parent()[1].target[0]
     monkeypatch.setattr(schedule, "steps_that_fit", lambda *_: 9)
     monkeypatch.setattr(Recipe, "total_steps", lambda *_: 2)
-    search(table, "pets", settings.replace(steps=None, max_minutes=30))
+    flags = ["--data", "pets", "--lut", "table.json", "--target-ms", target, "--augment", "none"]
+    cli("search", "run", *flags, "--batch-size", 8, "--max-minutes", 30)
     assert SearchPlan.load("run/search-settings.json").total_steps == 2
     assert TrainPlan.load("run/teacher/train-settings.json").total_steps == 9
-    page = Path(cli("report")["path"]).read_text()
-    assert "search run" in page and "--steps" not in page  # It would cut the teacher's too.
+    [command] = commands_in_report()
+    assert "search run" in command and "--steps" not in command  # It would cut the teacher's.
 
 
-KILLED = """
-import child, pkgutil, sys
-from test_parent_search import inside_a_parent
-from densenas.search import search, train, TrainSettings
-child.die_at(int(sys.argv[3]), pkgutil.resolve_name(sys.argv[1]), sys.argv[2])
-table, settings = inside_a_parent()
-search(table, "pets", settings, checkpoint_seconds=0)
-train("run", settings=TrainSettings(steps=6, batch_size=8), checkpoint_seconds=0)
-"""
-
-
-def test_a_search_killed_in_each_stage_ends_as_one_left_alone(monkeypatch):
+def test_a_search_killed_in_each_stage_ends_as_one_left_alone():
     write_folders(Path("pets"), each=20)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), os.pathsep)
     stages = [
-        ("training.trainer:Trainer", "finish", 1),
-        ("methods.pretrained.preparing", "_first_alpha", 1),
-        ("supernet.trainer:SupernetTrainer", "weight_step", 4),
-        ("derivation.ranking:CandidateRanker", "best", 1),
-        ("training.trainer:Trainer", "observe", 4),
+        (4, "densenas.train.trainer:Trainer", "observe"),
+        (1, "densenas.train.trainer:Trainer", "finish"),
+        (1, "densenas.search.prune.method", "sensitivities"),
+        (1, "densenas.search.select.ranking:LossRanker", "best"),
+        (4, "densenas.train.trainer:Trainer", "observe"),
     ]
-    for owner, name, call in stages:
-        command = [sys.executable, "-c", KILLED, f"densenas.search.{owner}", name, str(call)]
-        assert subprocess.run(command).returncode == -signal.SIGKILL
+    for stage in stages:
+        assert forks.exit_code(forks.start(child.prune_and_train_until, *stage)) == -signal.SIGKILL
+    assert Path("run/train-checkpoint.pt").exists()
     table, settings = inside_a_parent()
     for out in ("run", "alone"):
         search(table, "pets", settings, out)

@@ -14,10 +14,11 @@ from multiprocessing import active_children, resource_sharer
 from pathlib import Path
 from threading import Timer
 
+import child
+import forks
 import pytest
 import torch
 from helpers import (
-    TORCHRUN,
     brightness_data,
     cli,
     made_up_table,
@@ -34,17 +35,11 @@ from densenas.data.stores import FileStore
 from densenas.search import SearchSettings, TrainSettings, load_data, search, train
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.loop import read_checkpoint
+from densenas.train.tasks.classification import Classification
 from densenas.train.trainer import Trainer
 
-CHILD = Path(__file__).with_name("child.py")
-TORCHRUN += [
-    "--rdzv-backend",
-    "c10d",
-    "--rdzv-endpoint",
-    "127.0.0.1:0",
-    "--local-addr",
-    "127.0.0.1",
-]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 NETWORK = tiny_space().architecture([(2, ["mbconv_k5_t2"])])
 
 
@@ -57,7 +52,7 @@ def uncached(monkeypatch):
 
 def wait_for(condition, process):
     deadline = time.monotonic() + 120
-    while not condition() and process.poll() is None:
+    while not condition() and process.is_alive():
         assert time.monotonic() < deadline
         time.sleep(0.002)
 
@@ -70,20 +65,20 @@ def stamp(folder):
 
 
 def test_a_run_killed_at_random_ends_as_one_left_alone():
-    subprocess.run([sys.executable, CHILD, "pipeline", "alone"], check=True)
+    child.search_and_train("alone")
     rng, kills = random.Random(0), 0
-    killed_in_write = subprocess.run([sys.executable, CHILD, "die-in-write", "killed"])
-    assert killed_in_write.returncode == -signal.SIGKILL
+    killed_in_write = forks.start(child.search_and_train, "killed", "die-in-write")
+    assert forks.exit_code(killed_in_write) == -signal.SIGKILL
     for stage in ("search", "search", "train", "train"):
-        process = subprocess.Popen([sys.executable, CHILD, "pipeline", "killed"])
+        process = forks.start(child.search_and_train, "killed")
         wait_for(Path(f"killed/{stage}-checkpoint.pt").exists, process)
         before = stamp("killed")
         wait_for(lambda before=before: stamp("killed") != before, process)
         time.sleep(rng.uniform(0, 0.1))
         process.kill()
-        kills += process.wait() == -signal.SIGKILL
+        kills += forks.exit_code(process) == -signal.SIGKILL
     assert kills >= 3
-    subprocess.run([sys.executable, CHILD, "pipeline", "killed"], check=True)
+    assert forks.exit_code(forks.start(child.search_and_train, "killed")) == 0
     for name in ("arch.json", "supernet.safetensors", "model.safetensors"):
         assert Path("killed", name).read_bytes() == Path("alone", name).read_bytes(), name
     assert not list(Path("killed").glob("*.tmp"))
@@ -93,14 +88,12 @@ def test_a_run_killed_at_random_ends_as_one_left_alone():
 def test_a_signal_saves_the_step_and_the_report_shows_it(number):
     made_up_table(tiny_space()).save("lut.json")
     arguments = ["search", "run", "--data", "sample", "--steps", "100000"]
-    process = subprocess.Popen(
-        [sys.executable, "-m", "densenas", *arguments], stderr=subprocess.PIPE, text=True
-    )
+    process = forks.start(child.command, *arguments)
     wait_for(Path("run/search-checkpoint.pt").exists, process)
     assert "Another process" in refused(*arguments)
-    process.send_signal(number)
-    errors = process.communicate(timeout=60)[1]
-    assert process.returncode == 130
+    os.kill(process.pid, number)
+    assert forks.exit_code(process) == 130
+    errors = Path("child.err").read_text()
     assert f"Saved at step {read_checkpoint(Path('run/search-checkpoint.pt'))['step']}." in errors
     assert "Traceback" not in errors
     assert "unfinished" in Path(cli("report")["path"]).read_text()
@@ -177,7 +170,7 @@ def test_a_data_worker_that_dies_while_handing_over_a_batch_is_explained(uncache
 
 
 def test_two_ranks_keep_identical_parameters_and_count_each_image_once():
-    subprocess.run([*TORCHRUN, CHILD, "ranks", "run"], check=True, timeout=300)
+    assert forks.on_two_ranks(child.search_and_train, "run", "dump") == [0, 0]
     for stage in ("SupernetTrainer", "Trainer"):
         first, second = (torch.load(f"{stage}-{rank}.pt", weights_only=True) for rank in (0, 1))
         torch.testing.assert_close(first, second, atol=0, rtol=0)
@@ -187,13 +180,10 @@ def test_two_ranks_keep_identical_parameters_and_count_each_image_once():
 
 
 def test_a_dead_rank_ends_the_run_and_one_process_continues_it():
-    done = subprocess.run(
-        [*TORCHRUN, CHILD, "lose-rank", "run"], capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode != 0
-    assert "Another rank died" in done.stderr
+    assert forks.on_two_ranks(child.search_and_train, "run", "lose-rank") == [1, -signal.SIGKILL]
+    assert "Another rank died" in Path("rank0.err").read_text()
     assert read_checkpoint(Path("run/search-checkpoint.pt"))["step"] >= 20
-    subprocess.run([sys.executable, CHILD, "pipeline", "run"], check=True)
+    child.search_and_train("run")
     assert json.loads(Path("run/train.json").read_text())["top1"] > 90
 
 
@@ -231,7 +221,7 @@ def test_a_checkpoint_continues_in_the_other_memory_layout():
             Distributed(torch.device("cpu"), memory_format=layout),
         )
         loader = Loader(images, preprocessing_for(images, network.input_shape), ranks)
-        return Trainer(network, loader, TrainSettings(), 6)
+        return Trainer(Classification(), network, loader, TrainSettings(), 6)
 
     network = tiny_space().architecture([(2, ["basic_block"])])
     first, second = task(torch.channels_last), task(torch.contiguous_format)

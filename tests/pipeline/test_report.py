@@ -1,17 +1,27 @@
 import html
+import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
+import click
 import pytest
-from helpers import TINY_TOML, cli, invoke, write_folders
+from helpers import (
+    TINY_TOML,
+    assert_the_reports_commands_repeat,
+    cli,
+    commands_in_report,
+    invoke,
+    made_up_table,
+    tiny_space,
+    write_folders,
+)
 
-from densenas.core import load_space
+from densenas.cli.command import _as_typed
+from densenas.cli.main import densenas
 from densenas.latency.measuring.measurement import Measurement
-from densenas.search import SearchSettings, TrainSettings, search, train
 from densenas.search.records import SearchResult
 
 HOSTILE = ("<img src=x onerror=alert(1)>", "$a_{ & \x1b[31m")
@@ -40,11 +50,9 @@ def test_the_report_opens_with_the_verdict_and_its_commands_repeat_the_run(finis
             verdict == "met" or re.search("<code>(search derive|latency m)", page)
         )
     assert "&lt;code" not in page and page.count("data:image/svg+xml") == 8
-    for command in html.unescape(re.search(r"<pre>(.*?)</pre>", page, re.S)[1]).splitlines():
-        cli(*shlex.split(command.removeprefix("densenas ")))
-    assert (
-        Path("again/model.safetensors").read_bytes() == Path("run/model.safetensors").read_bytes()
-    )
+    # The winner rests on timings, so the search's command must find its stored result.
+    searched = ["search.json", "search-settings.json", "supernet.safetensors", "arch.json"]
+    assert_the_reports_commands_repeat("lut.json", "run/lut.json", *(f"run/{n}" for n in searched))
 
 
 def test_names_stay_text_in_the_terminal_and_in_a_browser(finished):
@@ -78,12 +86,27 @@ def test_names_stay_text_in_the_terminal_and_in_a_browser(finished):
 
 def test_the_commands_repeat_settings_that_have_no_flag():
     Path("tiny.toml").write_text(TINY_TOML)
-    searching = SearchSettings(steps=6, batch_size=16, candidates=3, arch_every=2, clip_norm=None)
-    search(load_space("tiny.toml"), "sample", searching)
-    train("run", settings=TrainSettings(steps=4, momentum=0.5, nesterov=False, label_smoothing=0))
-    Path("tiny.toml").unlink()
-    page = Path(cli("report")["path"]).read_text()
-    for command in html.unescape(re.search(r"<pre>(.*?)</pre>", page, re.S)[1]).splitlines()[:2]:
-        cli(*shlex.split(command))
-    for name in ("supernet.safetensors", "model.safetensors"):
-        assert Path("again", name).read_bytes() == Path("run", name).read_bytes()
+    searching = json.dumps({"candidates": 3, "arch_every": 2, "clip_norm": None})
+    training = json.dumps({"momentum": 0.5, "nesterov": False, "label_smoothing": 0})
+    flags = ["--data", "sample", "--macs", "--space", "tiny.toml", "--batch-size", 16]
+    cli("search", "run", *flags, "--steps", 6, "--settings", searching)
+    cli("search", "train", "--steps", 4, "--settings", training)
+    assert_the_reports_commands_repeat("tiny.toml")
+    name = "run/supernet.safetensors"
+    assert Path("again", name).read_bytes() == Path(name).read_bytes()
+
+
+def test_the_stored_command_has_the_settings_files_values_and_no_device():
+    write_folders(Path("my pets"), each=20)
+    made_up_table(tiny_space(channels=3, classes=2)).save("table.json")
+    Path("densenas.toml").write_text("data = 'my pets'\n[run]\nseed = 7\nbalance = true")
+    flags = ["--lut", "table.json", "--target-ms", 0.4, "--search-epochs", 2, "--epochs", 2]
+    cli("run", *flags, "--no-measure", "--force")
+    [command] = commands_in_report()
+    assert "--seed 7" in command and "--force" not in command
+    assert_the_reports_commands_repeat("my pets", "table.json")
+
+    words = ["--data", "pets", "--host", "me@board.invalid", "--python", "/opt/python"]
+    root = click.Context(densenas, info_name="densenas", obj=densenas)
+    parsed = densenas.commands["run"].make_context("run", words, root)  # Nothing is contacted.
+    assert _as_typed(parsed) == "densenas run --data pets --balance --seed 7"

@@ -1,20 +1,18 @@
 """Searching inside a pretrained network."""
 
-import html
 import json
-import re
-import shlex
 import shutil
-import subprocess
 from pathlib import Path
 
+import child
+import forks
 import numpy as np
 import pytest
 import seeded
 import torch
 from helpers import (
     TINY_TOML,
-    TORCHRUN,
+    assert_the_reports_commands_repeat,
     cli,
     invoke,
     made_up_table,
@@ -34,18 +32,21 @@ from densenas.core.sources import spaces as sources
 from densenas.core.sources.pretrained.hub import Files
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
-from densenas.data.loader import Loader
+from densenas.core.storage.run_folder import RunFolder
 from densenas.latency.measuring.measurement import predicted_only
 from densenas.pipeline import spaces as run_space
 from densenas.search import SearchSettings, load_data, search
 from densenas.search.prune.importance import sort_channels
-from densenas.search.prune.parts import ParentSupernet, ParentWeights, routes_by_size, whole_choice
-from densenas.search.prune.reconstruction import refit_closings
-from densenas.search.prune.sensitivity import prepare
+from densenas.search.prune.method import _cut_up
+from densenas.search.prune.parts import ParentWeights, routes_by_size, whole_choice
+from densenas.search.prune.reconstruction import _refit_closings
 from densenas.search.select import budget
 from densenas.search.select import cost_model as cost_model
+from densenas.search.select.problem import Problem
 from densenas.search.select.viterbi import best_within
 from densenas.train.engine.distributed import Distributed
+from densenas.train.run import Run
+from densenas.train.tasks.classification import Classification
 
 FAMILIES = ["mobilenetv3_large_100", "mobilenetv4_conv_medium", "efficientnet_lite0"]
 RESNET = load_space("resnet").adapt(32, 3, 5).architecture([(1, ["basic_block", "bottle_neck"])])
@@ -89,35 +90,33 @@ def test_sorting_channels_keeps_the_logits_and_puts_dead_ones_last(name):
     with torch.no_grad():
         network.get_submodule(reader).conv.weight[:, 1] = 0
     before = network(images)
-    order = sort_channels(architecture, network, [(images, torch.arange(4))])
+    order = sort_channels(Classification(), architecture, network, [(images, torch.arange(4))])
     torch.testing.assert_close(network(images), before, atol=1e-4, rtol=1e-4)
     assert order[reader][-1] == 1
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_the_supernet_starts_as_the_parent_and_a_part_inherits_what_it_computes(name):
+def test_the_parts_start_as_the_parent_and_a_part_inherits_what_it_computes(name):
     parent = load_model(small_parent(name), 48)
     encoding = Encoding(load_space(name).at_sizes([32, 48]))
-    loader = Loader(
-        load_data(write_folders(Path("pets"))).train, parent.preprocessing, Distributed.join("cpu")
-    )
-    supernet, images = (
-        ParentSupernet(encoding),
-        torch.from_numpy(seeded.images((48, 48))).repeat(3, 1, 1, 1),
-    )
+    run = Run(RunFolder("run"), load_data(write_folders(Path("pets"))), Distributed.join("cpu"))
+    settings, costs = SearchSettings(augment="none"), cost_model.CostModel(encoding, None)
+    problem = Problem(run, settings, costs, None, parent.preprocessing, parent, False)
+    vars(problem)["encoding"] = encoding  # With the parent's own head, as no fine-tuning is done.
+    images = torch.from_numpy(seeded.images((48, 48))).repeat(3, 1, 1, 1)
     images = images + 0.3 * torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
-    prepared = prepare(encoding, parent, loader, 0)
-    supernet.load_state_dict(prepared.weights)
+    parts, header = _cut_up(problem, parent)
+    alpha = np.array(header.alpha)
     whole = whole_choice(encoding, routes_by_size(encoding)[-1][0])
     close = {"atol": 5e-3, "rtol": 5e-3}
     torch.testing.assert_close(
-        supernet.run_choice(images, whole), parent.network.train()(images), **close
+        parts.run_choice(images, whole), parent.network.train()(images), **close
     )
-    assert (prepared.alpha[:, 0] == 0).all() and prepared.alpha.min() < -1
+    assert (alpha[:, 0] == 0).all() and alpha.min() < -1
     for seed in range(4):
         choice = Distribution(encoding).sample(np.random.default_rng(seed))
-        alone = supernet.inherit(choice).train()(supernet.sized(images, choice))
-        torch.testing.assert_close(supernet.run_choice(images, choice), alone, **close)
+        alone = parts.inherit(choice).train()(parts.sized(images, choice))
+        torch.testing.assert_close(parts.run_choice(images, choice), alone, **close)
 
 
 def test_a_teacher_with_its_norms_folded_gives_the_same_answers():
@@ -147,7 +146,10 @@ def test_from_a_table_to_a_front_a_comparison_and_a_repeat():
         '{"candidates": 4}',
     )
     assert found["parent"] == str(Path(name).resolve())
-    assert found["input_size"] in ([32, 32], [64, 64])
+    winner = load_model("run/initial.safetensors")
+    assert winner.architecture == load_architecture("run")
+    assert tuple(found["input_size"]) == winner.preprocessing.input_size
+    assert found["predicted_ms"] == pytest.approx(table.total_ms(winner.architecture))
     assert 0.9 * target <= found["predicted_ms"] <= target
     assert cli("latency", "predict", name)["predicted_ms"] == pytest.approx(
         table.total_ms(space.parent())
@@ -160,12 +162,7 @@ def test_from_a_table_to_a_front_a_comparison_and_a_repeat():
     plan = json.loads(Path("run/train-settings.json").read_text())
     assert plan["teacher_identity"] and plan["settings"]["optimizer"] == "adamw"
     assert trained["seen_images"] is None  # Nobody knows what a folder's weights have seen.
-    page = Path(cli("report")["path"]).read_text()
-    for command in html.unescape(re.search(r"<pre>(.*?)</pre>", page, re.S)[1]).splitlines():
-        cli(*shlex.split(command.removeprefix("densenas ")))
-    assert (
-        Path("again/model.safetensors").read_bytes() == Path("run/model.safetensors").read_bytes()
-    )
+    assert_the_reports_commands_repeat("pets", "lut.json")
 
     shutil.rmtree(name)
     loose = cli("search", "derive", "--target-ms", 100 * target, "--out", "loose.json")
@@ -223,7 +220,6 @@ def test_run_takes_a_parent_for_photos_and_says_when_it_cannot(monkeypatch):
     name = small_parent()
     for module in (run_space, sources):
         monkeypatch.setattr(module, "PARENTS", (name,))
-    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
     flags = [
         "run",
         "--data",
@@ -265,8 +261,8 @@ def test_two_ranks_search_and_distil():
         0.7 * table.total_ms(space.parent()),
     ]
     flags += ["--search-epochs", 2, "--epochs", 2, "--json"]
-    command = [*TORCHRUN, "-m", "densenas", "run", *map(str, flags)]
-    result = json.loads(subprocess.check_output(command, text=True, timeout=300))
+    assert forks.on_two_ranks(child.command, "run", *flags) == [0, 0]
+    result = json.loads(Path("rank0.out").read_text())
     assert (
         result["parent"]
         and result["top1"] == result["exported_top1"] == cli("search", "eval")["top1"]
@@ -285,5 +281,5 @@ def test_a_narrow_candidate_makes_up_for_channels_that_repeat_its_own(op):
             values.fill_(1)
         elif name.startswith(f"{op}-second-w"):  # Only the centre of a kernel is refitted.
             values[:, 16:] *= torch.tensor([[0, 0, 0], [0, 1, 0], [0, 0, 0]])
-    refit_closings(weights, whole, [part], x, None)
+    _refit_closings(weights, whole, [part], x, None)
     assert (weights(x, part) - weights(x, whole)).std() < 0.03

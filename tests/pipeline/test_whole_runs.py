@@ -1,6 +1,7 @@
 """`densenas run` when it is stopped, starved of time, or given a mistaken flag."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -17,20 +18,23 @@ from helpers import (
 )
 
 from densenas.core import load_architecture, load_model, load_space
+from densenas.data.stores import FileStore
 from densenas.latency.measuring import measurement
 from densenas.search.prune import method
+from densenas.train.teachers import distillation
 from densenas.train.trainer import Trainer
 
 
 @pytest.fixture(autouse=True)
-def pets(monkeypatch):
-    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
+def pets():
     write_folders(Path("pets"), each=20, size=(70, 80))
 
 
 def test_a_run_that_is_stopped_while_its_teacher_trains_keeps_its_space(monkeypatch):
     sizes = iter([[32], [48]])
-    monkeypatch.setattr(method, "choose_parent", lambda first, *_: first.at_sizes(next(sizes)))
+    monkeypatch.setattr(
+        method, "choose_parent", lambda run, first, sizing: first.at_sizes(next(sizes))
+    )
     flags = ["run", "--data", "pets", "--space", small_parent(), "--target-ms", 50, "--no-measure"]
     flags += ["--max-seconds", 0.1, "--search-epochs", 2, "--epochs", 1, "--max-minutes", 20]
 
@@ -104,3 +108,23 @@ def test_no_measure_times_no_network_and_a_wrong_teacher_is_found_first(monkeypa
         result = cli(*flags)
     assert (result["measured_ms"], result["budget"]) == (None, "not confirmed")
     assert cli("export", "onnx")["measured_ms"] > 0
+
+
+def test_a_teacher_is_loaded_once_and_each_test_image_is_decoded_once(monkeypatch):
+    for seed, (split, each) in enumerate({"train": 20, "test": 6}.items()):
+        write_folders(Path("d", split), each=each, size=(70, 80), seed=seed)
+    (space := tiny_space(channels=3, classes=2)).architecture([]).save("net.json")
+    made_up_table(space).save("table.json")
+    cli("search", "train", "net.json", "--data", "d", "--steps", 40, "--out", "teacher")
+    load, decode, loaded, decoded = distillation.load_classifier, FileStore.open, [], Counter()
+
+    def counted(store, index, at_least_px=None, *rest):
+        decoded[store.title(index)] += at_least_px is None
+        return decode(store, index, at_least_px, *rest)
+
+    monkeypatch.setattr(distillation, "load_classifier", lambda n: loaded.append(n) or load(n))
+    monkeypatch.setattr(FileStore, "open", counted)
+    flags = ["--data", "d", "--lut", "table.json", "--search-epochs", 1, "--epochs", 1]
+    cli("run", *flags, "--teacher", "teacher", "--workers", 0)
+    assert len(loaded) == 1
+    assert [count for name, count in decoded.items() if name.startswith("test")] == [1] * 12

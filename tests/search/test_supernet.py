@@ -7,22 +7,24 @@ from densenas.core import load_space
 from densenas.core.ops.layers import Layer
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
+from densenas.core.storage.run_folder import RunFolder
 from densenas.data.loader import preprocessing_for
 from densenas.search import SearchSettings, load_data
-from densenas.search.search_data import SearchData
-from densenas.search.select.viterbi import likeliest
+from densenas.search.select.cost_model import CostModel
+from densenas.search.select.problem import Problem, searched_data
 from densenas.search.shared_weights import SharedWeights
-from densenas.search.supernet.blocks import DenseSupernet, DenseTrainer
+from densenas.search.supernet.blocks import Supernet
+from densenas.search.supernet.method import trainer_for
 from densenas.train.engine.distributed import Distributed
+from densenas.train.run import Run
 
 
 def make_search(space, data, settings, steps=30):
-    split = SearchData(data, space, settings)
-    loaders = split.loaders(
-        preprocessing_for(split.training, space.input_shape), Distributed.join("cpu")
-    )
-    costs = Encoding(space).costs(lambda part: part.macs / 1e6)
-    return DenseTrainer(split.encoding, costs, loaders, settings, settings.target, steps, likeliest)
+    run = Run(RunFolder("run"), searched_data(data, settings, None), Distributed.join("cpu"))
+    preprocessing = preprocessing_for(run.data.train, space.input_shape)
+    cost_model = CostModel(Encoding(space), None)
+    problem = Problem(run, settings, cost_model, settings.target, preprocessing, None, False)
+    return trainer_for(problem, steps)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +34,7 @@ def make_search(space, data, settings, steps=30):
 def test_a_path_computes_what_its_inherited_network_does(changes, seed):
     encoding = Encoding(tiny_space(ops=(*ALL_OPS, "mbconv_k7_t4_se", "fused_k5_t1")))
     torch.manual_seed(seed)
-    supernet, images = DenseSupernet(encoding, SearchSettings(**changes)), torch.randn(6, 1, 12, 12)
+    supernet, images = Supernet(encoding, SearchSettings(**changes)), torch.randn(6, 1, 12, 12)
     for parameter in supernet.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
     choice = Distribution(encoding).sample(np.random.default_rng(seed))

@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 from helpers import TINY_TOML, cli, invoke, made_up_table, refused, tiny_space
 from PIL import Image
-from test_reading_images import build_example
+from test_image_files import build_example
 
 from densenas.core import load_model, load_space
 from densenas.core.spaces.encoding import Encoding
@@ -94,7 +94,7 @@ def test_the_examples_give_the_answers_of_predict(mode, channels, training, expo
     )
     if "int8" in exporting:
         assert onnxruntime.InferenceSession(file).get_inputs()[0].shape == [1, 12, 16, 1]
-    if "--bgr" in exporting or "int8" in exporting:  # test_reading_images.py builds the others.
+    if "--bgr" in exporting or "int8" in exporting:  # test_image_files.py builds the others.
         if not (program := build_example(folder)):
             pytest.skip("the C++ example needs CMake, OpenCV's headers and `make cpp`")
         lines = subprocess.check_output([program, file, *photos], text=True)

@@ -76,7 +76,3 @@ def test_python_gives_the_result_of_the_command():
     }
     result = pipeline.run("pets", target_ms=0.4, out="b", table=Table.load("t.json"), **recipes)
     assert result.export.sha256 == printed["export"]["sha256"]
-
-
-def test_the_teachers_temperature_has_two_names():
-    assert TrainSettings(teacher_temperature=3) == TrainSettings(temperature=3)
