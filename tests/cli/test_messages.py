@@ -37,7 +37,7 @@ def test_the_help_of_run_shows_every_flag_once_and_the_main_ones_first():
     page = invoke("run", "--help").stdout
     first, *others = re.split(r"^[A-Z][\w ]+:$", page, flags=re.M)[1:]
     listed = [
-        re.findall(FLAG, " ".join(re.findall(r"^  (-\S+(?:, \S+)?)", group, re.M)))
+        re.findall(FLAG, " ".join(re.findall(r"^  (-[\w-]+(?:, \S+)?)", group, re.M)))
         for group in (first, *others)
     ]
     assert sorted(flag for group in listed for flag in group) == sorted({*RUNS_FLAGS, "--help"})

@@ -23,6 +23,7 @@ from densenas.core.sources.model_header import Preprocessing
 from densenas.data.augmentation import Augmentation, augment_batch
 from densenas.data.loader import Loader
 from densenas.data.readers import named
+from densenas.data.released_splits import _Release1
 from densenas.search import TrainSettings, data_from_datasets, load_data, train
 from densenas.train.engine.distributed import Distributed
 
@@ -111,16 +112,15 @@ def test_which_folders_are_test_data():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_splits_are_stratified_disjoint_and_seeded(seed):
+def test_released_splits_are_stratified_disjoint_and_seeded(seed):
     images = brightness_data(400, seed=seed, shares=[0.8, 0.17, 0.03]).train
-    rest, held = images.split(0.2, seed)
+    released = images.split_like(_Release1)
+    (rest, held), (_, again), (_, other) = (
+        released.parted(released.for_search(0.2, n)) for n in (seed, seed, 9)
+    )
     assert sorted([*rest.indices, *held.indices]) == sorted(images.indices)
     np.testing.assert_allclose(np.bincount(held.labels), 0.2 * np.bincount(images.labels), atol=0.8)
-    assert (
-        images.split(0.2, seed)[1].fingerprint
-        == held.fingerprint
-        != images.split(0.2, 9)[1].fingerprint
-    )
+    assert again.fingerprint == held.fingerprint != other.fingerprint
 
 
 @pytest.mark.parametrize(

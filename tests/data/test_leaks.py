@@ -12,6 +12,7 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from densenas.core import DensenasError, load_model
+from densenas.data.released_splits import _Release2
 from densenas.search import TrainSettings, data_from_datasets, load_data, train
 
 NETWORK = tiny_space().architecture([(2, ["mbconv_k5_t2"])])
@@ -181,7 +182,10 @@ def test_copies_are_never_parted(copies):
             Image.open(path).resize(size).save(path.with_name(f"{path.stem}-{number}.jpg"))
     data = load_data("d")
     assert 0.07 < len(data.test) / len(data.unsplit) < 0.3
-    for sides in ((data.train, data.test), data.train.split(0.2, 0, by_copies=True)):
+    searched = [
+        one.parted(one.for_search(0.2, 0)) for one in (data.train, data.train.split_like(_Release2))
+    ]
+    for sides in ((data.train, data.test), *searched):
         one, other = ({re.split(b"[-.]", name)[0] for name in identities(s)} for s in sides)
         assert not one & other
 

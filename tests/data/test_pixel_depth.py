@@ -15,6 +15,7 @@ from PIL import Image
 
 from densenas.data import image_files as decoding
 from densenas.data.readers import listing
+from densenas.data.released_splits import split_as
 from densenas.search import load_data
 
 
@@ -89,7 +90,7 @@ def test_a_given_range_wins_and_an_old_run_keeps_all_16_bits():
     checked = cli("data", "check", "deep", "--pixel-range", "-5:2000")
     assert checked["pixel_range"] == [-5, 2000] and "clipped" in checked["warnings"][0]
     data = load_data("deep")
-    assert data.split_as([data.record().replace(pixel_range=None)]).pixel_range is None
+    assert split_as(data, [data.record().replace(pixel_range=None)]).pixel_range is None
 
 
 def test_heic_is_read_or_named(monkeypatch):

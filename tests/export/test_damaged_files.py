@@ -7,6 +7,7 @@ import torch
 from helpers import cli, invoke, refused
 
 from densenas.core import DensenasError
+from densenas.search import load_data
 from densenas.train.engine.loop import read_checkpoint, save_checkpoint
 
 
@@ -22,7 +23,7 @@ def test_zeroed_weights_are_refused_and_can_be_trained_again(finished):
         assert "model.safetensors is damaged" in refused(*command)
     assert "model.safetensors is damaged" in refused("search", "train", "--steps", 150)
     cli("search", "train", "--steps", 2, "--force")
-    assert cli("search", "eval")["images"] == 2000
+    assert cli("search", "eval")["images"] == len(load_data("sample").test)
     zero_out("run/supernet.safetensors")
     assert "supernet.safetensors is damaged" in refused("search", "derive")
 

@@ -186,6 +186,10 @@ def released_0_3():
     with tarfile.open(STORED / "v1-pruning.tar.xz") as archive:
         archive.extractall(filter="data")
     write_parts("parts")
+    for path in Path().glob("**/*-settings.json"):  # As if the images had never moved.
+        plan = json.loads(path.read_text())
+        plan["data"]["source"] = str(Path("parts").resolve())
+        path.write_text(json.dumps(plan))
     printed = json.loads(Path("printed.json").read_text())
 
     def command(start, end=""):
@@ -206,11 +210,16 @@ def assert_has_all_of(found, released):
 
 def test_finished_commands_of_0_3_print_their_stored_results(released_0_3):
     starts = ["run ", "search run", "search train groups", "search derive twins"]
-    starts += ["search derive groups", "search train net.json", "export litert", "export onnx"]
-    stored = [*Path().glob("*/model.*"), *Path().glob("*/supernet.safetensors")]
+    starts += ["search derive groups", "search train net.json"]
+    stored = [
+        path for path in Path().glob("*/*") if path.suffix in (".safetensors", ".onnx", ".tflite")
+    ]
     before = [path.read_bytes() for path in stored]
     for words, printed in map(released_0_3, starts):
         assert_has_all_of(cli(*words), printed)
+    # An export under other settings than its table's is timed again.
+    for words, printed in map(released_0_3, ["export litert", "export onnx"]):
+        assert_has_all_of(cli(*words), {k: printed[k] for k in ("sha256", "exported_top1")})
     assert [path.read_bytes() for path in stored] == before
 
 
@@ -250,13 +259,12 @@ def test_a_search_of_0_3_that_was_killed_in_its_supernets_steps_finishes(release
 
 def test_an_int8_table_and_file_of_0_3_keep_their_8_bit_weights(released_0_3):
     assert Table.load("int8.json").conditions.int8_form == "unsigned"
-    assert cli("latency", "predict", "int8", "--lut", "int8.json")["predicted_ms"] == pytest.approx(
-        released_0_3("export onnx")[1]["predicted_ms"]
-    )
+    shown, built = cli("latency", "show", "int8.json"), released_0_3("latency build-lut")[1]
+    assert shown["range_ms"] == pytest.approx(built["range_ms"])
     model, stored = load_model("int8"), onnx.load("int8/model.onnx").graph
     weights = [t for t in stored.initializer if t.data_type == t.INT8 and len(t.dims) > 1]
     assert max(np.abs(onnx.numpy_helper.to_array(t)).max() for t in weights) == 127
     network = RunImages("int8").quantized(model, "unsigned")
-    built = build_graph(model.architecture.whole, network.weights, 1, int8=network.quantization)
-    assert built.graph == stored
+    graph = build_graph(model.architecture.whole, network.weights, 1, int8=network.quantization)
+    assert graph.graph == stored
     assert "The INT8 file model.onnx gets" in Path(cli("report", "int8")["path"]).read_text()

@@ -22,6 +22,7 @@ from densenas.core.sources.pretrained.class_names import names_in
 from densenas.search import OnnxFile, load_data
 from densenas.train.engine.distributed import Distributed
 from densenas.train.initial_weights import find_start
+from densenas.train.tasks.classification import Classification
 from densenas.train.teachers.classifier import load_classifier
 from densenas.train.teachers.distillation import load_vetted
 
@@ -327,7 +328,9 @@ def test_a_start_keeps_each_classs_row_by_name():
     head = nn.Linear(32, 3)
     state = resnet() | head.state_dict(prefix="fc.")
     torch.save({"model": state, "classes": ["red", "blue", "green"]}, "a.pth")
-    *_, weight, _ = find_start(None, "a.pth", None, None)[0].weights(NAMES).values()
+    *_, weight, _ = (
+        find_start(None, "a.pth", None, None)[0].weights(Classification(), NAMES).values()
+    )
     assert torch.equal(weight, head.weight[[1, 2, 0]])
 
 
