@@ -1,5 +1,6 @@
 """Choosing a parent and its sizes, and what a search inside it must achieve."""
 
+import math
 import signal
 import tempfile
 import time
@@ -31,6 +32,7 @@ from densenas.search.method import Sizing
 from densenas.search.prune import parent_choice as sizing
 from densenas.search.prune.parent_choice import choose_parent, probe_top1
 from densenas.search.records import SearchPlan
+from densenas.search.select.ranking import LossRanker
 from densenas.train.engine import loop as schedule
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.recipe import Recipe
@@ -97,6 +99,7 @@ def test_a_heavier_parent_is_tried_at_the_size_that_a_search_inside_it_can_affor
 def test_only_what_can_win_and_can_be_loaded_in_time_is_measured(choose, monkeypatch):
     parent = load_space(small_parent())
     assert len(choose(parent, 640).segments()) <= 16
+    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (28, 16))
     monkeypatch.setattr(Timer, "loading_s_per_layer", 0.3)
     counts = []
     for minutes in (5, 25, 120):
@@ -124,14 +127,21 @@ def test_pruning_trains_only_the_parent():
     assert not Path("run/search-checkpoint.pt").exists()
 
 
-def test_a_larger_lambda_prunes_further():
+def test_lambda_ranks_a_few_budgets_with_a_penalty(monkeypatch):
     write_folders(Path("pets"), each=20)
-    table, _ = inside_a_parent()
-    flags = ["search", "run", "--data", "pets", "--lut", "table.json", "--steps", 20]
-    flags += ["--batch-size", 8, "--augment", "none"]
-    free, dear = (cli(*flags, "--lambda", n, "--out", f"run{n}") for n in (0, 100))
-    assert free["target"] is dear["target"] is None
-    assert dear["predicted_ms"] < free["predicted_ms"] <= table.total_ms(table.space.parent())
+    table, best, penalties = inside_a_parent()[0], LossRanker.best, {}
+
+    def watched(ranker, candidates):
+        penalties.update({ranker.problem.cost_model.of(c): ranker.penalty(c) for c in candidates})
+        return best(ranker, candidates)
+
+    monkeypatch.setattr(LossRanker, "best", watched)
+    flags = ["--data", "pets", "--lut", "table.json", "--steps", 2, "--augment", "none"]
+    found = cli("search", "run", *flags, "--lambda", 1000)
+    assert len(penalties) > 3
+    assert penalties == pytest.approx({ms: 1000 * math.log(ms, 15) for ms in penalties})
+    assert max(penalties) == pytest.approx(table.total_ms(table.space.parent()))
+    assert found["target"] is None and found["predicted_ms"] == pytest.approx(min(penalties))
 
 
 def test_spare_time_goes_to_the_teacher(monkeypatch):
