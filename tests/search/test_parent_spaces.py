@@ -126,7 +126,9 @@ def test_a_teacher_with_its_norms_folded_gives_the_same_answers():
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in folded.modules())
 
 
-def test_from_a_table_to_a_front_a_comparison_and_a_repeat():
+def test_from_a_table_to_a_front_a_comparison_and_a_repeat(monkeypatch):
+    # `search compare` refuses a teacher near chance, as four steps on smaller images leave it.
+    monkeypatch.setattr("densenas.search.prune.teacher._LEAST_SIDE_PX", 160)
     name = small_parent()
     write_folders(Path("pets"), each=30, size=(70, 80))
     space = load_space(name).at_sizes([32, 64]).adapt(classes=2)
