@@ -153,16 +153,10 @@ def _warnings(data: Data, duplicates: list[Copies], lost: list[str], similar: in
 
 
 def check_data(source: StrPath | Data) -> DataCheck:
-    """Read every image once.
+    """Read every image once, and report the layout, classes, sizes, copies and unreadable files.
 
-    Args:
-        source: The images, or what `load_data` takes.
-
-    Returns:
-        How the layout was read, the classes, counts and sizes, the copies and the unreadable files.
-
-    Raises:
-        DensenasError: The data cannot be found or understood.
+    `source` is whatever `load_data` takes. Raises `DensenasError` if the data cannot be found or
+    understood.
     """
     data = load_data(source)
     sets, names = (data.train, data.test), data.class_names

@@ -23,18 +23,11 @@ from densenas.data.settings import ReadingSettings
 
 
 def load_data(source: StrPath | Data, reading: ReadingSettings | None = None) -> Data:
-    """Find labelled images, and split them into training and test images.
+    """Find labelled images, and split them into training and test images. Warnings are logged.
 
-    Args:
-        source: A known name, class folders, a list of paths and labels, Parquet, `.npz`, IDX or
-            CIFAR.
-        reading: The choices that settle an ambiguous layout.
-
-    Returns:
-        The data, with how it was read. Its warnings are logged too.
-
-    Raises:
-        DensenasError: The data cannot be found or understood.
+    `source` is a known name, class folders, a list of paths and labels, Parquet, `.npz`, IDX or
+    CIFAR. `reading` settles an ambiguous layout. Raises `DensenasError` if the data cannot be found
+    or understood.
     """
     if isinstance(source, Data):
         return source
@@ -127,15 +120,9 @@ def _read_folder(root: Folder, reader: Reader) -> Data:
 
 
 def fit_space(space: AnySpace, data: Data) -> AnySpace:
-    """Adapt a space to images.
+    """The space with the data's classes and channels, and its size if that is uniform and small.
 
-    Args:
-        space: The space.
-        data: The images.
-
-    Returns:
-        The space with the data's classes and channels, and its size if that is uniform and small.
-        Otherwise the square input of a preset or a pretrained space takes the images' proportions.
+    Otherwise the square input of a preset or a pretrained space takes the images' proportions.
     """
     sizes, modes = zip(*(((i.height, i.width), i.mode) for i in data.train.probe()), strict=True)
     uniform = len(set(sizes)) == 1

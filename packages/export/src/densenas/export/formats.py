@@ -39,30 +39,21 @@ def export(
 ) -> Export:
     """Write one file, check it against torch and time it.
 
+    `source`, `table`, `settings`, `max_seconds`, `input_size` and `target_ms` are as for
+    `densenas.latency.measure`, but the source is no exported file. Raises `DensenasError` if the
+    runtime does not run here, if the logits differ from torch's, or if `out` holds something else
+    and `force` is not set.
+
     Args:
         file_format: `onnx`, `litert`, or `trt` for a TensorRT engine.
-        source: A run, a model, an architecture or its file, or a published or pretrained network.
         out: The file to write. By default, one beside the source.
-        table: The table that predicts, and whose conditions are used. By default, a run's own.
-        settings: Conditions to use instead of the table's.
         dynamic_batch: Let an ONNX or LiteRT file accept any batch size.
         batch_range: The least and the largest batch that an engine accepts. It is tuned for one.
-        max_seconds: The longest wait for a quiet spell. By default 30, or 120 with a budget.
-        input_size: One side, or (height, width), in place of the network's own.
-        target_ms: A budget to judge the measurement against. By default, that of the run.
         images: What to calibrate INT8 on and to score the file on.
         input_type: `uint8` takes a resized image as cameras hold it, and gives probabilities. By
             default `float`, unless the budget covers the frame.
         bgr: Take uint8 in OpenCV's order of colours.
         measure: Time the file. Without that, its latency is the table's prediction.
-        force: Replace an earlier result.
-
-    Returns:
-        The file's path, its parity and its latency.
-
-    Raises:
-        DensenasError: The runtime does not run here, the logits differ from torch's, or `out` holds
-            something else.
     """
     is_engine = file_format in _ENGINES
     if not (is_engine or file_format in _GRAPHS):

@@ -39,11 +39,7 @@ class BackendCheck(Record):
 
 
 def check_backends() -> list[BackendCheck]:
-    """Try every backend on the CPU, and on one card of each model.
-
-    Returns:
-        For each, whether it works and how quickly, and otherwise the cause and the fix.
-    """
+    """Try every backend on the CPU, and on one card of each model."""
     host = current_host()
     cards = {card.name: card.index for card in reversed(host.machine.cards)}
     return [

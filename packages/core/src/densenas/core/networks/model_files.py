@@ -92,17 +92,10 @@ def model_of(found: Source) -> Model | None:
 
 
 def load_model(source: StrPath | Architecture, input_size: InputSize = None) -> Model:
-    """Load a trained network.
+    """Load a trained network, on the CPU and in evaluation mode.
 
-    Args:
-        source: A run, a model, an architecture or its file, or a published or pretrained network.
-        input_size: One side, or (height, width), in place of the network's own.
-
-    Returns:
-        The model, on the CPU and in evaluation mode.
-
-    Raises:
-        DensenasError: There are no trained weights, or they are damaged.
+    The arguments are those of `load_architecture`. Raises `DensenasError` if there are no trained
+    weights, or they are damaged.
     """
     if model := model_of(find_source(source).at_size(input_size)):
         return model
@@ -124,15 +117,10 @@ def answering(model: Model) -> Model:
 
 
 def convert(source: StrPath | Architecture, out: StrPath, *, force: bool = False) -> None:
-    """Write a network in another format.
+    """Write `out`: a `.json` architecture, a `.safetensors` model, or else a `net_config`.
 
-    Args:
-        source: A run, a model, an architecture or its file, or a published or pretrained network.
-        out: A `.json` architecture, a `.safetensors` model, or else the authors' `net_config`.
-        force: Replace an earlier result.
-
-    Raises:
-        DensenasError: The format cannot hold this network, or `out` holds something else.
+    `source` is whatever `load_architecture` takes. Raises `DensenasError` if the format cannot hold
+    this network, or if `out` holds something else and `force` is not set.
     """
     suffix = Path(out).suffix
     if suffix == ".safetensors":

@@ -88,14 +88,7 @@ def build_layers(layers: Iterable[Layer], norm_eps: float = 1e-5) -> nn.Sequenti
 
 
 def build_network(architecture: Architecture) -> nn.Sequential:
-    """Build a freshly initialised network.
-
-    Args:
-        architecture: The network.
-
-    Returns:
-        A module from normalised NCHW images to logits.
-    """
+    """A freshly initialised module from normalised NCHW images to logits."""
     return build_layers(architecture.whole.layers, architecture.norm_eps)
 
 

@@ -104,16 +104,10 @@ def find_source(source: StrPath | Architecture) -> Source:
 
 
 def load_architecture(source: StrPath | Architecture, input_size: InputSize = None) -> Architecture:
-    """Find the architecture of a network.
+    """Find the architecture of a network. A trained run's has the class count of its model.
 
-    Args:
-        source: A run, a model, an architecture or its file, or a published or pretrained network.
-        input_size: One side, or (height, width), in place of the network's own.
-
-    Returns:
-        The architecture. A trained run's has the class count of its model.
-
-    Raises:
-        DensenasError: The source is unknown or damaged.
+    `source` is a run, a model, an architecture or its file, or a published or pretrained network.
+    `input_size` is one side, or (height, width), in place of the network's own. Raises
+    `DensenasError` if the source is unknown or damaged.
     """
     return find_source(source).at_size(input_size).architecture

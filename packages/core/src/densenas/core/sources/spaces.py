@@ -27,15 +27,9 @@ PARENTS = (
 def load_space(source: StrPath) -> AnySpace:
     """Load a search space.
 
-    Args:
-        source: A preset's name, a TOML file, a pretrained network, a checkpoint, a trained run or
-            model, or `pretrained` for the lightest of those that `densenas run` chooses from.
-
-    Returns:
-        The space.
-
-    Raises:
-        DensenasError: The name is unknown, or the file is not a valid space.
+    `source` is a preset's name, a TOML file, a pretrained network, a checkpoint, a trained run or
+    model, or `pretrained` for the lightest of those that `densenas run` chooses from. Raises
+    `DensenasError` if the name is unknown, or the file is not a valid space.
     """
     if source in preset_names():
         return load_preset(str(source))

@@ -48,13 +48,7 @@ def _toml(value: object) -> str:
 def write_space(space: AnySpace, out: StrPath, *, force: bool = False) -> None:
     """Write a space as commented TOML, for editing.
 
-    Args:
-        space: The space.
-        out: The file to write.
-        force: Replace an earlier result.
-
-    Raises:
-        DensenasError: `out` holds something else.
+    Raises `DensenasError` if `out` holds something else and `force` is not set.
     """
     if space.parent_name:
         raise DensenasError(

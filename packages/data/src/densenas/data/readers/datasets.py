@@ -79,18 +79,9 @@ def data_from_datasets(
 ) -> Data:
     """Take images from data sets of (image, class number) pairs.
 
-    Their `targets` and `classes` are used where they have them, as torchvision's do.
-
-    Args:
-        train: The training images.
-        test: The test images. Without them, some training images are held out.
-        class_names: The name of each class number.
-
-    Returns:
-        The data.
-
-    Raises:
-        DensenasError: An item is not an image and a class number.
+    Their `targets` and `classes` are used where they have them, as torchvision's do. Without
+    `test`, some training images are held out. Raises `DensenasError` if an item is not an image and
+    a class number.
     """
 
     def images(dataset: MapDataset) -> Images:

@@ -28,14 +28,10 @@ def working_on(host: Host) -> Iterator[None]:
 def measuring_on(host: str | None = None, python: str | None = None) -> Iterator[None]:
     """Inside this block, everything is timed and every engine is built on that device.
 
-    It connects when the device is first needed. Without either argument, nothing changes.
-
-    Args:
-        host: What `ssh` takes, such as `pi@line3` or a name from your ssh configuration.
-        python: The interpreter there. Without a `host`, another interpreter on this machine.
-
-    Raises:
-        DensenasError: `host` is no host name.
+    `host` is what `ssh` takes, such as `pi@line3` or a name from your ssh configuration. `python`
+    is the interpreter there, or without a `host` another one on this machine. With neither, nothing
+    changes. It connects when the device is first needed. Raises `DensenasError` if `host` is no
+    host name.
     """
     if host is None and python is None:
         yield

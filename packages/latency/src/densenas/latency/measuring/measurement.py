@@ -172,9 +172,10 @@ def measure(
     input_size: InputSize = None,
     target_ms: float | None = None,
 ) -> Measurement:
-    """Time a whole network. A run stores the result.
+    """Time a whole network, or only predict it away from the table's device. A run stores this.
 
-    For a run in INT8, its exported file is timed, since that may keep some layers in FP32.
+    For a run in INT8, its exported file is timed, since that may keep some layers in FP32. Raises
+    `DensenasError` if the source is unknown or damaged, or the backend does not run here.
 
     Args:
         source: An ONNX file, an engine, or whatever `load_architecture` takes.
@@ -183,12 +184,6 @@ def measure(
         max_seconds: The longest wait for a quiet spell. By default 30, or 120 with a budget.
         input_size: One side, or (height, width), in place of the network's own.
         target_ms: A budget to judge the measurement against. By default, that of the run.
-
-    Returns:
-        Predicted and measured latency. Away from the table's device, only the first.
-
-    Raises:
-        DensenasError: The source is unknown or damaged, or the backend does not run here.
     """
     target = target_of(source, target_ms)
     max_seconds = max_seconds or seconds_for_measuring(None, target is not None)

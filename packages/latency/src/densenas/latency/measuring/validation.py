@@ -62,19 +62,10 @@ class Validation(Scores):
 def validate(
     table: Table, nets: int = 100, seed: int = 0, *, max_seconds: float | None = None
 ) -> Validation:
-    """Score a table on networks that it has never seen, across its whole latency range.
+    """Score a table on `nets` random networks that it has never seen, across its latency range.
 
-    Args:
-        table: The table.
-        nets: How many random networks to time.
-        seed: Decides which networks are drawn.
-        max_seconds: The time to spend on sampling. By default it follows the amount of work.
-
-    Returns:
-        The errors of the table and of its rivals.
-
-    Raises:
-        DensenasError: The table's device is not at hand.
+    `max_seconds` is the time to spend on sampling, which by default follows the amount of work.
+    Raises `DensenasError` if the table's device is not at hand.
     """
     if not _MIN_NETWORKS <= nets <= _MAX_NETWORKS:
         raise DensenasError(f"Give --nets from {_MIN_NETWORKS} to {_MAX_NETWORKS}.")
@@ -182,12 +173,7 @@ def draw_agreement(axes: "Axes", groups: Sequence[Group]) -> None:
 def plot_validation(validation: Validation, out: StrPath) -> None:
     """Draw predicted against measured latency.
 
-    Args:
-        validation: What `validate` returned.
-        out: The picture to write. Its suffix is `.png`, `.svg` or `.pdf`.
-
-    Raises:
-        DensenasError: The suffix is another, or the file cannot be written.
+    Raises `DensenasError` if `out` does not end in .png, .svg or .pdf, or cannot be written.
     """
     from matplotlib.figure import Figure  # Slow to import, and only needed here.
 

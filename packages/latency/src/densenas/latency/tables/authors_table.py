@@ -29,18 +29,10 @@ _EXPECTED = "Give the authors' lat_list_densenas_mbv2_xp32, unchanged."
 
 
 def import_table(source: StrPath, out: StrPath = "lut.json", *, force: bool = False) -> Table:
-    """Convert the DenseNAS authors' TITAN Xp list. Nothing in it is run.
+    """Convert the DenseNAS authors' TITAN Xp list into a table for the space `mobile`.
 
-    Args:
-        source: Their `lat_list_densenas_mbv2_xp32`.
-        out: The table to write.
-        force: Replace an earlier result.
-
-    Returns:
-        A table for the space `mobile`.
-
-    Raises:
-        DensenasError: The list is not theirs, or `out` holds another table.
+    `source` is their `lat_list_densenas_mbv2_xp32`. Nothing in it is run. Raises `DensenasError` if
+    the list is not theirs, or if `out` holds another table and `force` is not set.
     """
     space = load_preset("mobile").adapt(classes=100)
     try:

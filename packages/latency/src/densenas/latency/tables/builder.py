@@ -45,23 +45,16 @@ def build_table(
     deadline_s: float | None = None,
     force: bool = False,
 ) -> Table:
-    """Measure the ops of a space. Called again, it measures only what the table lacks.
+    """Measure the ops of a space into a calibrated table. Called again, it adds what `out` lacks.
+
+    Raises `DensenasError` if the backend does not run here, or `out` was measured under other
+    conditions.
 
     Args:
-        space: The space whose ops are timed.
-        out: The table to make or extend.
-        settings: The backend, device, batch size and precision.
         more_gpus: Further cards, identical to the first, that share the work.
         max_seconds: The time to spend on sampling. By default it follows the amount of work.
-        deadline_s: A reading of `time.monotonic` by which sampling ends. Loading graphs comes on
-            top.
+        deadline_s: A reading of `time.monotonic` by which sampling ends. Loading comes on top.
         force: Measure everything again.
-
-    Returns:
-        The calibrated table.
-
-    Raises:
-        DensenasError: The backend does not run here, or `out` was measured under other conditions.
     """
     path, settings = Path(out), settings or BackendSettings()
     if path.exists() and not force:

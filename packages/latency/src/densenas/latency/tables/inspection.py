@@ -28,15 +28,7 @@ class TableDiff(Record):
 
 
 def diff_tables(old: Table, new: Table) -> TableDiff:
-    """Compare two tables.
-
-    Args:
-        old: The table to compare with.
-        new: The later table.
-
-    Returns:
-        What changed in the conditions, the space and each op.
-    """
+    """What changed between two tables: in the conditions, the space and each op."""
     changes = [
         EntryChange(
             key=key,
@@ -60,13 +52,7 @@ def diff_tables(old: Table, new: Table) -> TableDiff:
 def write_csv(table: Table, out: StrPath, *, force: bool = False) -> None:
     """Write one row for each measured op of the table's space.
 
-    Args:
-        table: The table.
-        out: The file to write.
-        force: Replace an earlier result.
-
-    Raises:
-        DensenasError: `out` holds something else.
+    Raises `DensenasError` if `out` holds something else and `force` is not set.
     """
     text = io.StringIO()
     writer = csv.writer(text)

@@ -21,17 +21,9 @@ class Prediction(Record):
 
 
 def predict(architecture: Architecture, table: Table) -> Prediction:
-    """Predict a network's latency from a table.
+    """A network's latency according to a table, with its interval and each layer's share.
 
-    Args:
-        architecture: The network.
-        table: The table.
-
-    Returns:
-        The latency, its interval, and each layer's share.
-
-    Raises:
-        DensenasError: The table is for another input, or lacks one of the ops.
+    Raises `DensenasError` if the table is for another input, or lacks one of the ops.
     """
     table.check_fits(architecture)
     costs = [(part.key, table.cost_ms(part)) for part in architecture.segments]

@@ -115,11 +115,7 @@ _DESCRIBED: ContextVar[tuple[ModelFile, ...]] = ContextVar("described", default=
 
 @contextmanager
 def describing(*files: ModelFile) -> Iterator[None]:
-    """Inside this block, each file is read as it is described, wherever its path is given.
-
-    Args:
-        files: Checkpoints or ONNX classifiers, such as the parent of a space.
-    """
+    """Inside this block, each file is read as it is described, wherever its path is given."""
     token = _DESCRIBED.set((*files, *_DESCRIBED.get()))
     try:
         yield
