@@ -5,10 +5,9 @@ from pathlib import Path
 from densenas.core.errors import DensenasError, log
 from densenas.core.storage.writing import StrPath
 from densenas.export.record import Export, Origin, earlier_export, sha256
-from densenas.export.source import ExportSource, Findings
+from densenas.export.source import ExportSource
 from densenas.latency.backends.base import Backend
 from densenas.latency.conditions import BackendSettings
-from densenas.latency.measuring.measurement import not_measured
 
 
 def export_engine(
@@ -16,13 +15,10 @@ def export_engine(
     batch_range: tuple[int, int] | None,
     exported: ExportSource,
     out: StrPath | None,
-    settings: BackendSettings | None,
-    max_seconds: float | None,
-    measure: bool,
     force: bool,
 ) -> Export:
     table, path = exported.table, Path(out or exported.default_path(kind.ENGINE_SUFFIX or ""))
-    settings = settings or (table.settings if table else BackendSettings())
+    settings = exported.settings or (table.settings if table else BackendSettings())
     settings = settings.replace(backend=kind.name, gpu=settings.gpu or 0)
     batch_size, precision = settings.batch_size, settings.precision
     if batch_range and not 1 <= batch_range[0] <= batch_size <= batch_range[1]:
@@ -43,14 +39,12 @@ def export_engine(
             platform=f"{backend.machine.system} {backend.machine.architecture}",
         )
         old = earlier_export(path, origin, force)
-        if old and exported.is_complete(old) and (old.measured_ms or not measure):
+        if old and exported.is_complete(old):
             return exported.judged(old.replace(path=str(path)))
         log.info("Building the engine with %s.", backend.conditions)
         engine = path.read_bytes() if old else backend.runtime.build_engine(graph, batch_range)
         runner = backend.runtime.load_engine(engine)
         findings = exported.checked(runner.infer_batches, batch_size, precision, backend.name)
-        measurement, frames = not_measured(backend.conditions, exported.predicted_ms), Findings()
-        if measure:
-            measurement, frames = exported.timed(backend, runner, max_seconds)
+        measurement, frames = exported.timed(backend, runner)
         del runner  # Its memory must go while the card's context is still current.
     return exported.store(path, engine, origin, measurement, findings | frames)

@@ -60,11 +60,21 @@ def export(
         raise DensenasError(f"Export one of these formats: {', '.join([*_GRAPHS, *_ENGINES])}.")
     if dynamic_batch if is_engine else batch_range:
         raise DensenasError("An engine takes `batch_range`, and any other file `dynamic_batch`.")
-    exported = ExportSource(source, table, input_size, target_ms, images, settings, input_type, bgr)
-    how = exported, out, settings, max_seconds, measure, force
+    exported = ExportSource(
+        source,
+        table,
+        input_size,
+        target_ms,
+        images,
+        settings,
+        input_type,
+        bgr,
+        measure,
+        max_seconds,
+    )
     if is_engine:
-        return export_engine(_ENGINES[file_format], batch_range, *how)
-    return export_graph(_GRAPHS[file_format], dynamic_batch, *how)
+        return export_engine(_ENGINES[file_format], batch_range, exported, out, force)
+    return export_graph(_GRAPHS[file_format], dynamic_batch, exported, out, force)
 
 
 export_onnx = partial(export, "onnx")

@@ -74,13 +74,14 @@ class PixelInterface(Interface):
 
     def weights(self, weights: Weights, network: Segment) -> Weights:
         """The first convolution takes the channels in the input's order, which costs no time."""
-        first = {f"0.{node.name}" for node in network.layers[0].nodes if INPUT in node.inputs}
+        first = {f"0.{n.name}": n.primitive for n in network.layers[0].nodes if INPUT in n.inputs}
 
         def ordered(path: str, spec: Conv | Linear) -> tuple[Floats, Floats]:
             weight, bias = weights(path, spec)
             return (weight[:, self._order].copy() if path in first else weight), bias
 
-        if self.bgr and not all(_mixes_channels(network, path) for path in first):
+        mixes_channels = all(isinstance(spec, Conv) and spec.groups == 1 for spec in first.values())
+        if self.bgr and not mixes_channels:
             raise DensenasError(
                 "This network does not begin with a plain convolution. Remove --bgr."
             )
@@ -107,8 +108,3 @@ class PixelInterface(Interface):
             return found
 
         return logits
-
-
-def _mixes_channels(network: Segment, path: str) -> bool:
-    spec = next(node.primitive for node in network.layers[0].nodes if f"0.{node.name}" == path)
-    return isinstance(spec, Conv) and spec.groups == 1

@@ -1,7 +1,5 @@
 """Checking an exported network against torch."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import nn
@@ -10,7 +8,7 @@ from densenas.core.errors import DensenasError
 from densenas.core.graphs.weights import Floats
 from densenas.core.networks.probes import probe_images
 from densenas.core.spaces.architecture import Architecture
-from densenas.export.interface import Interface
+from densenas.export.interface import Infer, Interface
 
 # TF32 and FP16 both keep 10 bits of each operand. INT8 is set against a module that rounds alike,
 # but one value that falls on the other side of a step moves all that follow it.
@@ -22,7 +20,7 @@ def check_parity(
     architecture: Architecture,
     network: nn.Module,
     interface: Interface,
-    infer: Callable[[Floats], Floats],
+    infer: Infer,
     batch_size: int,
     precision: str,
 ) -> float:
@@ -34,9 +32,8 @@ def check_parity(
     images = interface.possible(probe_images(architecture, batches * batch_size, seed=1))
     with torch.no_grad():
         expected = interface.comparable(torch.cat([*map(network, images.split(_IMAGES))])).numpy()
-    found = np.concatenate(
-        [interface.adapted(infer)(batch.numpy()) for batch in images.chunk(batches)]
-    )
+    through_file = interface.adapted(infer)
+    found = np.concatenate([through_file(batch.numpy()) for batch in images.chunk(batches)])
     # The floor keeps a constant network from failing on rounding alone.
     variation = max(_rms(expected - expected.mean(0)), 1e-2 * _rms(expected), 1e-12)
     error = _rms(found - expected) / variation

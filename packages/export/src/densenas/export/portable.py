@@ -34,51 +34,40 @@ def _settings_for(
     """None for the table's own. A table of a backend with other files lends only its sizes."""
     settings = given or (table.settings if table else BackendSettings())
     if preferred_backend(settings).FORMAT.suffix == kind.suffix:
-        keeps_form = given and table and given.int8_form is None
-        return (
-            settings.replace(int8_form=table.settings.int8_form) if table and keeps_form else given
-        )
+        if given and table and given.int8_form is None:
+            return given.replace(int8_form=table.settings.int8_form)
+        return given
     if settings.backend not in (None, table and table.conditions.backend):
         raise DensenasError(
             f"The {settings.backend} backend runs no {kind.name} files. Remove --backend."
         )
     name = next(name for name, one in BACKENDS.items() if kind.suffix in one.suffixes())
     kept = settings.model_dump(include={"batch_size", "threads", "frame_size"})
-    return BackendSettings(**kept).replace(
-        backend=name, precision="int8" if settings.precision == "int8" else "fp32"
-    )
+    precision = "int8" if settings.precision == "int8" else "fp32"
+    return BackendSettings(**kept).replace(backend=name, precision=precision)
 
 
 def export_graph(
-    kind: GraphFormat,
-    dynamic_batch: bool,
-    exported: ExportSource,
-    out: StrPath | None,
-    settings: BackendSettings | None,
-    max_seconds: float | None,
-    measure: bool,
-    force: bool,
+    kind: GraphFormat, dynamic_batch: bool, exported: ExportSource, out: StrPath | None, force: bool
 ) -> Export:
     table, path = exported.table, Path(out) if out else exported.default_path(kind.suffix)
-    settings = _settings_for(kind, table, settings)
+    settings = _settings_for(kind, table, exported.settings)
     wanted = settings or (table.conditions if table else BackendSettings())
     form = _int8_form(wanted, None if force else export_record(path))
-    graph = exported.graph(
-        kind, None if dynamic_batch else wanted.batch_size, wanted.precision, form
-    )
+    batch_size = None if dynamic_batch else wanted.batch_size
+    graph = exported.graph(kind, batch_size, wanted.precision, form)
     if notice := overflow_notice(path.name, form):
         log.warning("%s", notice)
     origin = Origin(graph_sha256=sha256(graph))
     old = earlier_export(path, origin, force)
-    if old and exported.is_complete(old) and (old.measured_ms or not measure) and settings is None:
+    if old and exported.is_complete(old) and settings is None:
         result = exported.judged(old.replace(path=str(path)))
     else:
-        timed, findings = _examined(
-            kind, graph, form, exported, wanted, settings, measure, max_seconds
-        )
+        timed, findings = _examined(kind, graph, form, exported, wanted, settings)
         timed = timed.replace(conditions=timed.conditions.in_form(form))
         result = exported.store(path, graph, origin, timed, findings)
-    write_examples(result, exported.model, kind)
+    if exported.model:
+        write_examples(result, exported.model, kind)
     return result
 
 
@@ -99,15 +88,10 @@ def _examined(
     exported: ExportSource,
     wanted: BackendSettings | Conditions,
     settings: BackendSettings | None,
-    measure: bool,
-    max_seconds: float | None,
 ) -> tuple[Measurement, Findings]:
     """A device that was named also checks and scores the file: it may compute differently."""
-    table, batch_size, remote = (
-        exported.table,
-        wanted.batch_size,
-        not current_host().IS_THIS_PROCESS,
-    )
+    table, batch_size, measure = exported.table, wanted.batch_size, exported.measure
+    remote = not current_host().IS_THIS_PROCESS
 
     def checked_here() -> Findings:
         # The CPU has no TF32, so such a file must meet the tolerance of FP32 there.
@@ -134,9 +118,7 @@ def _examined(
                 findings = exported.checked(
                     runner.infer_batches, batch_size, wanted.precision, runtime
                 )
-            if not measure:
-                return not_measured(backend.conditions, exported.predicted_ms), findings
-            measurement, frames = exported.timed(backend, runner, max_seconds)
+            measurement, frames = exported.timed(backend, runner)
             return measurement, findings | frames
         finally:
             del runner  # Its memory must go while a card's context is still current.

@@ -58,17 +58,15 @@ class Export(Measurement):
     def frame_notice(self) -> str | None:
         if not (self.frame_ms and self.network_ms and self.frame_ms > 2 * self.network_ms):
             return None
-        fixes = ["`densenas export --input uint8` normalises more quickly"] * (
-            self.input_type == "float"
-        )
-        fixes += ["--frame-size makes the budget cover all of it"] * (
-            not self.conditions.frame_size
-        )
+        fixes = []
+        if self.input_type == "float":
+            fixes.append("`densenas export --input uint8` normalises more quickly")
+        if not self.conditions.frame_size:
+            fixes.append("--frame-size makes the budget cover all of it")
+        advice = f" {', and '.join(fixes)}." if fixes else ""
         return (
             f"The network is the smaller part: it takes {ms_text(self.network_ms)} of the "
-            f"{ms_text(self.frame_ms)} from a frame to an answer."
-            + f" {', and '.join(fixes)}."
-            * bool(fixes)
+            f"{ms_text(self.frame_ms)} from a frame to an answer.{advice}"
         )
 
 

@@ -31,6 +31,7 @@ from densenas.latency.measuring.measurement import (
     Measurement,
     add_to_run,
     measure_runner,
+    not_measured,
     predicted_if_priced,
     seconds_for_measuring,
 )
@@ -48,7 +49,7 @@ _SCORED_AT_ONCE = 16
 
 
 class ExportSource:
-    """A run's own table is the default. Without a model, the weights are random."""
+    """The arguments are those of `export`. Without a model, the weights are random."""
 
     def __init__(
         self,
@@ -56,12 +57,15 @@ class ExportSource:
         table: Table | None,
         input_size: InputSize,
         target_ms: float | None,
-        images: RunImages | None = None,
-        settings: BackendSettings | None = None,
-        input_type: InputType | None = None,
-        bgr: bool = False,
+        images: RunImages | None,
+        settings: BackendSettings | None,
+        input_type: InputType | None,
+        bgr: bool,
+        measure: bool,
+        max_seconds: float | None,
     ) -> None:
         self._target, self._images = target_of(source, target_ms), images
+        self.settings, self.measure, self._max_seconds = settings, measure, max_seconds
         found = size_for(find_source(source), table, input_size)
         self._run, self.table = found.run, table or table_of(found.home)
         self.model = model = model_of(found)
@@ -81,10 +85,8 @@ class ExportSource:
             self._stem = path.with_suffix("") if path.is_file() else Path(path.resolve().name)
         if model is None:
             # It must never lie under the name that a real model has.
-            name = self._stem.name
-            self._stem = self._stem.with_name(
-                "untrained" if name == "model" else f"{name}-untrained"
-            )
+            name = "untrained" if self._stem.name == "model" else f"{self._stem.name}-untrained"
+            self._stem = self._stem.with_name(name)
             log.warning(
                 "This network is untrained, so the file is only good for checking its latency: its "
                 "weights are random. Run `search train` for a model that recognises images."
@@ -94,23 +96,20 @@ class ExportSource:
         self.preprocessing = (
             model.preprocessing if model else plain_preprocessing(self.architecture.input_shape)
         )
-        self.interface = self._interface(settings, input_type, bgr)
+        self.interface = self._interface(input_type, bgr)
 
-    def _interface(
-        self, settings: BackendSettings | None, wanted: InputType | None, bgr: bool
-    ) -> Interface:
+    def _interface(self, wanted: InputType | None, bgr: bool) -> Interface:
         """A file that is not its table's usual one gets a name of its own."""
         usual = "uint8" if self.table and self.table.conditions.frame_size else "float"
-        kind = wanted or ("uint8" if bgr or (settings and settings.frame_size) else usual)
+        kind = wanted or ("uint8" if bgr or (self.settings and self.settings.frame_size) else usual)
         if kind not in get_args(InputType) or (bgr and kind == "float"):
             raise DensenasError("Give --input float, or --input uint8, which may have --bgr.")
         if (bgr := bgr and self.preprocessing.frame_channels == 3) or kind != usual:
             self._stem = self.default_path(f".{kind}{'-bgr' * bgr}")
         if kind == "float":
             return Interface()
-        return PixelInterface(
-            self.preprocessing, self.model.temperature if self.model else 1.0, bgr
-        )
+        temperature = self.model.temperature if self.model else 1.0
+        return PixelInterface(self.preprocessing, temperature, bgr)
 
     def default_path(self, suffix: str) -> Path:
         return self._stem.with_name(self._stem.name + suffix)
@@ -140,18 +139,16 @@ class ExportSource:
         network, interface = self.network, self.interface
         error = check_parity(self.architecture, network, interface, infer, batch_size, precision)
         at_once = batch_size * -(-_SCORED_AT_ONCE // batch_size)
-        top1 = (
-            self._images.top1(self.model, interface.adapted(infer), at_once)
-            if self._images and self.model
-            else None
-        )
+        top1 = None
+        if self._images and self.model:
+            top1 = self._images.top1(self.model, interface.adapted(infer), at_once)
         scores = {"exported_top1": top1, "scored_with": runtime, "scored_on": self._scored_on}
         return {"parity_error": error, **({} if top1 is None else scores)}
 
-    def timed(
-        self, backend: Backend, runner: Runner, max_seconds: float | None
-    ) -> tuple[Measurement, Findings]:
+    def timed(self, backend: Backend, runner: Runner) -> tuple[Measurement, Findings]:
         """What the budget covers, and beside it the whole way from a frame."""
+        if not self.measure:
+            return not_measured(backend.conditions, self.predicted_ms), {}
         how, covered = self.preprocessing, backend.settings.frame_size
         usual = self._images.usual_frame(self.model) if self._images and self.model else None
         size, path = covered or (usual[0] if usual else None), None
@@ -161,7 +158,7 @@ class ExportSource:
             if covered:
                 raise
             log.info("The way from a frame is not timed. %s", error)
-        seconds = max_seconds or seconds_for_measuring(None, self._target is not None)
+        seconds = self._max_seconds or seconds_for_measuring(None, self._target is not None)
         budgeted = path if path and covered else runner
         measurement = measure_runner(backend, budgeted, self.table, self.predicted_ms, seconds)
         if not (path and measurement.measured_ms):
@@ -184,14 +181,11 @@ class ExportSource:
         stays = not self._scored_on and not (self._images and self._images.data)
         scored = old.scored_on == self._scored_on and (self._scored_on or old.exported_top1 is None)
         scored = bool(scored) or (stays and (old.scored_on is None or old.scored_on.own))
-        return scored and old.table_hash == self.table_hash
+        is_timed = bool(old.measured_ms) or not self.measure
+        return scored and is_timed and old.table_hash == self.table_hash
 
     def graph(
-        self,
-        kind: GraphFormat,
-        batch_size: int | None,
-        precision: str,
-        form: Int8Form | None = None,
+        self, kind: GraphFormat, batch_size: int | None, precision: str, form: Int8Form | None
     ) -> bytes:
         """In INT8, `network` becomes the module that rounds as the graph does."""
         metadata = {"weights": "trained" if self.model else "random", **self.interface.metadata}
@@ -225,16 +219,11 @@ class ExportSource:
         return export.judged(self._target, self.table)
 
     def store(
-        self,
-        path: Path,
-        content: bytes,
-        origin: Origin,
-        measurement: Measurement,
-        findings: Findings,
+        self, path: Path, content: bytes, origin: Origin, timed: Measurement, findings: Findings
     ) -> Export:
         model = self.model
         export = Export(
-            **dict(measurement),
+            **dict(timed),
             **findings,
             input_type=self.interface.input_type,
             bgr=self.interface.bgr,
@@ -250,5 +239,5 @@ class ExportSource:
         export = self.judged(export)
         write_atomic(path, content)
         export.save(record_path(path))
-        add_to_run(self._run, self.table, measurement)
+        add_to_run(self._run, self.table, timed)
         return export

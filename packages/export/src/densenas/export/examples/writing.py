@@ -43,10 +43,9 @@ def example(name: str, model: Model | ModelHeader, export: Export | None, **valu
     )
 
 
-def write_examples(export: Export, model: Model | None, kind: GraphFormat) -> None:
+def write_examples(export: Export, model: Model, kind: GraphFormat) -> None:
     """Each ends in a checksum, by which one that the user has changed is known, and kept."""
-    for name in kind.EXAMPLES if model else ():
-        assert model is not None
+    for name in kind.EXAMPLES:
         path = examples_folder(Path(export.path)) / name
         mark = f"\n{'//' if path.suffix == '.cpp' else '#'} As densenas wrote it: "
         if path.exists():
