@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import click
+from click import option
 
 F = TypeVar("F", bound=Callable[..., Any])
 # Each group's title, and the pattern of its flags' names. A flag goes into the first that fits.
@@ -63,11 +64,8 @@ class Numbers(click.ParamType[tuple[Any, ...]]):
             numbers = tuple(map(self.kind, re.split(self.separator, str(value))))
         except ValueError:
             numbers = ()
-        if (
-            not numbers
-            or not all(self.least <= n and math.isfinite(n) for n in numbers)
-            or (self.pair and numbers[2:])
-        ):
+        in_range = all(self.least <= n and math.isfinite(n) for n in numbers)
+        if not numbers or not in_range or (self.pair and numbers[2:]):
             self.fail(f"'{value}' is not of the form {self.name}.", param, ctx)
         return (numbers[0], numbers[-1]) if self.pair else numbers
 
@@ -88,8 +86,8 @@ class _JsonObject(click.ParamType[dict[str, Any]]):
 
 def bundle(*options: Callable[[F], F]) -> Callable[[F], F]:
     def apply(function: F) -> F:
-        for option in reversed(options):
-            function = option(function)
+        for decorate in reversed(options):
+            function = decorate(function)
         return function
 
     return apply
@@ -97,90 +95,84 @@ def bundle(*options: Callable[[F], F]) -> Callable[[F], F]:
 
 def flag(name: str, text: str) -> Callable[[F], F]:
     """None when it is not given, so that it overrides nothing."""
-    return click.option(name, is_flag=True, default=None, help=text)
+    return option(name, is_flag=True, default=None, help=text)
 
 
 RANGE = Numbers("X|LO:HI", ":", float)
+_SIZE = Numbers("N|HxW", "[xX×]", int)
+_CHANNELS = Numbers("R,G,B", ",", float, pair=False)
 
-force = click.option("--force", is_flag=True, help="Replace an earlier result.")
-lut = click.option("--lut", metavar="FILE", help="The table. [default: a run's own, or lut.json]")
+force = option("--force", is_flag=True, help="Replace an earlier result.")
+lut = option("--lut", metavar="FILE", help="The table. [default: a run's own, or lut.json]")
 device = bundle(
-    click.option("--device", help="cpu, cuda or cuda:N. [default: a GPU if there is one]"),
-    click.option(
+    option("--device", help="cpu, cuda or cuda:N. [default: a GPU if there is one]"),
+    option(
         "--workers", type=click.IntRange(0, 256), help="Processes that decode images; 0 for none."
     ),
 )
-no_measure = click.option("--no-measure", is_flag=True, help="Rely on predicted latency.")
-tensorboard = click.option("--tensorboard", is_flag=True, help="Also write TensorBoard logs.")
-max_seconds = click.option("--max-seconds", type=POSITIVE, help="Time to spend on sampling.")
-margin = click.option("--margin", type=float, metavar="PERCENT", help="Stay this far under target.")
-space = click.option(
+no_measure = option("--no-measure", is_flag=True, help="Rely on predicted latency.")
+tensorboard = option("--tensorboard", is_flag=True, help="Also write TensorBoard logs.")
+max_seconds = option("--max-seconds", type=POSITIVE, help="Time to spend on sampling.")
+margin = option("--margin", type=float, metavar="PERCENT", help="Stay this far under target.")
+space = option(
     "--space",
     metavar="NAME|FILE",
     help="A preset, a TOML file, a pretrained network, a checkpoint, a run, or pretrained.",
 )
-input_size = click.option(
-    "--input-size", type=Numbers("N|HxW", "[xX×]", int), help="Input size in pixels."
-)
+input_size = option("--input-size", type=_SIZE, help="Input size in pixels.")
 shape = bundle(
     input_size,
-    click.option("--channels", type=int, help="1 for grey, 3 for colour."),
-    click.option("--classes", type=int, help="Classes of the deployed network."),
+    option("--channels", type=int, help="1 for grey, 3 for colour."),
+    option("--classes", type=int, help="Classes of the deployed network."),
 )
 target = bundle(
-    click.option("--target-ms", type=RANGE, help="The latency budget for one batch, or a range."),
-    click.option("--target-mmacs", type=RANGE, help="The budget in million MACs, with no table."),
+    option("--target-ms", type=RANGE, help="The latency budget for one batch, or a range."),
+    option("--target-mmacs", type=RANGE, help="The budget in million MACs, with no table."),
 )
 engine = bundle(
-    click.option(
-        "--gpu", type=Numbers("N[,N...]", ",", int, pair=False), help="Measure on this card."
-    ),
-    click.option(
-        "--batch-size", type=int, help="Images in one timed call, as you deploy. [default: 1]"
-    ),
-    click.option(
+    option("--gpu", type=Numbers("N[,N...]", ",", int, pair=False), help="Measure on this card."),
+    option("--batch-size", type=int, help="Images in one timed call, as you deploy. [default: 1]"),
+    option(
         "--precision", type=click.Choice(["fp32", "tf32", "fp16", "int8"]), help="[default: fp32]"
     ),
-    click.option("--int8-form", metavar="NAME", help="[default: one that is right on any CPU]"),
-    click.option(
+    option("--int8-form", metavar="NAME", help="[default: one that is right on any CPU]"),
+    option(
         "--frame-size",
         type=Numbers("HxW", "[xX×]", int),
         help="The camera's frames. The budget then covers resizing one too.",
     ),
     flag("--cuda-graphs", "Replay as CUDA graphs."),
-    click.option("--workspace-mb", type=int, help="TensorRT's scratch memory. [default: 2048]"),
-    click.option("--optimization-level", type=int, help="TensorRT's effort, 0 to 5. [default: 3]"),
+    option("--workspace-mb", type=int, help="TensorRT's scratch memory. [default: 2048]"),
+    option("--optimization-level", type=int, help="TensorRT's effort, 0 to 5. [default: 3]"),
 )
 backend = bundle(
-    click.option(
-        "--backend", metavar="NAME", help="onnxruntime, openvino, litert, tensorrt or torch."
-    ),
+    option("--backend", metavar="NAME", help="onnxruntime, openvino, litert, tensorrt or torch."),
     engine,
-    click.option("--threads", type=int, help="CPU threads. [default: 1]"),
-    click.option(
+    option("--threads", type=int, help="CPU threads. [default: 1]"),
+    option(
         "--layout",
         type=click.Choice(["channels_last", "channels_first"]),
         help="For torch. [default: the quicker]",
     ),
 )
 learning = bundle(
-    click.option("--preset", default="default", help="default, or paper for the published recipe."),
-    click.option(
+    option("--preset", default="default", help="default, or paper for the published recipe."),
+    option(
         "--effort",
         type=click.Choice(["quick", "normal", "thorough"]),
         help="How long every stage is. [default: normal; thorough for a whole run on a GPU]",
     ),
-    click.option(
+    option(
         "--augment",
         type=click.Choice(["auto", "none", "light", "photo", "paper"]),
         help="light shifts the whole frame, and photo crops it. [default: a short trial decides]",
     ),
-    click.option(
+    option(
         "--mirror",
         type=click.Choice(["none", "left-right", "up-down", "both"]),
         help="[default: the trial decides; left-right with --augment]",
     ),
-    click.option(
+    option(
         "--crop",
         "crop_fraction",
         type=click.FloatRange(0, 1),
@@ -188,32 +180,29 @@ learning = bundle(
         help="The network sees only this share of the centre. [default: 0, the whole frame]",
     ),
     flag("--balance", "Draw every class equally often."),
-    click.option("--seed", type=int, help="[default: 0]"),
-    click.option("--accumulate", type=int, help="Split each batch into this many parts."),
+    option("--seed", type=int, help="[default: 0]"),
+    option("--accumulate", type=int, help="Split each batch into this many parts."),
 )
 recipe = bundle(
     learning,
-    click.option("--epochs", type=int, help="[default: by the size of the data]"),
-    click.option("--steps", type=int, help="The schedule in steps, instead of epochs."),
-    click.option(
+    option("--epochs", type=int, help="[default: by the size of the data]"),
+    option("--steps", type=int, help="The schedule in steps, instead of epochs."),
+    option(
         "--batch-size",
         type=int,
         help="The total over all ranks. [default: 64, or 32 if pretrained]",
     ),
-    click.option("--lr", type=float, help="The peak learning rate."),
-    click.option("--settings", type=_JsonObject(), help="Settings that have no flag, by name."),
+    option("--lr", type=float, help="The peak learning rate."),
+    option("--settings", type=_JsonObject(), help="Settings that have no flag, by name."),
     device,
 )
-teacher = click.option(
+teacher = option(
     "--teacher", metavar="MODEL", help="Distil from this model, checkpoint or ONNX file."
 )
-max_minutes = click.option("--max-minutes", type=POSITIVE, help="Fit the schedule into this time.")
-max_classes = click.option("--max-classes", type=int, help="Search on the first N classes only.")
-
-
-budget = click.option(
-    "--target-ms", type=POSITIVE, help="A budget to judge. [default: the run's own]"
-)
+rival = option("--rival", metavar="MODEL", help="Show this model as the one to beat.")
+max_minutes = option("--max-minutes", type=POSITIVE, help="Fit the schedule into this time.")
+max_classes = option("--max-classes", type=int, help="Search on the first N classes only.")
+budget = option("--target-ms", type=POSITIVE, help="A budget to judge. [default: the run's own]")
 
 
 _READING: dict[str, dict[str, Any]] = {
@@ -248,8 +237,8 @@ def data(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(**flags)
 
     named = "Images: a path, sample, fashion-mnist, cifar10 or cifar100."
-    reading = (click.option(f"--{key.replace('_', '-')}", **how) for key, how in _READING.items())
-    return bundle(click.option("--data", metavar="PATH|NAME", help=named), *reading)(with_data)
+    reading = (option(f"--{key.replace('_', '-')}", **how) for key, how in _READING.items())
+    return bundle(option("--data", metavar="PATH|NAME", help=named), *reading)(with_data)
 
 
 # The commands that time something, by their first words.
@@ -271,23 +260,15 @@ def host(command: Callable[..., Any]) -> Callable[..., Any]:
         return dataclasses.replace(output, next_command=[*output.next_command, *named])
 
     return bundle(
-        click.option("--host", metavar="[USER@]NAME", help="Measure on this device, over ssh."),
-        click.option(
-            "--python", metavar="PATH", help="The interpreter there, or another one here."
-        ),
+        option("--host", metavar="[USER@]NAME", help="Measure on this device, over ssh."),
+        option("--python", metavar="PATH", help="The interpreter there, or another one here."),
     )(on_host)
 
 
 _DESCRIPTION: dict[str, tuple[str, dict[str, Any]]] = {
-    "mean": (
-        "mean",
-        {"type": Numbers("R,G,B", ",", float, pair=False), "help": "For values from 0 to 1."},
-    ),
-    "std": ("std", {"type": Numbers("R,G,B", ",", float, pair=False), "help": "Likewise."}),
-    "size": (
-        "input_size",
-        {"type": Numbers("N|HxW", "[xX×]", int), "help": "If it takes any size."},
-    ),
+    "mean": ("mean", {"type": _CHANNELS, "help": "For values from 0 to 1."}),
+    "std": ("std", {"type": _CHANNELS, "help": "Likewise."}),
+    "size": ("input_size", {"type": _SIZE, "help": "If it takes any size."}),
     "crop": ("crop_fraction", {"type": float, "help": "The share of the centre that it sees."}),
     "classes": (
         "classes",
@@ -316,13 +297,10 @@ def model_files(
                 return command(**flags)
 
         each = (
-            click.option(f"--{kind}-{flag}", **how)
+            option(f"--{kind}-{flag}", **how)
             for kind in kinds
             for flag, (_, how) in _DESCRIPTION.items()
         )
         return bundle(*each)(described)
 
     return decorate
-
-
-rival = click.option("--rival", metavar="MODEL", help="Show this model as the one to beat.")

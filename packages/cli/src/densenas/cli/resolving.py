@@ -69,24 +69,26 @@ def backend(
         return None, ()
     # The table's backend and precision need not exist on another kind of device.
     moved = base is not None and "gpu" in given and not base.conditions.on_gpu
-    inherited = (
-        base.settings.model_dump(exclude={"backend", "layout"} if moved else None) if base else {}
-    )
+    dropped = {"backend", "layout"} if moved else None
+    inherited = base.settings.model_dump(exclude=dropped) if base else {}
     settings = BackendSettings.parse(inherited | given, "Settings")
-    if (
-        "int8_form" in given
-        and preferred_backend(settings).int8_form_for(settings) != settings.int8_form
-    ):
-        forms = " or ".join(chain(*preferred_backend(settings).INT8_FORMS.values()))
+    kind = preferred_backend(settings)
+    if "int8_form" in given and kind.int8_form_for(settings) != settings.int8_form:
+        forms = " or ".join(chain(*kind.INT8_FORMS.values()))
         raise DensenasError(
             f"--int8-form goes with --precision int8, and this backend's is {forms}."
         )
     return settings, more
 
 
-def recipe(kind: type[R], preset: str, flags: Flags) -> R:
+def taken(flags: Flags, *keys: str) -> Flags:
+    """Takes these out of `flags`."""
+    return {key: flags.pop(key) for key in keys}
+
+
+def recipe(kind: type[R], flags: Flags) -> R:
     """The preset, changed by --settings, and then by the other flags."""
-    named = flags.pop("settings") or {}
+    preset, named = flags.pop("preset"), flags.pop("settings") or {}
     given = {key: value for key, value in flags.items() if value is not None}
     return kind.parse({**kind.preset(preset, **given).given, **named, **given}, "--settings")
 

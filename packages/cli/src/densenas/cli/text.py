@@ -39,11 +39,8 @@ def size(network: Architecture) -> str:
 
 
 def network(architecture: Architecture) -> list[str]:
-    blocks = [field("", block) for block in architecture.blocks]
-    return [
-        field("Network", f"{size(architecture)}, for {architecture.input_shape} input"),
-        *blocks,
-    ]
+    summary = field("Network", f"{size(architecture)}, for {architecture.input_shape} input")
+    return [summary, *(field("", block) for block in architecture.blocks)]
 
 
 def measurement(result: Measurement) -> list[str]:
@@ -75,21 +72,12 @@ def table(found: Table) -> list[str]:
             f"within {error.bound_percent:.1f}%"
         )
     conditions = found.conditions
-    details = {
-        **conditions.versions,
-        **conditions.options,
-        **conditions.system,
-        **found.environment,
-    }
+    details = conditions.versions | conditions.options | conditions.system | found.environment
+    listed = ", ".join(f"{key} {value}" for key, value in details.items())
     return [
-        field(
-            "Space",
-            f"{space.name}, {space.inputs} input, {space.classes} classes",
-        ),
+        field("Space", f"{space.name}, {space.inputs} input, {space.classes} classes"),
         field("Timed with", conditions),
-        field(
-            "", ", ".join(f"{key} {value}" for key, value in details.items()) or conditions.method
-        ),
+        field("", listed or conditions.method),
         field("Entries", f"{len(found.entries)}{'' if found.complete else ' (unfinished)'}"),
         field("Error", stated),
         *(field("Unreliable", doubt) for doubt in found.doubts),
@@ -102,6 +90,12 @@ def table(found: Table) -> list[str]:
 
 def parent(name: str | None) -> list[str]:
     return [field("Parent", name)] if name else []
+
+
+def searched(top1: float | None) -> list[str]:
+    if top1 is None:
+        return []
+    return [field("Searched", f"{top1:.1f}% on validation images, before training")]
 
 
 def budget(result: Derived) -> list[str]:
@@ -172,7 +166,7 @@ def frames(result: Export) -> list[str]:
 
 
 def export(result: Export) -> list[str]:
-    from densenas.export.examples.writing import examples_folder
+    from densenas.core.storage.run_folder import examples_folder
 
     has_examples = result.trained and result.origin.built_for is None
     weights = "" if result.trained else " (untrained: the weights are random)"
@@ -217,9 +211,8 @@ def data_check(result: DataCheck) -> list[str]:
     ]
     for copies in result.duplicates[:_LISTED_FILES]:
         kind = "the same file" if copies.exact else "resized or saved again"
-        harm = ", in both splits" * copies.across_splits + ", under several labels" * (
-            len(copies.labels) > 1
-        )
+        harm = ", in both splits" * copies.across_splits
+        harm += ", under several labels" * (len(copies.labels) > 1)
         lines.append(field("", f"{' = '.join(copies.images)} ({kind}{harm})"))
     if by_size[-1][1][0] > 3 * by_size[0][1][0]:
         lines.append("The classes are unbalanced: consider --balance.")

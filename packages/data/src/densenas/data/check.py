@@ -102,9 +102,8 @@ def _duplicates(data: Data) -> list[Copies]:
     repeated = np.flatnonzero(readable & (np.bincount(groups)[groups] > 1))
     proposed: dict[int, list[_Place]] = {}
     for at in repeated.tolist():
-        proposed.setdefault(groups[at], []).append(
-            (train, at) if at < len(train) else (test, at - len(train))
-        )
+        place = (train, at) if at < len(train) else (test, at - len(train))
+        proposed.setdefault(groups[at], []).append(place)
     members, pixel_range = [], data.pixel_range
     with Progress("Comparing copies", len(proposed), "pictures") as bar:
         for alike in proposed.values():

@@ -77,9 +77,8 @@ def copy_groups(rows: Survey) -> Indices:
         outlines, 1 + _NEIGHBOURS, eps=1, distance_upper_bound=2 * _MAX_LEVELS
     )
     at, column = np.nonzero((distances < _MAX_LEVELS) & (found != np.arange(len(found))[:, None]))
-    pairs = np.array_split(
-        np.stack([usable[at], usable[found[at, column]]]), 1 + len(at) // _CHUNK, 1
-    )
+    proposed = np.stack([usable[at], usable[found[at, column]]])
+    pairs = np.array_split(proposed, 1 + len(at) // _CHUNK, 1)
     crowd = usable[:_CROWD_IMAGES]  # In the order of their digests, which is a random one.
     links = exact[np.hstack([part[:, _alike(rows, part[0], part[1], crowd)] for part in pairs])]
     return joined(len(firsts), links)[exact]

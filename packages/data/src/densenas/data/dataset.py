@@ -12,9 +12,11 @@ from densenas.core.errors import DensenasError
 from densenas.core.storage.records import Record, added, what_changed
 from densenas.data.depth import FULL_16_BITS, PixelRange, range_for
 from densenas.data.images import Images
-from densenas.data.leaks import lone_group
+from densenas.data.leaks import lone_groups
 from densenas.data.settings import ReadingSettings
-from densenas.data.stores import DIGEST, Digests, Store
+from densenas.data.stores import Digests, Store
+
+HELD_OUT_FRACTION = 0.15
 
 
 @dataclass
@@ -43,9 +45,7 @@ class _Interleaved(Store):
 
 
 def _groups(images: Images) -> Digests:
-    if images.named_groups is not None:
-        return images.named_groups
-    return np.array([lone_group(images.store.title(n)) for n in images.indices], DIGEST)
+    return lone_groups(images) if images.named_groups is None else images.named_groups
 
 
 def together(first: Images, second: Images) -> Images:
@@ -57,9 +57,6 @@ def together(first: Images, second: Images) -> Images:
         np.concatenate([first.labels, second.labels]),
         np.concatenate([_groups(first), _groups(second)]) if named else None,
     )
-
-
-HELD_OUT_FRACTION = 0.15
 
 
 class DataRecord(Record):
@@ -88,12 +85,11 @@ class DataRecord(Record):
 
     def changes(self, now: "DataRecord") -> str:
         """Data that has moved is still the same data. An old record says less about it."""
-        ignored = {
-            "source",
-            "reading",
-            *([] if now.earlier else ["earlier"]),
-            *([] if self.content_fingerprint else ["content_fingerprint"]),
-        }
+        ignored = {"source", "reading"}
+        if not now.earlier:
+            ignored.add("earlier")
+        if not self.content_fingerprint:
+            ignored.add("content_fingerprint")
         return what_changed(self.model_dump(exclude=ignored), now.model_dump(exclude=ignored))
 
 

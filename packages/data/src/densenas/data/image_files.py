@@ -85,10 +85,9 @@ def decode(
             raise DensenasError(
                 f"There is not enough memory to decode {name}. Free some, or shrink the image."
             ) from None
-        odd = name.lower().endswith((".tif", ".tiff"))
-        cause = getattr(error, "strerror", None) or (
-            _ODD_TIFF if odd else "it is damaged, or not an image"
-        )
+        is_tiff = name.lower().endswith((".tif", ".tiff"))
+        likely = _ODD_TIFF if is_tiff else "it is damaged, or not an image"
+        cause = getattr(error, "strerror", None) or likely
         raise UnreadableImageError(f"Cannot read {name}: {cause}. Replace or remove it.") from None
 
 
@@ -127,9 +126,8 @@ def in_memory(image: Any, name: str, pixel_range: PixelRange | None = None) -> I
             f"{name.capitalize()} is {image.dtype} {image.shape}. Give PIL images, HWC arrays or "
             "CHW tensors, as uint8, as uint16 or from 0 to 1, and leave normalising out."
         )
-    return plain(
-        to_8_bits(image, pixel_range) if image.dtype == np.uint16 else Image.fromarray(image)
-    )
+    is_deep = image.dtype == np.uint16
+    return plain(to_8_bits(image, pixel_range) if is_deep else Image.fromarray(image))
 
 
 def as_frame(image: Image.Image, preprocessing: Preprocessing) -> NDArray[np.uint8]:

@@ -200,6 +200,5 @@ def usual_size(images: Images) -> tuple[int, int]:
         sizes = np.array([image.size for image in images.probe()])
     widths, heights = np.log(sizes).T
     area, aspect = np.median(widths + heights), np.median(widths - heights)
-    return max(1, round(math.exp((area - aspect) / 2))), max(
-        1, round(math.exp((area + aspect) / 2))
-    )
+    height, width = math.exp((area - aspect) / 2), math.exp((area + aspect) / 2)
+    return max(1, round(height)), max(1, round(width))

@@ -26,6 +26,10 @@ def lone_group(title: str) -> bytes:
     return digest(f"\0{title}".encode(errors="surrogateescape"))
 
 
+def lone_groups(images: Images) -> Digests:
+    return np.array([lone_group(images.store.title(n)) for n in images.indices], DIGEST)
+
+
 @dataclass(frozen=True)
 class Seen:
     """Some images: their contents, the groups that the user named, and what they look like."""
@@ -42,8 +46,8 @@ class Seen:
         if images.named_groups is None:
             return cls(images.digests, likenesses=likenesses)
         # Next month's images may well have the same file names.
-        lone = np.array([lone_group(images.store.title(n)) for n in images.indices], DIGEST)
-        return cls(images.digests, np.setdiff1d(images.named_groups, lone), likenesses)
+        groups = np.setdiff1d(images.named_groups, lone_groups(images))
+        return cls(images.digests, groups, likenesses)
 
     @classmethod
     def stored(cls, trained_on: bytes | None, kept: TrainingSet | None) -> "Seen":

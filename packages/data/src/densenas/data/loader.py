@@ -112,10 +112,8 @@ class Loader(Generic[ShardT]):
         self._decoder = Decoder(images, preprocessing, self.augment.least_area, self.varies_filters)
         # For a whole row of pixels, since a CPU is slow to broadcast over three values.
         width = preprocessing.input_size[1]
-        mean, std = (
-            torch.tensor(v).repeat(width, 1) for v in (preprocessing.mean, preprocessing.std)
-        )
-        self._mean, self._std = (255 * mean).to(ranks.device), (255 * std).to(ranks.device)
+        self._mean = (255 * torch.tensor(preprocessing.mean).repeat(width, 1)).to(ranks.device)
+        self._std = (255 * torch.tensor(preprocessing.std).repeat(width, 1)).to(ranks.device)
         self._cache = self._decode_all(preprocessing)
 
     def _decode_all(self, preprocessing: Preprocessing) -> Batch | None:
@@ -129,11 +127,8 @@ class Loader(Generic[ShardT]):
         uncropped = preprocessing.crop_fraction is None or self.augment.least_area
         as_stored = uncropped and not preprocessing.grey_frames
         if isinstance(store, ArrayStore) and store.pixels.shape[1:] == shape and as_stored:
-            pixels, labels = (
-                torch.from_numpy(store.pixels[images.indices]),
-                torch.tensor(images.labels),
-            )
-            return pixels.to(self.ranks.device), labels.to(self.ranks.device)
+            pixels = torch.from_numpy(store.pixels[images.indices])
+            return pixels.to(self.ranks.device), torch.tensor(images.labels).to(self.ranks.device)
         chunks = np.array_split(np.arange(len(images)), 1 + len(images) // 256)
         parts = list(self._decoded([*map(Order, chunks)]))
         return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
@@ -198,9 +193,8 @@ class Loader(Generic[ShardT]):
         batches = self._fetched(self._orders(batch_size, seed, start, crops))
         for step, (images, labels) in enumerate(batches, start):
             rng = np.random.default_rng([seed, 3, step, self.ranks.rank])
-            images = augment_batch(
-                images, self.augment, rng, cropped=self._cache is None or not crops
-            )
+            cropped = self._cache is None or not crops
+            images = augment_batch(images, self.augment, rng, cropped)
             yield self._laid_out(images), labels
 
     @property

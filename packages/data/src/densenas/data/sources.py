@@ -126,10 +126,8 @@ def fit_space(space: AnySpace, data: Data) -> AnySpace:
     """
     sizes, modes = zip(*(((i.height, i.width), i.mode) for i in data.train.probe()), strict=True)
     uniform = len(set(sizes)) == 1
-    fitted = space.for_images(
-        sizes[0] if uniform else usual_size(data.train), uniform, {*modes} == {"L"}
-    )
-    return fitted.adapt(classes=len(data.class_names))
+    frame = sizes[0] if uniform else usual_size(data.train)
+    return space.for_images(frame, uniform, {*modes} == {"L"}).adapt(classes=len(data.class_names))
 
 
 def suitable_space(data: Data) -> str:

@@ -18,8 +18,6 @@ from densenas.data.depth import PixelRange
 from densenas.data.image_files import decode
 
 Pixels = NDArray[np.uint8]
-
-
 Indices = NDArray[np.int64]
 # Among a million training images, one test image in 280 million is taken for one of them.
 DIGEST = np.dtype("S6")

@@ -4,7 +4,6 @@ import io
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,10 +65,6 @@ def _look(store: Store, index: int) -> tuple[Any, ...]:
     return b"", size, image.mode == "L", stored, thumbnail, _texture(image)
 
 
-def _look_at_all(store: Store, indices: Indices) -> Survey:
-    return np.array([*map(partial(_look, store), indices)], ROW)
-
-
 def survey(store: Store, indices: Indices, digests: Digests) -> Survey:
     """A row for each image. Slow work is kept in the cache, by content, for the next command."""
     rows, began_s = np.zeros(len(indices), ROW), time.monotonic()
@@ -83,9 +78,9 @@ def survey(store: Store, indices: Indices, digests: Digests) -> Survey:
         ThreadPoolExecutor(4 if store.encoded else 1) as pool,
         Progress("Looking at the images", len(due), "images") as bar,
     ):
-        found = pool.map(partial(_look_at_all, store), (indices[chunk] for chunk in chunks))
+        found = pool.map(lambda chunk: [_look(store, index) for index in indices[chunk]], chunks)
         for chunk, part in zip(chunks, found, strict=True):
-            rows[chunk] = part
+            rows[chunk] = np.array(part, ROW)
             bar.update(len(chunk))
     rows["digest"] = digests
     if store.encoded and time.monotonic() - began_s > _WORTH_KEEPING_S:

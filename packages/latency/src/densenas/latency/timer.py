@@ -125,13 +125,8 @@ class Timer:
         self._gauge_floor_ms = math.inf
         while references and self._round < MIN_ROUNDS:
             self._run_rounds([])
-        self._ms_per_mac = max(
-            (
-                min(s.ms) / net.macs
-                for net, (_, s) in zip(references, self._references, strict=True)
-            ),
-            default=0.0,
-        )
+        timed = zip(references, self._references, strict=True)
+        self._ms_per_mac = max((min(s.ms) / net.macs for net, (_, s) in timed), default=0.0)
 
     def job(self, segment: Segment) -> Job:
         batch_size = self.backend.settings.batch_size
@@ -139,9 +134,8 @@ class Timer:
         if self.backend.card:
             values += 4 * batch_size * segment.activations / len(segment.layers)
         burst_ms = max(BURST_MS, 2 * segment.macs * self._ms_per_mac)
-        return Job(
-            segment.key, lambda: self.backend.load(segment), 2**20 + int(4 * values), burst_ms
-        )
+        memory_bytes = 2**20 + int(4 * values)
+        return Job(segment.key, lambda: self.backend.load(segment), memory_bytes, burst_ms)
 
     def budgeted_job(self, network: Segment) -> Job:
         """With the way from a frame, if the budget covers that."""

@@ -38,16 +38,12 @@ def show_space(name: str, lut: str | None, data: str | None, **flags: Any) -> Ou
     encoding, range_ms = Encoding(found), None
     macs = encoding.cost_range(encoding.costs(lambda part: part.macs))
     counts = {"blocks": found.tail_index, "edges": len(encoding.edges), "paths": found.path_count}
-    rows = [
-        [
-            *(index, found.shape(index), len(encoding.stacks[index])),
-            " ".join(
-                "tail" if j == encoding.tail else str(j) for i, j in encoding.edges if i == index
-            ),
-            " ".join(found.own_ops(index)),
-        ]
-        for index in range(found.tail_index)
-    ]
+    rows = []
+    for index in range(found.tail_index):
+        targets = (j for i, j in encoding.edges if i == index)
+        leads_to = " ".join("tail" if j == encoding.tail else str(j) for j in targets)
+        own_ops = " ".join(found.own_ops(index))
+        rows.append([index, found.shape(index), len(encoding.stacks[index]), leads_to, own_ops])
     head = ["Block", "Shape", "Stacking", "Leads to", "Its own ops" * any(r[-1] for r in rows)]
     lines = [
         *text.columns([head, *rows]),

@@ -1,5 +1,6 @@
 """The `latency` command."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -9,6 +10,16 @@ from densenas.cli.command import Group, Output
 from densenas.core.progress import ms_text
 
 _LISTED_CHANGES = 20
+_SHOWN = {
+    "space",
+    "conditions",
+    "created",
+    "environment",
+    "complete",
+    "error",
+    "calibration",
+    "cache_term",
+}
 
 
 @click.group(cls=Group)
@@ -19,22 +30,11 @@ def latency() -> None:
 def _summary(table: Any, path: str) -> Output:
     from densenas.core.spaces.encoding import Encoding
 
-    shown = {
-        "space",
-        "conditions",
-        "created",
-        "environment",
-        "complete",
-        "error",
-        "calibration",
-        "cache_term",
-    }
-    values = {**table.model_dump(mode="json", include=shown), "path": path}
+    values = {**table.model_dump(mode="json", include=_SHOWN), "path": path}
     values |= {"entries": len(table.entries), "hash": table.content_hash, "doubts": table.doubts}
     lines = [text.field("Table", path), *text.table(table)]
     if table.complete:
-        encoding = Encoding(table.space)
-        low, high = values["range_ms"] = table.range_ms(encoding)
+        low, high = values["range_ms"] = table.range_ms(Encoding(table.space))
         lines.append(text.field("Range", f"{ms_text(low)} to {ms_text(high)}"))
     return Output(values, lines)
 
@@ -129,8 +129,6 @@ def validate(
     lut: str | None, nets: int, seed: int, plot: str | None, max_seconds: float | None
 ) -> Output:
     """Score the table on fresh random networks."""
-    from pathlib import Path
-
     from densenas.cli import resolving
     from densenas.latency import plot_validation, validate
     from densenas.latency.measuring.validation import plot_format
@@ -155,16 +153,9 @@ def validate(
         ]
         for name, s in rivals.items()
     ]
-    head = [
-        f"{len(result.points)} networks",
-        "Mean error",
-        "Worst",
-        "Within 5%",
-        "Within 10%",
-        "Spearman",
-    ]
+    head = ["Mean error", "Worst", "Within 5%", "Within 10%", "Spearman"]
     lines = [
-        *text.columns([head, *rows]),
+        *text.columns([[f"{len(result.points)} networks", *head], *rows]),
         f"Two timings of one network differ by {result.repeatability_percent:.1f}% on average.",
         text.field("Timed with", result.conditions),
         text.field("Plot", plot),
@@ -201,10 +192,8 @@ def diff(old: str, new: str) -> Output:
     )
     lines.append(text.field("Entries", counts))
     if result.entries:
-        largest = "the largest follow, and --json lists all"
-        lines.append(
-            text.field("Change", f"median {result.median_change_percent:+.1f}%; {largest}")
-        )
+        median = f"median {result.median_change_percent:+.1f}%"
+        lines.append(text.field("Change", f"{median}; the largest follow, and --json lists all"))
         lines += text.columns(
             [e.key, ms_text(e.old_ms), ms_text(e.new_ms), f"{e.change_percent:+.1f}%"]
             for e in result.entries[:_LISTED_CHANGES]

@@ -26,15 +26,7 @@ def _summary(result: Any) -> Output:
     lines = [
         *text.parent(found.parent),
         *text.network(found.architecture),
-        *(
-            []
-            if found.supernet_top1 is None
-            else [
-                text.field(
-                    "Searched", f"{found.supernet_top1:.1f}% on validation images, before training"
-                )
-            ]
-        ),
+        *text.searched(found.supernet_top1),
         *text.accuracy(result.train),
         *text.exported_accuracy(exported),
         *text.budget(found),
@@ -59,11 +51,10 @@ def demo(out: str, force: bool) -> Output:
         usual_length=(1, _DEMO_SEARCH_EPOCHS, _DEMO_SEARCH_EPOCHS), effort="normal"
     )
     training = TrainSettings(usual_length=(1, _DEMO_TRAIN_EPOCHS, _DEMO_TRAIN_EPOCHS))
-    summary = _summary(
-        pipeline.run(
-            "sample", None, out, search_settings=searching, train_settings=training, force=force
-        )
+    result = pipeline.run(
+        "sample", None, out, search_settings=searching, train_settings=training, force=force
     )
+    summary = _summary(result)
     own = "For your own images, give their folder to `densenas run --data`."
     return Output(summary.values, [*summary.lines, own], ["search", "eval", out])
 
@@ -101,7 +92,7 @@ def run(data: str | None, lut: str | None, out: str, **flags: Any) -> Output:
     if data is None:
         raise click.UsageError("Give --data: a path, or a name such as sample.")
     shared = ("effort", "augment", "mirror", "crop_fraction", "balance", "seed", "accumulate")
-    preset, common = flags.pop("preset"), {key: flags.pop(key) for key in shared}
+    preset, common = flags.pop("preset"), resolving.taken(flags, *shared)
     common["batch_size"] = flags.pop("train_batch_size")
     flags["search_settings"] = SearchSettings.preset(
         preset, epochs=flags.pop("search_epochs"), max_classes=flags.pop("max_classes"), **common

@@ -55,27 +55,22 @@ def run(
     images = None if data is None else load_data(data)
     if macs := macs or bool(flags["target_mmacs"] and not lut):
         costs = resolving.space(space, images, flags)
-    elif any(
-        [
-            *(flags.pop(key) for key in ("input_size", "channels", "classes")),
-            space and not load_space(space).parent_name,
-        ]
-    ):
-        raise DensenasError(
-            "A table fixes the space and its input. Give these flags to `latency build-lut`, or "
-            "add --macs to search without a table."
-        )
     else:
+        shape = resolving.taken(flags, "input_size", "channels", "classes")
+        if (space and not load_space(space).parent_name) or any(shape.values()):
+            raise DensenasError(
+                "A table fixes the space and its input. Give these flags to `latency build-lut`, "
+                "or add --macs to search without a table."
+            )
         costs = resolving.table(lut)
-    how = {key: flags.pop(key) for key in ("device", "workers", "force", "tensorboard")}
+    how = resolving.taken(flags, "device", "workers", "force", "tensorboard")
     how |= {"measure": not flags.pop("no_measure"), "margin_percent": flags.pop("margin")}
     flags["target"] = resolving.target(flags, not macs)
-    settings = resolving.recipe(SearchSettings, flags.pop("preset"), flags)
+    settings = resolving.recipe(SearchSettings, flags)
     result = search(costs, images, settings, out, parent=None if macs else space, **how)
     lines = [*text.derived(result), text.field("Written", Path(out) / "arch.json")]
-    return Output(
-        result.to_dict(), lines, ["search", "train", *_named(out), *next_steps.train_flags(out)]
-    )
+    following = ["search", "train", *_named(out), *next_steps.train_flags(out)]
+    return Output(result.to_dict(), lines, following)
 
 
 @search.command()
@@ -109,27 +104,16 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
         result = derive(run, target and target[0], table, out, **flags)
         lines = [*text.derived(result), text.field("Written", result.path)]
         trained = next_steps.unused(Path(result.path).with_suffix(""), result.architecture)
-        following = [
-            "search",
-            "train",
-            result.path,
-            *text.named_data(flags["data"]),
-            "--out",
-            trained,
-        ]
+        data = text.named_data(flags["data"])
+        following = ["search", "train", result.path, *data, "--out", trained]
         return Output(result.to_dict(), lines, following)
     if out:
         raise DensenasError("A front is several files, in RUN/derived. Leave out --out.")
     front = derive_front(run, target, points, table, **flags)
-    rows = [
-        [
-            f"{p.target:g}",
-            *map(ms_text, (p.predicted_ms, p.measured_ms)),
-            f"{p.inherited_top1:.1f}%",
-            p.path,
-        ]
-        for p in front.points
-    ]
+    rows = []
+    for point in front.points:
+        times = map(ms_text, (point.predicted_ms, point.measured_ms))
+        rows.append([f"{point.target:g}", *times, f"{point.inherited_top1:.1f}%", point.path])
     head = ["Target", "Predicted", "Measured", "Inherited top-1", "Architecture"]
     batch_size = front.points[0].batch_size
     lines = [*text.columns([head, *rows]), *([f"At batch {batch_size}."] if batch_size else [])]
@@ -154,26 +138,15 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
     from densenas.pipeline.report.summary import warn_of_doubts
     from densenas.search import TrainSettings, train
 
-    how = {
-        key: flags.pop(key)
-        for key in ("init", "teacher", "input_size", "device", "workers", "force", "tensorboard")
-    }
-    result = train(
-        source, data, resolving.recipe(TrainSettings, flags.pop("preset"), flags), out, **how
+    how = resolving.taken(
+        flags, "init", "teacher", "input_size", "device", "workers", "force", "tensorboard"
     )
-    lines = [
-        *text.parent(result.parent),
-        *text.evaluation(result),
-        text.field("Written", result.model),
-    ]
+    result = train(source, data, resolving.recipe(TrainSettings, flags), out, **how)
+    lines = [*text.parent(result.parent), *text.evaluation(result)]
+    lines.append(text.field("Written", result.model))
     folder = Path(result.model).parent
     warn_of_doubts(folder)
-    following = [
-        "densenas",
-        "export",
-        next_steps.export_command(folder),
-        *_named(folder),
-    ]
+    following = ["densenas", "export", next_steps.export_command(folder), *_named(folder)]
     return Output(result.to_dict(), lines, following)
 
 
@@ -226,9 +199,9 @@ def compare(run: str, data: str | None, **flags: Any) -> Output:
     from densenas.cli import resolving
     from densenas.search import TrainSettings, compare
 
-    how = {key: flags.pop(key) for key in ("randoms", "seeds", "device", "workers", "force")}
+    how = resolving.taken(flags, "randoms", "seeds", "device", "workers", "force")
     how["measure"] = not flags.pop("no_measure")
-    result = compare(run, data, resolving.recipe(TrainSettings, flags.pop("preset"), flags), **how)
+    result = compare(run, data, resolving.recipe(TrainSettings, flags), **how)
 
     def spread(values: Any) -> str:
         return f"{fmean(values):.2f}" + (f" ± {stdev(values):.2f}" if len(values) > 1 else "")

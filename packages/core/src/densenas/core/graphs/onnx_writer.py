@@ -61,9 +61,8 @@ class _Writer:
         return name
 
     def emit(self, op_type: str, inputs: list[str], name: str, **attributes: object) -> str:
-        self.nodes.append(
-            helper.make_node(op_type, inputs, [name], name, None, None, None, **attributes)
-        )
+        node = helper.make_node(op_type, inputs, [name], name, None, None, None, **attributes)
+        self.nodes.append(node)
         return name
 
     def _through_integers(
@@ -76,9 +75,8 @@ class _Writer:
     def rounded(self, name: str, grid: Grid | None) -> str:
         if grid is None:
             return name
-        name = self._through_integers(
-            name, grid.scale, grid.zero, np.int8 if grid.least else np.uint8
-        )
+        dtype = np.int8 if grid.least else np.uint8
+        name = self._through_integers(name, grid.scale, grid.zero, dtype)
         self.grids[name] = grid
         return name
 
@@ -165,17 +163,15 @@ def build_graph(
                 last = writer.emit("Mul", [last, gain], f"{path}.gained")
             if int8 and int8.rounds(index, layer, node.name):
                 same = writer.grids.get(inputs[0]) if node.primitive == "maxpool" else None
-                last = writer.rounded(
-                    last, same or int8.grid(path, node.primitive in ("relu", "relu6"))
-                )
+                grid = same or int8.grid(path, node.primitive in ("relu", "relu6"))
+                last = writer.rounded(last, grid)
             names[node.name] = last
     if half:
         last = writer.emit("Cast", [last], "to_float", to=onnx.TensorProto.FLOAT)
     if pixels:
         softening = writer.constant("softening", [[1 / pixels.temperature]], np.float32)
-        writer.emit(
-            "Softmax", [writer.emit("Mul", [last, softening], "calibrated")], "shares", axis=1
-        )
+        calibrated = writer.emit("Mul", [last, softening], "calibrated")
+        writer.emit("Softmax", [calibrated], "shares", axis=1)
     writer.nodes[-1].output[0] = output = PROBABILITIES_NAME if pixels else OUTPUT_NAME
 
     def declare(
@@ -186,13 +182,8 @@ def build_graph(
     source = declare(INPUT_NAME, segment.input)
     if pixels:
         source = declare(INPUT_NAME, (*segment.input[1:], pixels.channels), onnx.TensorProto.UINT8)
-    graph = helper.make_graph(
-        writer.nodes,
-        "densenas",
-        source,
-        declare(output, segment.output_dims),
-        list(writer.constants.values()),
-    )
+    result, constants = declare(output, segment.output_dims), list(writer.constants.values())
+    graph = helper.make_graph(writer.nodes, "densenas", source, result, constants)
     model = helper.make_model(
         graph,
         producer_name="densenas",

@@ -105,9 +105,8 @@ def rounded_nodes(layer: Layer, form: Int8Form) -> frozenset[str]:
         depthwise = {
             n.name for n in layer.nodes if isinstance(n.primitive, Conv) and n.primitive.depthwise
         }
-        inside -= depthwise & {
-            n.inputs[0] for n in layer.nodes if n.primitive in ("hswish", "silu")
-        }
+        before_swish = {n.inputs[0] for n in layer.nodes if n.primitive in ("hswish", "silu")}
+        inside -= depthwise & before_swish
     return frozenset(n.name for n in layer.nodes if not isinstance(n.primitive, Linear)) - inside
 
 

@@ -50,9 +50,8 @@ def torch_problem(index: int) -> str | None:
                 f"This torch needs a driver for CUDA {torch.version.cuda}, and cannot open GPU "
                 f"{index}. Update the driver, or install a torch for an older CUDA. {PASCAL_TORCH}"
             )
-        if not has_kernels(
-            torch.cuda.get_device_capability(index), torch.cuda.get_arch_list(), cuda
-        ):
+        capability = torch.cuda.get_device_capability(index)
+        if not has_kernels(capability, torch.cuda.get_arch_list(), cuda):
             name = torch.cuda.get_device_name(index)
             return f"This torch ({torch.__version__}) has no kernels for the {name}. {PASCAL_TORCH}"
     for warning in said:

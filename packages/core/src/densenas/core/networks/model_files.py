@@ -17,11 +17,14 @@ from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.storage.writing import StrPath, write_new
 
 
+def _weights_in(state: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(k, v) for k, v in state.items() if not k.endswith("num_batches_tracked")]
+
+
 def read_weights(path: Path, architecture: Architecture) -> Model:
     """Their state dict lists its tensors in running order, as ours does, under other names."""
     try:
-        stored = torch.load(path, "cpu", weights_only=True)
-        theirs = [(k, v) for k, v in stored.items() if not k.endswith("num_batches_tracked")]
+        theirs = _weights_in(torch.load(path, "cpu", weights_only=True))
         classes = len(theirs[-1][1])
     except (
         OSError,
@@ -37,9 +40,7 @@ def read_weights(path: Path, architecture: Architecture) -> Model:
         ) from None
     architecture = architecture.replace(classes=classes)
     network = build_network(architecture).eval()
-    ours = [
-        (k, v) for k, v in network.state_dict().items() if not k.endswith("num_batches_tracked")
-    ]
+    ours = _weights_in(network.state_dict())
 
     def shapes(items: list[tuple[str, Any]]) -> list[tuple[str, object]]:
         return [(name.rpartition(".")[2], getattr(value, "shape", None)) for name, value in items]
@@ -62,8 +63,7 @@ def pretrained_model(found: Pretrained) -> Model:
         log.info("%s holds several sets of weights. The %s are taken.", found.name, found.copy)
     with torch.random.fork_rng(devices=[]):
         network = build_network(found.architecture).eval()
-    tensors = network.state_dict().items()
-    own = {found.their_name(k): v for k, v in tensors if "num_batches_tracked" not in k}
+    own = {found.their_name(name): tensor for name, tensor in _weights_in(network.state_dict())}
     found.check_tensors({name: list(tensor.shape) for name, tensor in own.items()})
     stored = found.tensors()
     for name, tensor in own.items():
@@ -81,9 +81,8 @@ def model_of(found: Source) -> Model | None:
     if path.suffix != ".safetensors":
         return read_weights(path, found.architecture)
     model = Model.load(path)
-    if not (model.at_size(size) if found.resized else model).architecture.same_body(
-        found.architecture
-    ):
+    trained = (model.at_size(size) if found.resized else model).architecture
+    if not trained.same_body(found.architecture):
         raise DensenasError(
             f"{path} was trained for another architecture than the arch.json beside it. Train "
             "again with `search train --force`, or name the model file itself."
@@ -104,11 +103,8 @@ def load_model(source: StrPath | Architecture, input_size: InputSize = None) -> 
 
 def answering(model: Model) -> Model:
     """A checkpoint may have been given a classifier of zeros, which is only good for training."""
-    if (
-        model.parent
-        and not model.trained_on
-        and not any(map(torch.any, head_of(model.network).parameters()))
-    ):
+    head = head_of(model.network)
+    if model.parent and not model.trained_on and not any(map(torch.any, head.parameters())):
         raise DensenasError(
             f"{model.parent.name} has no classifier, or one that is more than a linear layer, so "
             "it cannot be used as it is. Fine-tune it with `search train`, and use that run."

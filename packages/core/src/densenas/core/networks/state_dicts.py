@@ -66,10 +66,8 @@ def read_state(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         entries = dict(_entries(_load(path)))
     except Exception as error:  # A damaged pickle fails in any way.
-        is_whole = isinstance(error, pickle.UnpicklingError | TypeError) and zipfile.is_zipfile(
-            path
-        )
-        if is_whole or re.search("GLOBAL|TorchScript", str(error)):
+        is_refused = isinstance(error, pickle.UnpicklingError | TypeError)
+        if (is_refused and zipfile.is_zipfile(path)) or re.search("GLOBAL|TorchScript", str(error)):
             raise DensenasError(
                 f"{path} holds a pickled module or other objects, and loading those runs code. "
                 'Save the weights alone, with `torch.save(model.state_dict(), "weights.pth")`.'

@@ -25,9 +25,8 @@ class TiedChannels:
 
 def _channel_for_channel(layer: Layer, node: Node) -> Sequence[str]:
     spec = node.primitive
-    return (
-        node.inputs if isinstance(spec, str) or (isinstance(spec, Conv) and spec.depthwise) else ()
-    )
+    keeps_channels = isinstance(spec, str) or (isinstance(spec, Conv) and spec.depthwise)
+    return node.inputs if keeps_channels else ()
 
 
 def tied_channels(layers: Sequence[Layer], ties: Ties = _channel_for_channel) -> list[TiedChannels]:

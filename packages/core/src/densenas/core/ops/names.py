@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from densenas.core.ops import families
-from densenas.core.ops.op import Op
+from densenas.core.ops.families import Op
 from densenas.core.ops.primitives import Linear, Node
 
 SKIP = "skip"

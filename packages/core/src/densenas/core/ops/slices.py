@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
 
+from densenas.core.ops.families import Op
 from densenas.core.ops.layers import Layer
 from densenas.core.ops.names import parse_op
-from densenas.core.ops.op import Op
 
 WHOLE = "whole"
 _SHARES = (0.75, 0.5, 0.25)

@@ -86,7 +86,5 @@ def net_config_text(architecture: Architecture) -> str:
         raise DensenasError("net_config has only one kind of stem and tail. Use arch.json.")
     if architecture.tail_width:
         rows.append([[listed, architecture.tail_width], _TAIL])
-    return (
-        "|\n".join(map(repr, rows))
-        + f"\nnet_type: {'mbv2' if architecture.tail_width else 'res'}\n"
-    )
+    kind = "mbv2" if architecture.tail_width else "res"
+    return "|\n".join(map(repr, rows)) + f"\nnet_type: {kind}\n"

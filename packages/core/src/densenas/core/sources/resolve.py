@@ -75,9 +75,8 @@ def find_source(source: StrPath | Architecture) -> Source:
     path = Path(source)
     if config := net_config_for(path):
         weights = path if path.suffix in WEIGHT_SUFFIXES else config.with_name("weights.pt")
-        return Source(
-            read_net_config(config), weights if weights == path or weights.exists() else None
-        )
+        has_weights = weights == path or weights.exists()
+        return Source(read_net_config(config), weights if has_weights else None)
     if path.is_dir():
         run = RunFolder(path)
         if run.architecture.exists():

@@ -135,9 +135,8 @@ class Space(SearchSpace):
         found = [self.fixed_segment]
         for _, target, head, parts in self.connections:
             found += [*head.values(), *parts]
-            found += (
-                [part for row in self.stack(target)[:1] for part in row.values()] if head else []
-            )
+            if head:
+                found += [part for row in self.stack(target)[:1] for part in row.values()]
         return list(dict.fromkeys(found))
 
     def assemble(self, path: Sequence[tuple[Connection, Sequence[str]]]) -> Architecture:

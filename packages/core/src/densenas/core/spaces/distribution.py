@@ -46,9 +46,8 @@ class Distribution:
 
     def along(self, route: Sequence[int]) -> "Distribution":
         """Given that these are the edges."""
-        beta = np.where(
-            np.isin(self.encoding.sources, self.encoding.sources[list(route)]), -np.inf, 0
-        )
+        sources = self.encoding.sources
+        beta = np.where(np.isin(sources, sources[list(route)]), -np.inf, 0)
         beta[list(route)] = 0
         return Distribution(self.encoding, self.log_w, beta)
 
@@ -58,9 +57,8 @@ class Distribution:
         alpha = self.log_w - strength * costs.ops
         layer_totals = np.logaddexp.reduce(alpha, axis=1)
         gains = self.log_p - strength * costs.edges + encoding.incidence @ layer_totals
-        return Distribution(
-            encoding, alpha, gains + encoding.fold(gains, _log_sum_exp)[encoding.targets]
-        )
+        beta = gains + encoding.fold(gains, _log_sum_exp)[encoding.targets]
+        return Distribution(encoding, alpha, beta)
 
     def strength_for(self, costs: Costs, target: float) -> float:
         """The tilt that brings the mean cost to within 0.2% of `target`, or as near as it goes."""

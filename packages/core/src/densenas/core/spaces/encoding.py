@@ -102,9 +102,8 @@ class Encoding:
 
     def architecture(self, choice: Choice) -> Architecture:
         ops = {n: self.candidates[n][op].layers[0].op for n, op in choice.ops if op != self.skip}
-        return self.space.assemble(
-            [
-                (self.connections[e], [ops[n] for n in self.layers_of[e] if n in ops])
-                for e in choice.edges
-            ]
-        )
+        path = [
+            (self.connections[e], [ops[n] for n in self.layers_of[e] if n in ops])
+            for e in choice.edges
+        ]
+        return self.space.assemble(path)

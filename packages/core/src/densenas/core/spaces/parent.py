@@ -7,9 +7,9 @@ from pydantic import Field, model_validator
 
 from densenas.core.errors import DensenasError
 from densenas.core.graphs.quantization import Int8Form, has_gains
+from densenas.core.ops.families import Op
 from densenas.core.ops.layers import Connection, Segment, place
 from densenas.core.ops.names import parse_op
-from densenas.core.ops.op import Op
 from densenas.core.ops.primitives import Shape
 from densenas.core.ops.slices import WHOLE, narrowed, rectified, slices
 from densenas.core.spaces.architecture import Architecture, Block, InputSize, Size
@@ -40,9 +40,8 @@ class ParentSpace(SearchSpace):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.input_sizes[-1] != self.input_size or sorted({*self.input_sizes}) != [
-            *self.input_sizes
-        ]:
+        rises = sorted({*self.input_sizes}) == [*self.input_sizes]
+        if not rises or self.input_sizes[-1] != self.input_size:
             raise ValueError("input_sizes must rise to input_size")
         return self
 
@@ -168,12 +167,9 @@ class ParentSpace(SearchSpace):
     def assemble(self, path: Sequence[tuple[Connection, Sequence[str]]]) -> Architecture:
         (first, _), *middle, (last, _) = path
         [tail] = last.parts[0].layers
-        closing = (
-            {"tail_op": "tail", "tail_width": None}
-            if tail.op == "pool"
-            else {"tail_op": tail.op, "tail_width": tail.out_channels}
-        )
+        op, width = ("tail", None) if tail.op == "pool" else (tail.op, tail.out_channels)
         blocks = [
             block.replace(ops=ops) for block, (_, ops) in zip(self.blocks, middle, strict=False)
         ]
-        return self.parent(self.locate(first.target)[0]).replace(blocks=blocks, **closing)
+        parent = self.parent(self.locate(first.target)[0])
+        return parent.replace(blocks=blocks, tail_op=op, tail_width=width)

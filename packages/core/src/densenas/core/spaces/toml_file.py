@@ -8,8 +8,11 @@ from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.records import Record
 from densenas.core.storage.writing import StrPath, write_new
 
+# Every key that is written, in order.
 _COMMENTS = {
     "input_size": "Height and width. --data and the flags of the same names override these three.",
+    "channels": None,
+    "classes": None,
     "norm_eps": "The batch norms' epsilon.",
     "max_jump": "A block connects to the next max_jump blocks, if the reduction stays or doubles.",
     "tail_width": "The 1x1 convolution before pooling. Remove the line to pool straight away.",
@@ -22,18 +25,6 @@ _COMMENTS = {
         "# connection spans one stage at most. A block's own `ops` replace those above."
     ),
 }
-_ORDER = (
-    "input_size",
-    "channels",
-    "classes",
-    "norm_eps",
-    "max_jump",
-    "tail_width",
-    "tail_op",
-    "ops",
-    "fixed",
-    "blocks",
-)
 
 
 def _toml(value: object) -> str:
@@ -56,9 +47,9 @@ def write_space(space: AnySpace, out: StrPath, *, force: bool = False) -> None:
             "Give its name to --space."
         )
     lines = []
-    for key in _ORDER:
-        if key in _COMMENTS:
-            lines.append(f"\n# {_COMMENTS[key]}")
+    for key, comment in _COMMENTS.items():
+        if comment:
+            lines.append(f"\n# {comment}")
         value = getattr(space, key)
         lines.append(f"# {key} = 1024" if value is None else f"{key} = {_toml(value)}")
     write_new(out, ("\n".join(lines).lstrip() + "\n").encode(), force)

@@ -145,9 +145,8 @@ def _beside(path: Path) -> Path:
 
 def note_origin(path: Path, derived: Path) -> None:
     if path.resolve() != derived.resolve():
-        Origin(derived=os.path.relpath(derived.resolve(), path.resolve().parent)).save(
-            _beside(path)
-        )
+        relative = os.path.relpath(derived.resolve(), path.resolve().parent)
+        Origin(derived=relative).save(_beside(path))
 
 
 def place_in_run(path: Path) -> Path:

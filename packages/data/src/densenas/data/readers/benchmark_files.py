@@ -28,9 +28,8 @@ def holds_idx(folder: Path) -> bool:
 
 def _read_idx(path: Path, axes: int) -> Pixels:
     try:
-        with cast(
-            IO[bytes], gzip.open(path) if path.suffix == ".gz" else path.open("rb")
-        ) as stream:
+        opener = gzip.open if path.suffix == ".gz" else open
+        with cast(IO[bytes], opener(path, "rb")) as stream:
             if stream.read(4) != bytes([0, 0, 8, axes]):
                 raise DensenasError(
                     f"{path} is truncated, or not an IDX file of bytes. Fetch it again."
@@ -100,11 +99,8 @@ def _unpacked(path: Path) -> dict[str, bytes]:
     with tarfile.open(path) as archive:
         for member in archive:
             _check_size(path, member.offset_data + member.size)
-            if (
-                member.name.endswith(suffixes)
-                and member.isfile()
-                and (stream := archive.extractfile(member))
-            ):
+            is_wanted = member.name.endswith(suffixes) and member.isfile()
+            if is_wanted and (stream := archive.extractfile(member)):
                 files[Path(member.name).name] = stream.read()
     return files
 

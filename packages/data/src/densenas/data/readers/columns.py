@@ -34,9 +34,8 @@ def _key(heading: str) -> str:
 
 
 def is_header(first: list[str]) -> bool:
-    return not (Path(first[0]).suffix and len(first) > 1) or bool(
-        {*map(_key, first)} & {*LABEL_COLUMNS}
-    )
+    begins_with_file = Path(first[0]).suffix and len(first) > 1
+    return not begins_with_file or any(_key(cell) in LABEL_COLUMNS for cell in first)
 
 
 @dataclass(frozen=True)
@@ -108,8 +107,7 @@ def find_columns(
     if image is None:
         raise DensenasError(
             f"{path} begins with {headings[:6]}. Give it the columns path, label and perhaps "
-            "split, "
-            "under those names or in that order, with no title above them."
+            "split, under those names or in that order, with no title above them."
         )
     label = called(*LABEL_COLUMNS) if label is None else label
     splits: dict[str, str] = {}
@@ -122,9 +120,8 @@ def find_columns(
             if label is not None or split_and_rest(keys[i])[1] or not split_of(keys[i])
         ]
         for index in rest if named is None else [named]:
-            if (
-                found := _as_splits(headings[index], values(index), named is not None)
-            ) or named is not None:
+            found = _as_splits(headings[index], values(index), named is not None)
+            if found or named is not None:
                 split, splits = index, found or {}
                 take([index])
                 break
@@ -146,10 +143,8 @@ def find_columns(
 
 def _describe(path: Path, columns: Columns, ignored: list[str], reader: Reader) -> None:
     headings = columns.headings
-    text = (
-        f"In {path}, the images are in the column '{headings[columns.image]}', and the labels in "
-    )
-    text += f"{some(headings[i] for i in columns.labels)}."
+    image, labels = headings[columns.image], some(headings[i] for i in columns.labels)
+    text = f"In {path}, the images are in the column '{image}', and the labels in {labels}."
     if columns.split is not None:
         meanings = ", ".join(
             f"{value} is {split}" for value, split in sorted(columns.splits.items())

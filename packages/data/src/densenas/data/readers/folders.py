@@ -24,13 +24,11 @@ def _unlabelled(folder: Folder) -> bool:
 
 def _class_folders(split: Folder) -> list[Folder]:
     """An archive may have left the split's name twice."""
-    while len(split.children) == 1 and (
-        _unlabelled(only := split.children[0])
-        or (
-            split_of(only.name) == split_of(split.name)
-            and (only.children or only.name == split.name)
-        )
-    ):
+    while len(split.children) == 1:
+        [only] = split.children
+        same_split = split_of(only.name) == split_of(split.name)
+        if not (_unlabelled(only) or (same_split and (only.children or only.name == split.name))):
+            break
         split = only
     return split.children
 
@@ -65,8 +63,7 @@ def _splits(top: Folder, reader: Reader) -> dict[Folder, str]:
     if others:
         reader.warnings.append(
             f"The images in {some(f.name for f in others)} are left out, as '{train.name}' is "
-            "taken "
-            "for the training images. If these folders are all classes, give --no-splits."
+            "taken for the training images. If these folders are all classes, give --no-splits."
         )
     return splits
 
@@ -121,25 +118,15 @@ def _say_what_is_left_out(level: Folder, reader: Reader) -> None:
 def read_folders(root: Folder, reader: Reader) -> Data:
     chain = root.wrappers()
     # A lone split stays part of the images' names, which stored runs know them by.
-    lone = (
-        f.parent for f in chain[1:] if split_and_rest(f.name) == ("train", ()) and f is chain[-1]
-    )
-    top = (not reader.settings.no_splits and next(lone, None)) or chain[-1]
+    top = chain[-1]
+    if top.parent and split_and_rest(top.name) == ("train", ()) and not reader.settings.no_splits:
+        top = top.parent
     if top is not root:
         reader.layout.append(f"The images are all in {top.path}.")
     splits = _splits(top, reader)
     classes = {f: _class_folders(f) for f in splits} or {top: top.children}
-    if (
-        len(
-            {
-                one.name
-                for f, found in classes.items()
-                if splits.get(f, "train") == "train"
-                for one in found
-            }
-        )
-        < 2
-    ):
+    training = (found for f, found in classes.items() if splits.get(f, "train") == "train")
+    if len({one.name for found in training for one in found}) < 2:
         raise NoLabelsError(
             f"{top.path} gives no labels: it does not hold a folder of images for each of two "
             "classes or more. Sort the images into such folders, or give a sheet of paths and "
@@ -150,10 +137,8 @@ def read_folders(root: Folder, reader: Reader) -> Data:
         if not found:
             reader.warnings.append(f"The images in {folder.path} have no labels, and are left out.")
             continue
-        level, items = (
-            found[0].parent or folder,
-            nested.setdefault(splits.get(folder, "train"), []),
-        )
+        level = found[0].parent or folder
+        items = nested.setdefault(splits.get(folder, "train"), [])
         _say_what_is_left_out(level, reader)
         above = len(level.path.relative_to(top.path).parts)
         names = (name for one in found for name in one.images(top.path))

@@ -52,8 +52,7 @@ def _with_groups(images: Images, groups: Sequence[str], reader: Reader) -> Image
     if lone:
         reader.warnings.append(
             f"{flag} gives no group for {len(lone):,} images, so only their near twins are kept "
-            "with "
-            f"them: {some(lone)}."
+            f"with them: {some(lone)}."
         )
     reader.layout.append(
         f"The images are in {len({*keys} - {''}):,} groups, such as "

@@ -34,9 +34,8 @@ class _Array:
     def open(cls, archive: zipfile.ZipFile, name: str, path: Path) -> "_Array":
         stream = archive.open(f"{name}.npy")
         first = npy.read_magic(stream) == (1, 0)
-        found = cls(
-            stream, *(npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(stream)
-        )
+        read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+        found = cls(stream, *read_header(stream))
         check_size(path, found.size_bytes, max(found.shape[:1], default=0))
         return found
 
@@ -55,14 +54,10 @@ def _arrays(path: Path, archive: zipfile.ZipFile, split: str) -> list[tuple[_Arr
         return []
     if not {f"{split}_images", f"{split}_labels"} <= {*names}:
         raise DensenasError(f"{path} holds {names}. It needs {split}_images and {split}_labels.")
-    pixels, labels = (
-        _Array.open(archive, f"{split}_{part}", path) for part in ("images", "labels")
-    )
-    if (
-        pixels.dtype != np.uint8
-        or len(pixels.shape) < 3
-        or pixels.shape[3:] not in ((), (1,), (3,))
-    ):
+    pixels = _Array.open(archive, f"{split}_images", path)
+    labels = _Array.open(archive, f"{split}_labels", path)
+    are_images = len(pixels.shape) >= 3 and pixels.shape[3:] in ((), (1,), (3,))
+    if pixels.dtype != np.uint8 or not are_images:
         raise DensenasError(
             f"{split}_images in {path} is {pixels.dtype} {pixels.shape}. Save 2D images as uint8 "
             "[N, height, width] or [N, height, width, 3]."

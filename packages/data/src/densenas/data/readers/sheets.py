@@ -43,9 +43,8 @@ class Locator:
         if os.path.isfile(self.root / name):  # noqa: PTH113
             return name
         wanted = _parts(name)
-        found = [
-            n for n in self._by_stem.get(wanted[-1], []) if _parts(n)[-len(wanted) :] == wanted
-        ]
+        same_stem = self._by_stem.get(wanted[-1], [])
+        found = [n for n in same_stem if _parts(n)[-len(wanted) :] == wanted]
         for suits in (
             lambda n: n.endswith(f"/{name}") or n.rpartition(".")[0].endswith(name),
             lambda n: split in map(split_of, n.split("/")[:-1]),
@@ -96,11 +95,8 @@ def _entries(path: Path, split: str, reader: Reader) -> Iterator[tuple[int, str,
     width = len(header or numbered[0][1])
     rows = [cells + [""] * (width - len(cells)) for _, cells in numbered]
     columns, locator, unmarked = find_columns(path, header, rows, reader), Locator(path.parent), 0
-    needed = [
-        columns.image,
-        *([] if columns.labels[1:] else columns.labels),
-        *([] if columns.split is None else [columns.split]),
-    ]
+    needed = [columns.image, *([] if columns.labels[1:] else columns.labels)]
+    needed += [] if columns.split is None else [columns.split]
     groups = unmerged(["" if columns.group is None else row[columns.group] for row in rows], reader)
     for (number, _), cells, group in zip(numbered, rows, groups, strict=True):
         if any(cells[width:]) or not all(cells[i] for i in needed):

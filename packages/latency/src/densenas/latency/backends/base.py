@@ -40,11 +40,8 @@ class Backend:
         self.host = host = current_host()
         self._check(settings)
         self.settings, self.machine = settings, host.machine
-        self.runtime = host.open(
-            self.RUNTIME,
-            [self.LIBRARY, *["cv2"] * bool(settings.frame_size)],
-            settings.for_runtime(exact_sums),
-        )
+        modules = [self.LIBRARY, *["cv2"] * bool(settings.frame_size)]
+        self.runtime = host.open(self.RUNTIME, modules, settings.for_runtime(exact_sums))
         self._facts = facts = self.runtime.facts()
         self.card: Card | None = facts["card"]
         self.int8_form = self.int8_form_for(settings)
@@ -57,9 +54,8 @@ class Backend:
         if ("CPU" if settings.gpu is None else "GPU") not in self.DEVICES:
             fix = "Add --gpu 0" if settings.gpu is None else "Remove --gpu"
             raise DensenasError(f"The {self.name} backend runs on the {self.DEVICES[0]}. {fix}.")
-        if settings.gpu is None and (
-            settings.precision in ("tf32", "fp16") or settings.cuda_graphs
-        ):
+        needs_gpu = settings.precision in ("tf32", "fp16") or settings.cuda_graphs
+        if needs_gpu and settings.gpu is None:
             asked = "--cuda-graphs" if settings.cuda_graphs else f"--precision {settings.precision}"
             raise DensenasError(f"{asked} needs a GPU. Add --gpu 0, or leave it out.")
         if not self.runs_on(self.host) or (settings.frame_size and not self.RUNS_FILES):

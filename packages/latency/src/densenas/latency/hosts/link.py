@@ -175,7 +175,6 @@ class Link:
         for level, text in notices:
             log.log(min(level, logging.WARNING), "On %s: %s", self.name, text)
         if failure:
-            raise (UnavailableError if failure[1] else DensenasError)(
-                f"On {self.name}: {failure[0]}"
-            )
+            text, unavailable = failure
+            raise (UnavailableError if unavailable else DensenasError)(f"On {self.name}: {text}")
         return found

@@ -27,9 +27,8 @@ def table_backend(table: Table) -> Backend:
         fix = ". --host names a device to measure on" * host.IS_THIS_PROCESS
         raise AwayError(f"the table is for {wanted.device}, which {host.name} lacks{fix}")
     try:
-        return open_backend(
-            wanted.settings(table.gpu_index if table.gpu_index in indices else indices[0])
-        )
+        gpu = table.gpu_index if table.gpu_index in indices else indices[0]
+        return open_backend(wanted.settings(gpu))
     except DensenasError as error:
         if not host.IS_THIS_PROCESS:
             raise  # The user named this device, and expects a measurement from it.

@@ -33,6 +33,7 @@ from densenas.latency.timing.runner import Runner
 _DEFAULT_SECONDS = 30.0
 # For a verdict, a quiet spell is waited for this many times as long.
 _VERDICT_PATIENCE = 4
+_TURNED_OFF = ("measuring was turned off",)
 _STAND_IN = (
     "The run holds no INT8 file for these conditions, so this is the time with every layer in "
     "INT8. An exported file may keep some in FP32, and be slower: give that file to `latency "
@@ -129,19 +130,16 @@ def predicted_if_priced(architecture: Architecture, table: Table | None) -> floa
 
 
 def predicted_only(table: Table, predicted_ms: float | None, *reasons: str) -> Measurement:
-    return Measurement(
-        predicted_ms=predicted_ms,
-        batch_size=table.conditions.batch_size,
-        differences=reasons,
-        conditions=table.conditions,
-    )
+    return not_measured(table.conditions, predicted_ms, reasons)
 
 
-def not_measured(conditions: Conditions, predicted_ms: float | None) -> Measurement:
+def not_measured(
+    conditions: Conditions, predicted_ms: float | None, reasons: tuple[str, ...] = _TURNED_OFF
+) -> Measurement:
     return Measurement(
         predicted_ms=predicted_ms,
         batch_size=conditions.batch_size,
-        differences=("measuring was turned off",),
+        differences=reasons,
         conditions=conditions,
     )
 
@@ -198,11 +196,8 @@ def measure(
     table = table or table_of(found.home)
     predicted_ms = predicted_if_priced(network, table)
     wanted = settings or (table.conditions if table else BackendSettings())
-    home = (
-        found.home
-        if wanted.precision == "int8" and found.model_path and not found.resized
-        else None
-    )
+    is_int8_model = wanted.precision == "int8" and found.model_path and not found.resized
+    home = found.home if is_int8_model else None
     shipped = home and shipped_int8(home, wanted.backend, wanted.batch_size)
 
     def load_network(backend: Backend) -> Runner:
@@ -210,10 +205,9 @@ def measure(
             return load_budgeted_file(shipped, backend)
         how = None
         if found.model_path and not found.pretrained:
-            how = load_header(found.model_path, ModelHeader).preprocessing
-        return backend.load_budgeted(
-            network.whole, how and how.replace(input_size=network.input_size)
-        )
+            header = load_header(found.model_path, ModelHeader)
+            how = header.preprocessing.replace(input_size=network.input_size)
+        return backend.load_budgeted(network.whole, how)
 
     result = measure_under(table, settings, load_network, predicted_ms, max_seconds)
     result = result.judged(target, table)

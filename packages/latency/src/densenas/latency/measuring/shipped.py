@@ -55,9 +55,8 @@ def load_file(path: Path, backend: Backend, input_size: InputSize = None) -> Run
         if input_size:
             raise DensenasError(f"{path} has its input size built in. Remove --input-size.")
         return backend.runtime.load_engine(path.read_bytes())
-    if precision in ("fp16", "int8") and precision not in (
-        backend.FORMAT.precisions_in(path) or ()
-    ):
+    is_reduced = precision in ("fp16", "int8")
+    if is_reduced and precision not in (backend.FORMAT.precisions_in(path) or ()):
         name = precision.upper()
         raise DensenasError(
             f"{path} has no {name} weights, so it would not run in {name}. Export it in {name}, or "

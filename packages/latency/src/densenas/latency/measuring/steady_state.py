@@ -15,14 +15,14 @@ _SPELL_S, _SPELL_ROUNDS = 1.5, 16
 _UNGAUGED_SPELL_S = 9.0
 _QUIET_CORRECTION = 0.04
 _PATIENCE_S = 6.0
+_FRAME_TIMING_S = 2.0
 
 
 def _unrest(timing: Timing) -> float:
     """At most 1 for a quiet spell. The budget plays no part, so waiting cannot favour a verdict."""
     correction = abs(timing.uncorrected_ms / timing.ms - 1) / _QUIET_CORRECTION
-    scatter = (timing.median_ms / min(timing.ms, timing.uncorrected_ms) - 1) / (
-        MAX_MEDIAN_RATIO - 1
-    )
+    excess = timing.median_ms / min(timing.ms, timing.uncorrected_ms) - 1
+    scatter = excess / (MAX_MEDIAN_RATIO - 1)
     few = not timing.quiet or timing.samples < MIN_QUIET_SAMPLES
     return max(correction, scatter, 1.01 * few)
 
@@ -48,9 +48,6 @@ def quiet_timing(timer: Timer, runner: Runner, max_seconds: float) -> Timing:
     return min(spells, key=_unrest)
 
 
-_SECONDS = 2.0
-
-
 class FrameTimes(NamedTuple):
     network_ms: float
     frame_ms: float
@@ -70,7 +67,7 @@ def frame_times(
     if file:
         jobs.append(Job("decode", lambda: backend.runtime.load_decoding(file)))
     timer = Timer(backend)
-    timer.time(jobs, min(_SECONDS, max_seconds), at_least=1)
+    timer.time(jobs, min(_FRAME_TIMING_S, max_seconds), at_least=1)
     ms = {key: timing.ms for key, timing in timer.timings(job.key for job in jobs).items()}
     unit = ms["path" if backend.settings.frame_size else "network"]
     ms = {key: measured_ms * (value / unit) for key, value in ms.items()}

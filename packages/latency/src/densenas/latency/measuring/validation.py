@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,9 @@ from densenas.latency.conditions import Conditions
 from densenas.latency.measuring.devices import AwayError, table_backend, timer_for
 from densenas.latency.measuring.measurement import warn_of_drift
 from densenas.latency.tables.table import Table
-from densenas.latency.timer import Job
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MIN_NETWORKS, _MAX_NETWORKS = 3, 2000
 _MAX_REPEAT_ERROR_PERCENT = 5.0
@@ -82,9 +85,7 @@ def validate(
             conditions, timer = backend.conditions, timer_for(backend, table)
             jobs = [timer.job(graphs[index]) for index in rng.permutation(len(graphs))]
             twins = {job.key: f"again: {job.key}" for job in jobs[: max(3, len(jobs) // 8)]}
-            jobs += [
-                Job(twins[j.key], j.load, j.memory_bytes, j.burst_ms) for j in jobs[: len(twins)]
-            ]
+            jobs += [replace(job, key=twins[job.key]) for job in jobs[: len(twins)]]
             keys = [job.key for job in jobs]
             with Progress("Validating", len(jobs), "networks") as bar:
 
@@ -144,9 +145,6 @@ def score(predicted: Array, measured: Array) -> Scores:
         spearman=np.nan_to_num(spearmanr(predicted, measured).statistic),
     )
 
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 # A label, a colour, and each network's measured and predicted milliseconds.
 Group = tuple[str, str, Sequence[tuple[float, float]]]

@@ -97,8 +97,6 @@ def judge(
             "derive a faster network with `search derive --margin`."
         )
     if doubts:
-        return (
-            "not confirmed",
-            f"{times} But the table is unreliable: {'; '.join(doubts)}. {_BUILD_AGAIN}",
-        )
+        reasons = "; ".join(doubts)
+        return "not confirmed", f"{times} But the table is unreliable: {reasons}. {_BUILD_AGAIN}"
     return "met", times

@@ -45,10 +45,8 @@ def import_table(source: StrPath, out: StrPath = "lut.json", *, force: bool = Fa
         for key, values in times.items()
     }
     created = datetime.now(UTC).isoformat(timespec="seconds")
-    table, path = (
-        Table(space=space, conditions=_CONDITIONS, created=created, entries=entries),
-        Path(out),
-    )
+    table = Table(space=space, conditions=_CONDITIONS, created=created, entries=entries)
+    path = Path(out)
     with exclusive(path):
         if path.exists() and not force:
             if (old := Table.load(path)).entries == entries:

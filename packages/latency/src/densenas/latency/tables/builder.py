@@ -68,12 +68,7 @@ def build_table(
     with open_backend(settings) as backend, exclusive(path):
         check_identical(backend, more_gpus)
         space = space.for_int8(backend.int8_form)
-        log.info(
-            "Measuring %s at %s with %s.",
-            space.name,
-            space.inputs,
-            backend.conditions,
-        )
+        log.info("Measuring %s at %s with %s.", space.name, space.inputs, backend.conditions)
         old = Table.load(path) if path.exists() and not force else None
         table = _continued(old, space, backend, path) if old else _empty(space, backend)
         if not table.complete:
@@ -81,10 +76,8 @@ def build_table(
             draft = path.with_name(f"{path.name}.partial")
             if draft.exists():
                 table = _resumed(Table.load(draft), table)
-            keep_old = path.exists() and (old is None or old.complete)
-            table = _fill(
-                table, backend, more_gpus, max_seconds, deadline_s, draft if keep_old else path
-            )
+            saved_in = draft if path.exists() and (old is None or old.complete) else path
+            table = _fill(table, backend, more_gpus, max_seconds, deadline_s, saved_in)
             table.save(path)
             draft.unlink(missing_ok=True)
         elif table != old:

@@ -48,13 +48,12 @@ def calibrate(table: Table) -> Table:
     if len(errors := _held_out_errors(table)) < _MIN_NETWORKS:
         return table
     coverage = float(stdtrit(len(errors), 0.975))  # Of Student's t.
-    return table.replace(
-        error=StatedError(
-            networks=len(errors),
-            mean_percent=float(np.abs(errors).mean()),
-            bound_percent=coverage * float(np.sqrt(np.mean(errors**2))),
-        )
+    error = StatedError(
+        networks=len(errors),
+        mean_percent=float(np.abs(errors).mean()),
+        bound_percent=coverage * float(np.sqrt(np.mean(errors**2))),
     )
+    return table.replace(error=error)
 
 
 def _held_out_errors(table: Table) -> Array:
@@ -77,11 +76,9 @@ def _best_fit(table: Table, networks: list[TimedNetwork]) -> Table:
     if len(networks) < _NETWORKS_FOR_A_KNEE or len(networks) == len(table.networks):
         return plain
     params, times_ms = np.array([(n.architecture.params, n.ms) for n in networks]).T
+    padded = np.c_[shares, 0 * shares[:, 0]]
     fits = [
-        (
-            knee,
-            *_fit(np.c_[rows, (params - knee).clip(0) / times_ms], np.c_[shares, 0 * shares[:, 0]]),
-        )
+        (knee, *_fit(np.c_[rows, (params - knee).clip(0) / times_ms], padded))
         for knee in np.quantile(params, _KNEE_QUANTILES)
         if knee < params.max()
     ]

@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wai
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
 from functools import cache
+from typing import NamedTuple
 
 from densenas.core.cards import find_card, holds_context
 from densenas.core.errors import DensenasError
@@ -20,7 +21,16 @@ from densenas.latency.timing.gpu.sensors import Reading
 _CHUNK_GRAPHS = 16
 # A chunk's timings, the card's readings meanwhile, and why the times may be off.
 _Timed = tuple[dict[str, Timing], list[Reading], list[str]]
-_Address = tuple[str | None, str | None]
+
+
+class _Worker(NamedTuple):
+    """What a card's process makes its timer from."""
+
+    settings: BackendSettings
+    kind: type[Backend]
+    address: tuple[str | None, str | None]
+    references: tuple[Segment, ...]
+    scale: Scale
 
 
 def check_identical(backend: Backend, more_gpus: Sequence[int]) -> None:
@@ -59,7 +69,7 @@ def time_on_cards(
             while chunks and idle:
                 pool, card = idle.pop()
                 work = _idle_processes(first, card.gpu or 0), chunks.pop(0), chunk_s
-                busy[pool.submit(_time_chunk, card, *common, *work)] = pool, card
+                busy[pool.submit(_time_chunk, _Worker(card, *common), *work)] = pool, card
             for future in wait(busy, return_when=FIRST_COMPLETED).done:
                 idle.append(busy.pop(future))
                 try:
@@ -84,35 +94,22 @@ def _idle_processes(first: Backend, gpu: int) -> int:
 
 
 @cache
-def _worker_timer(
-    settings: BackendSettings,
-    kind: type[Backend],
-    address: _Address,
-    references: tuple[Segment, ...],
-    scale: Scale,
-) -> Timer:
+def _worker_timer(worker: _Worker) -> Timer:
     """Lives as long as its process, so that the references are loaded once."""
     atexit.register((stack := ExitStack()).close)
-    stack.enter_context(measuring_on(*address))
-    backend = kind(settings)
+    stack.enter_context(measuring_on(*worker.address))
+    backend = worker.kind(worker.settings)
     # pycuda aborts a process that ends with its context still pushed. These run last to first, so
     # device memory goes while the context is current.
     atexit.register(backend.runtime.close)
     atexit.register(_worker_timer.cache_clear)
-    return Timer(backend, references, scale)
+    return Timer(backend, worker.references, worker.scale)
 
 
 def _time_chunk(
-    settings: BackendSettings,
-    kind: type[Backend],
-    address: _Address,
-    references: tuple[Segment, ...],
-    scale: Scale,
-    idle_processes: int,
-    graphs: Sequence[Segment],
-    budget_s: float,
+    worker: _Worker, idle_processes: int, graphs: Sequence[Segment], budget_s: float
 ) -> _Timed:
-    timer = _worker_timer(settings, kind, address, references, scale)  # type: ignore[arg-type]
+    timer = _worker_timer(worker)  # type: ignore[arg-type]
     monitor = timer.backend.monitor
     monitor.idle_processes = lambda: idle_processes
     timer.time(list(map(timer.job, graphs)), budget_s)

@@ -89,9 +89,8 @@ class Work:
         if not done or 10 * len(done) < len(self.graphs):
             return None
         layers, layers_done = (sum(len(g.layers) for g in each) for each in (self.graphs, done))
-        return loading_s * (layers / layers_done - 1) + sampling_s * (
-            len(self.graphs) / len(done) - 1
-        )
+        loading_left_s = loading_s * (layers / layers_done - 1)
+        return loading_left_s + sampling_s * (len(self.graphs) / len(done) - 1)
 
 
 def layers_to_load(space: AnySpace) -> int:

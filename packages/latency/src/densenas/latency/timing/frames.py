@@ -14,11 +14,7 @@ from densenas.core.resize import opencv, resize
 from densenas.latency.timing.runner import Runner
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
     from densenas.core.graphs.weights import Floats
-
-    Frame = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)

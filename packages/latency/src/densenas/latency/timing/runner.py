@@ -35,10 +35,6 @@ def fixed_dims(name: str, dims: list[Any], batch_size: int) -> tuple[int, ...]:
     return tuple(size or batch_size for size in known)
 
 
-if TYPE_CHECKING:
-    from densenas.core.graphs.weights import Floats
-
-
 class Runner(ABC):
     """A loaded graph with an input in place. Dropping it frees what it holds."""
 

@@ -8,12 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from densenas.core.errors import DensenasError
-from densenas.core.sources.model_header import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    ModelHeader,
-    Parent,
-)
+from densenas.core.sources.model_header import IMAGENET_MEAN, IMAGENET_STD, ModelHeader, Parent
 from densenas.core.sources.pretrained.base import FAMILIES, SUPPORTED, Pretrained, reader_for
 from densenas.core.sources.pretrained.description import description_of
 from densenas.core.sources.pretrained.layer_list import LayerList, MissingTensorError
@@ -120,9 +115,8 @@ class Checkpoint(Pretrained):
         channels = self._state[stem].shape[1]
         if file.bgr:
             self._state[stem] = self._state[stem].flip(1)
-        outputs = self._take_classifier(
-            _layers_in({n: t for n, t in state.items() if n not in self._state})
-        )
+        outside = {n: t for n, t in state.items() if n not in self._state}
+        outputs = self._take_classifier(_layers_in(outside))
         file = file.completed(facts, channels, outputs or len(file.classes or ()))
         usual = {"mean": IMAGENET_MEAN[:channels], "std": IMAGENET_STD[:channels]}
         self._how = file.preprocessing(usual | {"input_size": _SIDE_PX}, channels)
@@ -136,17 +130,14 @@ class Checkpoint(Pretrained):
         """Gives the name of its first convolution's weight."""
         shapes = {name: list(tensor.shape) for name, tensor in self._state.items()}
         modules = {name.rpartition(".")[0] for name in shapes}
+        with_classifier = shapes | {"fc.weight": [2], "classifier.weight": [2]}
         for kind in (kind for family in FAMILIES for kind in family.KINDS):
-            layers, read = (
-                LayerList(self.name, shapes | {"fc.weight": [2], "classifier.weight": [2]}),
-                reader_for(kind),
-            )
+            layers, read = LayerList(self.name, with_classifier), reader_for(kind)
             with suppress(MissingTensorError):
                 assert read is not None
                 read(layers)
-                if modules <= {
-                    name for sources in layers.sources for pair in sources.values() for name in pair
-                }:
+                pairs = (pair for sources in layers.sources for pair in sources.values())
+                if modules <= {name for pair in pairs for name in pair}:
                     self.kind, self.layers = kind, layers
                     return f"{layers.sources[0]['conv'][0]}.weight"
         raise DensenasError(
@@ -159,9 +150,8 @@ class Checkpoint(Pretrained):
 
         Any other head is kept apart, and one that knows nothing stands in its place.
         """
-        width = (
-            self.layers.architecture(input_size=_SIDE_PX, channels=3).segments[-1].input.channels
-        )
+        architecture = self.layers.architecture(input_size=_SIDE_PX, channels=3)
+        width = architecture.segments[-1].input.channels
         last = [*found.values()][-1] if found else {}
         weight, bias = last.get("weight"), last.get("bias")
         outputs = 0 if weight is None else max(2, len(weight))

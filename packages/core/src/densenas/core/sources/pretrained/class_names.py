@@ -57,9 +57,8 @@ def names_in(stored: object) -> tuple[str, ...]:
     if isinstance(stored, Mapping):
         pairs = [*stored.items()]
         to_numbers = all(isinstance(value, int) for value in stored.values())
-        return _by_number([(v, k) for k, v in pairs] if to_numbers else pairs) or next(
-            iter(listed_names(stored)), ()
-        )
+        numbered = _by_number([(v, k) for k, v in pairs] if to_numbers else pairs)
+        return numbered or next(iter(listed_names(stored)), ())
     return tuple(map(str, stored)) if isinstance(stored, list | tuple) else ()
 
 

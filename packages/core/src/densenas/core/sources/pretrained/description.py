@@ -84,11 +84,8 @@ class ModelFile(Record):
                 f"{' and '.join(map(self.flag, missing))}.{usual * ('mean' in missing)}"
             )
         how = Preprocessing.parse(known, str(self))
-        if (
-            len(how.mean) != len(how.std)
-            or how.frame_channels != channels != len(how.mean)
-            or not all(how.std)
-        ):
+        fits = channels in (how.frame_channels, len(how.mean))
+        if not (fits and len(how.mean) == len(how.std) and all(how.std)):
             raise DensenasError(
                 f"{self} takes {channels} channels. Give that many in {self.flag('mean')} and "
                 f"{self.flag('std')}, with no 0 in the second."

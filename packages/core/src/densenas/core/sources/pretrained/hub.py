@@ -91,9 +91,8 @@ def is_pretrained(source: StrPath) -> bool:
         return (path / CONFIG).is_file() and not (path / "arch.json").exists()
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII):
         return False
-    return path.suffix not in _FILE_SUFFIXES and (
-        path.parts[0] == "timm" or not path.parent.exists()
-    )
+    is_mistyped_path = path.parts[0] != "timm" and path.parent.exists()
+    return path.suffix not in _FILE_SUFFIXES and not is_mistyped_path
 
 
 class Files:

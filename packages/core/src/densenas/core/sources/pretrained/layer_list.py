@@ -44,9 +44,8 @@ class LayerList:
         return self.shape(f"{conv}.weight")[-1]
 
     def add_stem(self, conv: str, norm: str, act: str) -> None:
-        self.fixed.append(
-            {"op": f"conv_k{self.kernel(conv)}_{act}", "width": self.width(conv), "stride": 2}
-        )
+        op = f"conv_k{self.kernel(conv)}_{act}"
+        self.fixed.append({"op": op, "width": self.width(conv), "stride": 2})
         self.sources.append({"conv": (conv, norm)})
 
     def add(self, op: str, last_conv: str, stride: int, sources: Sources) -> None:
@@ -55,9 +54,8 @@ class LayerList:
         if self.blocks and stride == 1 and width == self.blocks[-1].width:
             self.blocks[-1] = self.blocks[-1].replace(ops=(*self.blocks[-1].ops, op))
         else:
-            self.blocks.append(
-                Block.parse({"width": width, "stride": stride, "ops": [op]}, self.name)
-            )
+            block = Block.parse({"width": width, "stride": stride, "ops": [op]}, self.name)
+            self.blocks.append(block)
         self.sources.append(sources)
 
     def close(self, op: str, width: int | None, sources: Sources, classifier: str) -> None:
@@ -78,9 +76,8 @@ class LayerList:
         op += f"_e{self.width(convs['expand'])}" if expands else ""
         if gate:
             op += f"_{gate}{self.width(f'{at}.se.conv_reduce')}"
-            sources |= {
-                f"se_{part}": (f"{at}.se.conv_{part}", None) for part in ("reduce", "expand")
-            }
+            for part in ("reduce", "expand"):
+                sources[f"se_{part}"] = f"{at}.se.conv_{part}", None
         self.add(f"{op}_{act}", last, stride, sources)
 
     def close_with_head(self, at: str, act: str, norm: str | None) -> None:

@@ -13,6 +13,7 @@ _STAGES = {
     "medium": ["f", "bb", "bbbbbsns", "bbbbnsbbnns"],
     "large": ["f", "bb", "bbbbbbbbbbs", "bbbbsbssbbsss"],
 }
+_PARTS = {"start": "dw_start", "expand": "pw_exp", "depthwise": "dw_mid", "project": "pw_proj"}
 
 
 def _add(layers: LayerList, at: str, kind: str, stride: int) -> None:
@@ -22,17 +23,10 @@ def _add(layers: LayerList, at: str, kind: str, stride: int) -> None:
     elif kind == "f":
         first, last = f"{at}.conv_exp", f"{at}.conv_pwl"
         op = f"fused_k{layers.kernel(first)}_e{layers.width(first)}_relu"
-        layers.add(
-            op, last, stride, {"expand": (first, f"{at}.bn1"), "project": (last, f"{at}.bn2")}
-        )
+        sources = {"expand": (first, f"{at}.bn1"), "project": (last, f"{at}.bn2")}
+        layers.add(op, last, stride, sources)
     else:
-        parts = {
-            "start": "dw_start",
-            "expand": "pw_exp",
-            "depthwise": "dw_mid",
-            "project": "pw_proj",
-        }
-        sources = {node: (f"{at}.{part}.conv", f"{at}.{part}.bn") for node, part in parts.items()}
+        sources = {node: (f"{at}.{part}.conv", f"{at}.{part}.bn") for node, part in _PARTS.items()}
         start = layers.kernel(sources["start"][0]) if kind in "sb" else 0
         middle = layers.kernel(sources["depthwise"][0]) if kind in "mb" else 0
         op = f"uib_a{start}_k{middle}_e{layers.width(sources['expand'][0])}_relu"

@@ -18,11 +18,8 @@ KINDS = tuple(f"resnet{depth}" for depth in _LAYERS)
 
 def read(name: re.Match[str], layers: LayerList) -> None:
     basic = int(name[1]) < 50
-    op, nodes = (
-        ("basic_block", ("first", "second"))
-        if basic
-        else ("bottle_neck", ("reduce", "conv", "restore"))
-    )
+    op = "basic_block" if basic else "bottle_neck"
+    nodes = ("first", "second") if basic else ("reduce", "conv", "restore")
     layers.add_stem("conv1", "bn1", "relu")
     layers.fixed.append({"op": "maxpool", "width": layers.width("conv1"), "stride": 2})
     layers.sources.append({})

@@ -56,12 +56,9 @@ class TimmFolder(Pretrained):
             raise DensenasError(f"{files.name} {what}. {SUPPORTED}")
         self._config = config = _Config.parse(stored, str(files.config))
         arguments = {"global_pool": config.global_pool, **config.model_args}
-        changed = [
-            k
-            for k, v in arguments.items()
-            if k not in _HARMLESS and (k, v) != ("global_pool", "avg")
-        ]
-        if changed:
+        if arguments["global_pool"] == "avg":
+            del arguments["global_pool"]
+        if changed := [key for key in arguments if key not in _HARMLESS]:
             raise DensenasError(
                 f"{files.name} changes {family}'s {', '.join(changed)}. {SUPPORTED}"
             )

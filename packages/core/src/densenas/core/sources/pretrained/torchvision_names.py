@@ -28,20 +28,14 @@ def _inside(modules: list[str]) -> dict[str, str]:
     plain = [module for module in modules if module not in gate]
     convs = ("conv_pw", "conv_dw", "conv_pwl") if plain[4:] else ("conv_dw", "conv_pw")
     names = [name for n, conv in enumerate(convs, 1) for name in (conv, f"bn{n}")]
-    return dict(
-        zip(
-            [*gate, *plain],
-            [*["se.conv_reduce", "se.conv_expand"][: len(gate)], *names],
-            strict=False,
-        )
-    )
+    gate_names = ["se.conv_reduce", "se.conv_expand"][: len(gate)]
+    return dict(zip(gate + plain, gate_names + names, strict=False))
 
 
 def timm_modules(shapes: Mapping[str, list[int]]) -> tuple[dict[str, str], float]:
     """Each module's other name, and the ε of the norms."""
-    modules = sorted(
-        {n.rpartition(".")[0] for n in shapes if n.startswith("features.")}, key=_place
-    )
+    features = {n.rpartition(".")[0] for n in shapes if n.startswith("features.")}
+    modules = sorted(features, key=_place)
     blocks = {block: list(each) for block, each in groupby(modules, _block_of) if block}
     flat = all(len(_place(block)) == 1 for block in blocks)
     counts = _STAGES.get(len(blocks), ()) if flat else ()
@@ -52,11 +46,8 @@ def timm_modules(shapes: Mapping[str, list[int]]) -> tuple[dict[str, str], float
         names |= {old: f"blocks.{stage}.{n}.{new}" for old, new in _inside(inner).items()}
     is_v3 = flat and any(".block." in block for block in blocks)
     last = f"blocks.{len(counts)}.0"
-    names |= zip(
-        modules[-2:],
-        (f"{last}.conv", f"{last}.bn1") if is_v3 else ("conv_head", "bn2"),
-        strict=False,
-    )
+    tail = (f"{last}.conv", f"{last}.bn1") if is_v3 else ("conv_head", "bn2")
+    names |= zip(modules[-2:], tail, strict=False)
     if is_v3 and shapes.get("classifier.0.weight", [0])[0] in _HEAD_WIDTHS:
         names["classifier.0"] = "conv_head"
     return names, _V3_NORM_EPS if is_v3 or len(blocks) >= _B5_BLOCKS else 1e-5

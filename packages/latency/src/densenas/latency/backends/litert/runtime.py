@@ -48,9 +48,8 @@ class LiteRTRuntime(Runtime):
         try:
             loaded = self._interpreter(model_content=content, num_threads=self.settings.threads)
             for one in loaded.get_input_details():
-                dims = fixed_dims(
-                    one["name"], one["shape_signature"].tolist(), self.settings.batch_size
-                )
+                signature = one["shape_signature"].tolist()
+                dims = fixed_dims(one["name"], signature, self.settings.batch_size)
                 if dims != tuple(one["shape"]):
                     loaded.resize_tensor_input(one["index"], dims)
             loaded.allocate_tensors()
@@ -83,10 +82,8 @@ class _LiteRTRunner(Runner):
 
     def infer(self, images: Floats) -> Floats:
         """Floats come and go with their channels first, and the graph has them last."""
-        planes = images.dtype != np.uint8
-        self._interpreter.set_tensor(
-            self._input, images.transpose(0, 2, 3, 1) if planes else images
-        )
+        values = images if images.dtype == np.uint8 else images.transpose(0, 2, 3, 1)
+        self._interpreter.set_tensor(self._input, values)
         self._interpreter.invoke()
         found: Floats = self._interpreter.get_tensor(self._output)
         return found.transpose(0, 3, 1, 2) if found.ndim == 4 else found

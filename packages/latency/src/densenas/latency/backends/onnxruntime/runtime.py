@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from densenas.core.cards import Card
 from densenas.core.errors import DensenasError, UnavailableError, require
 from densenas.latency.timing.gpu.streams import Stream, device_errors, open_stream
 from densenas.latency.timing.install_advice import install_advice
@@ -30,11 +29,6 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
-def _install_advice(card: Card | None) -> str:
-    first = "First run `pip uninstall -y onnxruntime onnxruntime-gpu`. " * bool(card)
-    return first + install_advice(["onnxruntime"], this_machine(), card)
-
-
 @lru_cache(maxsize=None)
 def _share_one_arena(ort: Any) -> None:
     """Otherwise every loaded graph keeps its own scratch memory."""
@@ -46,7 +40,8 @@ def _share_one_arena(ort: Any) -> None:
 class OnnxRuntime(Runtime):
     def __init__(self, settings: RuntimeSettings) -> None:
         super().__init__(settings)
-        self._install = _install_advice(self.card)
+        first = "First run `pip uninstall -y onnxruntime onnxruntime-gpu`. " * bool(self.card)
+        self._install = first + install_advice(["onnxruntime"], this_machine(), self.card)
         self.ort = require("onnxruntime", self._install)
         if self.card:
             if _CUDA not in self.ort.get_available_providers():
@@ -67,7 +62,7 @@ class OnnxRuntime(Runtime):
 
     def load(self, graph: bytes | Path, for_timing: bool) -> Runner:
         session = self._session(graph)
-        loaders = {
+        feeds = {
             item.name: timing_input(
                 fixed_dims(item.name, item.shape, self.settings.batch_size), _dtype(item.type)
             )
@@ -75,8 +70,8 @@ class OnnxRuntime(Runtime):
         }
         with device_errors():
             if self.stream:
-                return _CudaRunner(self.ort, session, loaders, self.stream)
-            return _CpuRunner(session, loaders)
+                return _CudaRunner(self.ort, session, feeds, self.stream)
+            return _CpuRunner(session, feeds)
 
     def _session(self, model: bytes | Path) -> Any:
         options = self.ort.SessionOptions()
@@ -123,8 +118,8 @@ def _dtype(name: str) -> Any:
 
 
 class _CpuRunner(Runner):
-    def __init__(self, session: Any, loaders: dict[str, Floats]) -> None:
-        self._session, self._feeds = session, loaders
+    def __init__(self, session: Any, feeds: dict[str, Floats]) -> None:
+        self._session, self._feeds = session, feeds
 
     def time_ms(self) -> float:
         start = time.perf_counter()
@@ -136,14 +131,14 @@ class _CpuRunner(Runner):
 
 
 class _CudaRunner(Runner):
-    def __init__(self, ort: Any, session: Any, loaders: dict[str, Floats], stream: Stream) -> None:
+    def __init__(self, ort: Any, session: Any, feeds: dict[str, Floats], stream: Stream) -> None:
         self._session, self._stream = session, stream
         self._binding = session.io_binding()
         self._inputs = [
             ort.OrtValue.ortvalue_from_numpy(values, "cuda", stream.index)
-            for values in loaders.values()
+            for values in feeds.values()
         ]
-        for name, value in zip(loaders, self._inputs):
+        for name, value in zip(feeds, self._inputs):
             self._binding.bind_ortvalue_input(name, value)
         names = [item.name for item in session.get_outputs()]
         for name in names:

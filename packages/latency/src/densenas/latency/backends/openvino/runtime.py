@@ -61,9 +61,8 @@ class OpenVinoRuntime(Runtime):
                 dims = [d.get_length() if d.is_static else None for d in port.partial_shape]
                 model.reshape({port: fixed_dims(port.any_name, dims, batch_size)})
             config = {**self._config, "INFERENCE_NUM_THREADS": self.settings.threads}
-            return _OpenVinoRunner(
-                self._core.compile_model(model, "CPU", config).create_infer_request()
-            )
+            compiled = self._core.compile_model(model, "CPU", config)
+            return _OpenVinoRunner(compiled.create_infer_request())
         except RuntimeError as error:
             raise DensenasError(
                 f"OpenVINO cannot load the graph: {error} Check that it is a whole, valid ONNX "

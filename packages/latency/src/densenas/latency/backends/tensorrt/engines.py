@@ -32,6 +32,7 @@ from densenas.latency.timing.runtime import RuntimeSettings
 
 MAX_BYTES = 8 * 2**30
 _DIGEST_BYTES = 32
+_QUOTED_LINES = 8
 
 
 def read_engine(path: Path) -> bytes | None:
@@ -54,9 +55,6 @@ def keep_engine(path: Path, engine: bytes) -> None:
         for status, file in sorted(files, key=lambda item: -item[0].st_mtime_ns):
             if (total := total + status.st_size) > MAX_BYTES:
                 file.unlink()
-
-
-_QUOTED_LINES = 8
 
 
 def check_supported(version: str, card: Card) -> None:

@@ -14,7 +14,7 @@ from densenas.core.cards import Card
 from densenas.core.errors import DensenasError, UnavailableError, require
 from densenas.latency.backends.tensorrt.engines import Engines, check_supported
 from densenas.latency.backends.tensorrt.messages import SKIPPED_TACTICS
-from densenas.latency.timing.gpu.streams import Buffer, Launch, Stream, device_errors, open_stream
+from densenas.latency.timing.gpu.streams import Buffer, Stream, device_errors, open_stream
 from densenas.latency.timing.install_advice import install_advice
 from densenas.latency.timing.machine import this_machine
 from densenas.latency.timing.runner import Runner, fixed_dims, timing_input
@@ -70,9 +70,8 @@ class TensorRTRuntime(Runtime):
         # This makes the card current, which TensorRT needs before it builds anything.
         self.stream: Stream = self.resources.enter_context(open_stream(card))
         name = re.sub(r"[^\w.]+", "-", f"{card.name} {card.driver} {self.version}")
-        self.engines = Engines(
-            trt, settings, Path(settings.cache_folder).expanduser() / "tensorrt" / f"{name}.cache"
-        )
+        timing_cache = Path(settings.cache_folder).expanduser() / "tensorrt" / f"{name}.cache"
+        self.engines = Engines(trt, settings, timing_cache)
 
     def describe(self) -> tuple[dict[str, str], dict[str, bool | int | str]]:
         options = {k: getattr(self.settings, k) for k in ("workspace_mb", "optimization_level")}
@@ -120,9 +119,7 @@ class _EngineRunner(Runner):
             self._checked(context.set_tensor_address(name, buffer.address), f"bind '{name}'")
             self._tensors[name] = buffer, dims, values.dtype
         self._input, self._output = inputs[0], next(name for name in names if name not in inputs)
-        self._replay: Launch | None = None
-        if engines.settings.cuda_graphs:
-            self._replay = stream.capture(self._launch)
+        self._replay = stream.capture(self._launch) if engines.settings.cuda_graphs else None
 
     def _launch(self) -> None:
         self._checked(self._context.execute_async_v3(self._stream.handle), "run the engine")

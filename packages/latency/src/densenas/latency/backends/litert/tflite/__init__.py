@@ -3,11 +3,9 @@
 import struct
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from densenas.core.errors import UnavailableError
-from densenas.core.graphs.weights import Floats, Weights
-from densenas.core.ops.layers import Segment
+from densenas.core.graphs.weights import Floats
 from densenas.latency.backends.formats import GraphFormat
 from densenas.latency.backends.litert.runtime import INSTALL
 from densenas.latency.backends.litert.tflite.file import schema
@@ -17,17 +15,7 @@ from densenas.latency.backends.litert.tflite.writer import write_tflite
 class Tflite(GraphFormat):
     name, suffix, command = "LiteRT", ".tflite", "litert"
     EXAMPLES = ("classify_litert.py",)
-
-    def write(
-        self,
-        segment: Segment,
-        weights: Weights,
-        batch_size: int | None,
-        *,
-        half: bool = False,
-        **how: Any,
-    ) -> bytes:
-        return write_tflite(segment, weights, batch_size, **how)
+    write = staticmethod(write_tflite)
 
     def precisions_in(self, path: Path) -> set[str] | None:
         content, kinds = path.read_bytes(), schema().TensorType

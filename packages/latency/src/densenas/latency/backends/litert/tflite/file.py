@@ -78,9 +78,8 @@ class TfliteFile:
         return len(self.tensors) - 1
 
     def constant(self, name: str, values: NDArray[Any], rounding: Rounding | None = None) -> int:
-        return self.tensor(
-            name, values.shape, values.dtype.name, rounding, self._buffer(values.tobytes())
-        )
+        buffer = self._buffer(values.tobytes())
+        return self.tensor(name, values.shape, values.dtype.name, rounding, buffer)
 
     def operator(
         self, name: str, inputs: Sequence[int], output: int, options: str = "", **fields: object
@@ -95,9 +94,11 @@ class TfliteFile:
         self._operators.append(made)
 
     def to_bytes(self, source: int, result: int, metadata: Mapping[str, str]) -> bytes:
-        numbers = [
-            (getattr(schema().BuiltinOperator, name), version) for name, version in self._codes
-        ]
+        codes = []
+        for name, version in self._codes:
+            number = getattr(schema().BuiltinOperator, name)
+            fields = {"builtinCode": number, "deprecatedBuiltinCode": min(number, 127)}
+            codes.append(_made("OperatorCode", version=version, **fields))
         graph = _made(
             "SubGraph",
             name="main",
@@ -110,15 +111,7 @@ class TfliteFile:
             "Model",
             version=_SCHEMA_VERSION,
             description="densenas",
-            operatorCodes=[
-                _made(
-                    "OperatorCode",
-                    builtinCode=n,
-                    deprecatedBuiltinCode=min(n, 127),
-                    version=version,
-                )
-                for n, version in numbers
-            ],
+            operatorCodes=codes,
             subgraphs=[graph],
             metadata=[
                 _made("Metadata", name=key, buffer=self._buffer(text.encode()))

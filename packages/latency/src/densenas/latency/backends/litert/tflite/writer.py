@@ -37,11 +37,8 @@ class _Writer:
 
     def value(self, name: str, shape: Shape, grid: Grid | None) -> _Value:
         dims = self.batch, *shape[1:], shape.channels
-        return _Value(
-            self.file.tensor(name, dims, "int8" if grid else "float32", _rounding(grid)),
-            shape,
-            grid,
-        )
+        number = self.file.tensor(name, dims, "int8" if grid else "float32", _rounding(grid))
+        return _Value(number, shape, grid)
 
     def emit(
         self,
@@ -60,19 +57,15 @@ class _Writer:
         if (grid is None) == (x.grid is None):
             return x
         out = self.value(f"{name}.{'int8' if grid else 'float'}", x.shape, grid)
-        return self.emit("QUANTIZE" if grid else "DEQUANTIZE", [x], out)._replace(
-            rectified=x.rectified
-        )
+        self.emit("QUANTIZE" if grid else "DEQUANTIZE", [x], out)
+        return out._replace(rectified=x.rectified)
 
     def normalised(self, pixels: PixelInput, shape: Shape) -> tuple[int, _Value]:
         """The input, and the floats that the network takes."""
         dims = self.batch, *shape[1:], pixels.channels
         source = self.file.tensor(INPUT_NAME, dims, "uint8", (1, 0, 0))
-        x = self.emit(
-            "DEQUANTIZE",
-            [source],
-            self.value("pixels", shape._replace(channels=pixels.channels), None),
-        )
+        x = self.value("pixels", shape._replace(channels=pixels.channels), None)
+        self.emit("DEQUANTIZE", [source], x)
         for kind, values in zip(("Sub", "Mul"), pixels.offset_and_gain, strict=True):
             # A whole row, since it is slow to broadcast over three values.
             row = self.file.constant(f"pixels.{kind}.by", np.tile(values, (shape.width, 1)))
@@ -91,9 +84,8 @@ class _Writer:
         if for_maximum and not x.rectified:
             least = np.array([-128], np.int8) if x.grid else np.array([-3e38], np.float32)
             inputs.append(self.file.constant(f"{path}.least", least, _rounding(x.grid)))
-        out = self.value(
-            f"{path}.padded", Shape(channels, height + 2 * pad, width + 2 * pad), x.grid
-        )
+        padded = Shape(channels, height + 2 * pad, width + 2 * pad)
+        out = self.value(f"{path}.padded", padded, x.grid)
         return self.emit("PADV2" if inputs[2:] else "PAD", inputs, out), _VALID
 
     def _parameters(
@@ -108,11 +100,10 @@ class _Writer:
         scale = weight_scales(weight, bias, x.grid.scale, "asymmetric")
         sums, zeros = scale * np.float32(x.grid.scale), 0 * scale
         levels = np.rint(weight.T / scale).T.astype(np.int8).transpose(order)
+        bias_levels = np.rint(bias / sums).astype(np.int32)
         return [
             self.file.constant(f"{path}.weight", levels, (scale, zeros, axis)),
-            self.file.constant(
-                f"{path}.bias", np.rint(bias / sums).astype(np.int32), (sums, zeros, 0)
-            ),
+            self.file.constant(f"{path}.bias", bias_levels, (sums, zeros, 0)),
         ]
 
     def _conv(self, path: str, spec: Conv, x: _Value, out: _Value, fused: str) -> _Value:
@@ -132,14 +123,12 @@ class _Writer:
 
     def _linear(self, path: str, spec: Linear, x: _Value) -> _Value:
         """Always in floats, as the logits are not rounded."""
-        tensors = map(
-            self.file.constant, (f"{path}.weight", f"{path}.bias"), self._weights(path, spec)
-        )
+        names = f"{path}.weight", f"{path}.bias"
+        tensors = map(self.file.constant, names, self._weights(path, spec))
         logits = self.file.tensor(path, (self.batch, spec.out_channels), "float32")
         out = _Value(logits, Shape(spec.out_channels, 1, 1), None)
-        return self.emit(
-            "FULLY_CONNECTED", [self.on_grid(path, x, None), *tensors], out, "FullyConnected"
-        )
+        floats = self.on_grid(path, x, None)
+        return self.emit("FULLY_CONNECTED", [floats, *tensors], out, "FullyConnected")
 
     def _gate(self, path: str, x: _Value, hard: bool, grid: Grid | None) -> _Value:
         if not hard:
@@ -153,12 +142,10 @@ class _Writer:
             )
 
         sixes = self.value(f"{path}.sixes", x.shape, grid and grid_for((0, 6), "asymmetric"))
-        self.emit(
-            "ADD", [x, number("three", 3)], sixes, "Add", fusedActivationFunction=_FUSED["relu6"]
-        )
-        return self.emit(
-            "MUL", [sixes, number("sixth", 1 / 6)], self.value(path, x.shape, grid), "Mul"
-        )
+        three = number("three", 3)
+        self.emit("ADD", [x, three], sixes, "Add", fusedActivationFunction=_FUSED["relu6"])
+        sixth = number("sixth", 1 / 6)
+        return self.emit("MUL", [sixes, sixth], self.value(path, x.shape, grid), "Mul")
 
     def node(
         self, path: str, node: Node, inputs: list[_Value], fused: str, grid: Grid | None
@@ -185,12 +172,8 @@ class _Writer:
         if spec == "hswish" and grid is None:  # In INT8, XNNPACK only takes its parts.
             return self.emit("HARD_SWISH", [x], out)
         if spec in ("hswish", "silu"):
-            inputs = [
-                x,
-                self._gate(
-                    f"{path}.gate", x, spec == "hswish", grid and grid_for((0, 1), "asymmetric")
-                ),
-            ]
+            gate_grid = grid and grid_for((0, 1), "asymmetric")
+            inputs = [x, self._gate(f"{path}.gate", x, spec == "hswish", gate_grid)]
         return self.emit("MUL", inputs, out, "Mul")
 
     def layer(self, index: int, layer: Layer, x: _Value, int8: Quantization | None) -> _Value:
@@ -205,10 +188,8 @@ class _Writer:
         for node in layer.nodes:
             if node.primitive not in _FUSED:
                 last, inputs = relus.get(node.name, node), [values[name] for name in node.inputs]
-                fused, grid = (
-                    "" if last is node else str(last.primitive),
-                    None if in_floats else grid_after(last),
-                )
+                fused = "" if last is node else str(last.primitive)
+                grid = None if in_floats else grid_after(last)
                 x = values[last.name] = self.node(f"{index}.{node.name}", node, inputs, fused, grid)
         return self.on_grid(f"{index}.output", x, grid_after(layer.nodes[-1])) if in_floats else x
 
@@ -218,10 +199,12 @@ def write_tflite(
     weights: Weights,
     batch_size: int | None,
     *,
+    half: bool = False,
     int8: Quantization | None = None,
     metadata: Mapping[str, str] | None = None,
     pixels: PixelInput | None = None,
 ) -> bytes:
+    """`half` changes nothing, since the backend has no FP16."""
     writer = _Writer(batch_size, weights)
     if pixels:
         source, x = writer.normalised(pixels, segment.input)
