@@ -75,9 +75,8 @@ def find_source(source: StrPath | Architecture) -> Source:
     path = Path(source)
     if config := net_config_for(path):
         weights = path if path.suffix in WEIGHT_SUFFIXES else config.with_name("weights.pt")
-        return Source(
-            read_net_config(config), weights if weights == path or weights.exists() else None
-        )
+        has_weights = weights == path or weights.exists()
+        return Source(read_net_config(config), weights if has_weights else None)
     if path.is_dir():
         run = RunFolder(path)
         if run.architecture.exists():
@@ -104,16 +103,10 @@ def find_source(source: StrPath | Architecture) -> Source:
 
 
 def load_architecture(source: StrPath | Architecture, input_size: InputSize = None) -> Architecture:
-    """Find the architecture of a network.
+    """Find the architecture of a network. A trained run's has the class count of its model.
 
-    Args:
-        source: A run, a model, an architecture or its file, or a published or pretrained network.
-        input_size: One side, or (height, width), in place of the network's own.
-
-    Returns:
-        The architecture. A trained run's has the class count of its model.
-
-    Raises:
-        DensenasError: The source is unknown or damaged.
+    `source` is a run, a model, an architecture or its file, or a published or pretrained network.
+    `input_size` is one side, or (height, width), in place of the network's own. Raises
+    `DensenasError` if the source is unknown or damaged.
     """
     return find_source(source).at_size(input_size).architecture

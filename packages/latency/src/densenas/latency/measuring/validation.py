@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,9 @@ from densenas.latency.conditions import Conditions
 from densenas.latency.measuring.devices import AwayError, table_backend, timer_for
 from densenas.latency.measuring.measurement import warn_of_drift
 from densenas.latency.tables.table import Table
-from densenas.latency.timer import Job
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MIN_NETWORKS, _MAX_NETWORKS = 3, 2000
 _MAX_REPEAT_ERROR_PERCENT = 5.0
@@ -62,19 +65,10 @@ class Validation(Scores):
 def validate(
     table: Table, nets: int = 100, seed: int = 0, *, max_seconds: float | None = None
 ) -> Validation:
-    """Score a table on networks that it has never seen, across its whole latency range.
+    """Score a table on `nets` random networks that it has never seen, across its latency range.
 
-    Args:
-        table: The table.
-        nets: How many random networks to time.
-        seed: Decides which networks are drawn.
-        max_seconds: The time to spend on sampling. By default it follows the amount of work.
-
-    Returns:
-        The errors of the table and of its rivals.
-
-    Raises:
-        DensenasError: The table's device is not at hand.
+    `max_seconds` is the time to spend on sampling, which by default follows the amount of work.
+    Raises `DensenasError` if the table's device is not at hand.
     """
     if not _MIN_NETWORKS <= nets <= _MAX_NETWORKS:
         raise DensenasError(f"Give --nets from {_MIN_NETWORKS} to {_MAX_NETWORKS}.")
@@ -91,9 +85,7 @@ def validate(
             conditions, timer = backend.conditions, timer_for(backend, table)
             jobs = [timer.job(graphs[index]) for index in rng.permutation(len(graphs))]
             twins = {job.key: f"again: {job.key}" for job in jobs[: max(3, len(jobs) // 8)]}
-            jobs += [
-                Job(twins[j.key], j.load, j.memory_bytes, j.burst_ms) for j in jobs[: len(twins)]
-            ]
+            jobs += [replace(job, key=twins[job.key]) for job in jobs[: len(twins)]]
             keys = [job.key for job in jobs]
             with Progress("Validating", len(jobs), "networks") as bar:
 
@@ -154,9 +146,6 @@ def score(predicted: Array, measured: Array) -> Scores:
     )
 
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 # A label, a colour, and each network's measured and predicted milliseconds.
 Group = tuple[str, str, Sequence[tuple[float, float]]]
 
@@ -182,12 +171,7 @@ def draw_agreement(axes: "Axes", groups: Sequence[Group]) -> None:
 def plot_validation(validation: Validation, out: StrPath) -> None:
     """Draw predicted against measured latency.
 
-    Args:
-        validation: What `validate` returned.
-        out: The picture to write. Its suffix is `.png`, `.svg` or `.pdf`.
-
-    Raises:
-        DensenasError: The suffix is another, or the file cannot be written.
+    Raises `DensenasError` if `out` does not end in .png, .svg or .pdf, or cannot be written.
     """
     from matplotlib.figure import Figure  # Slow to import, and only needed here.
 

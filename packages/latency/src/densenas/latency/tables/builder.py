@@ -45,23 +45,16 @@ def build_table(
     deadline_s: float | None = None,
     force: bool = False,
 ) -> Table:
-    """Measure the ops of a space. Called again, it measures only what the table lacks.
+    """Measure the ops of a space into a calibrated table. Called again, it adds what `out` lacks.
+
+    Raises `DensenasError` if the backend does not run here, or `out` was measured under other
+    conditions.
 
     Args:
-        space: The space whose ops are timed.
-        out: The table to make or extend.
-        settings: The backend, device, batch size and precision.
         more_gpus: Further cards, identical to the first, that share the work.
         max_seconds: The time to spend on sampling. By default it follows the amount of work.
-        deadline_s: A reading of `time.monotonic` by which sampling ends. Loading graphs comes on
-            top.
+        deadline_s: A reading of `time.monotonic` by which sampling ends. Loading comes on top.
         force: Measure everything again.
-
-    Returns:
-        The calibrated table.
-
-    Raises:
-        DensenasError: The backend does not run here, or `out` was measured under other conditions.
     """
     path, settings = Path(out), settings or BackendSettings()
     if path.exists() and not force:
@@ -75,12 +68,7 @@ def build_table(
     with open_backend(settings) as backend, exclusive(path):
         check_identical(backend, more_gpus)
         space = space.for_int8(backend.int8_form)
-        log.info(
-            "Measuring %s at %s with %s.",
-            space.name,
-            space.inputs,
-            backend.conditions,
-        )
+        log.info("Measuring %s at %s with %s.", space.name, space.inputs, backend.conditions)
         old = Table.load(path) if path.exists() and not force else None
         table = _continued(old, space, backend, path) if old else _empty(space, backend)
         if not table.complete:
@@ -88,10 +76,8 @@ def build_table(
             draft = path.with_name(f"{path.name}.partial")
             if draft.exists():
                 table = _resumed(Table.load(draft), table)
-            keep_old = path.exists() and (old is None or old.complete)
-            table = _fill(
-                table, backend, more_gpus, max_seconds, deadline_s, draft if keep_old else path
-            )
+            saved_in = draft if path.exists() and (old is None or old.complete) else path
+            table = _fill(table, backend, more_gpus, max_seconds, deadline_s, saved_in)
             table.save(path)
             draft.unlink(missing_ok=True)
         elif table != old:
