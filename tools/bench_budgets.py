@@ -26,10 +26,10 @@ def plain_ms(path, seconds=1.5):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options)
-    loader = {"images": np.random.default_rng(0).random(session.get_inputs()[0].shape, np.float32)}
+    inputs = {"images": np.random.default_rng(0).random(session.get_inputs()[0].shape, np.float32)}
     times_ms, end_s = [], time.perf_counter() + seconds
     while (began_s := time.perf_counter()) < end_s:
-        session.run(None, loader)
+        session.run(None, inputs)
         times_ms.append(1e3 * (time.perf_counter() - began_s))
     return dict(
         zip(("plain_median_ms", "plain_p10_ms"), np.percentile(times_ms, [50, 10]), strict=True)

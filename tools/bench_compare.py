@@ -18,6 +18,7 @@ from densenas.core import Architecture, load_space
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
 from densenas.core.storage.files import short_hash
+from densenas.core.storage.run_folder import RunFolder
 from densenas.latency import Table, build_table, measure
 from densenas.latency.measuring.devices import table_backend, timer_for
 from densenas.search import SearchSettings, TrainSettings, fit_space, load_data, search, train
@@ -114,7 +115,8 @@ class Benchmark:
                 networks |= {f"random {budget} {n}": network for n, network in enumerate(drawn)}
                 with table_backend(self.table) as backend:
                     timer, found = timer_for(backend, self.table), networks[f"found {budget} 0"]
-                    for one in choose_contenders(found, self.cost_model, 0, 0, timer)[1:]:
+                    run = RunFolder(FOLDER / f"search {budget} 0")
+                    for one in choose_contenders(run, found, self.cost_model, 0, 0, timer)[1:]:
                         networks[f"MobileNetV2 {budget} {one.name.partition(' ')[2]}"] = (
                             one.architecture
                         )

@@ -1,8 +1,7 @@
 """From a decoded frame to an answer, on one thread, for the runs of `bench_inspection.py`.
 
-The Python example of a uint8 file is timed beside the lines that version 0.2.0 printed, which use
-Pillow and NumPy, for the same network. Then the
-C++ example's own clock is held against `frame_ms`. That needs `make cpp`. Run nothing else.
+The Python examples of the float file and of the uint8 file are timed side by side. Then the C++
+example's own clock is held against `frame_ms`. That needs `make cpp`. Run nothing else.
 """
 
 import argparse
@@ -18,27 +17,12 @@ from pathlib import Path
 import cv2
 import numpy as np
 from harness import PHOTOS, RESULTS, ROOT, WORK, Results, densenas, pick, side_by_side_ms
-from PIL import Image
 
 from densenas.core import load_model
 
 FOLDER = WORK / "frames"
 FRAMES = (384, 512), (720, 1280)
 BUDGET_MS = 0.8
-
-
-def released_lines(session, how):
-    """Without reading the file, and without the crop, which would only save a little."""
-    height, width = how.input_size
-
-    def answer(image):
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("RGB").resize((width, height), Image.BICUBIC)
-        values = ((np.atleast_3d(image) / 255 - how.mean) / how.std).transpose(2, 0, 1)
-        logits = session.run(None, {"images": np.float32([values])})[0][0]
-        return np.exp(logits - np.logaddexp.reduce(logits))
-
-    return answer
 
 
 def time_ms(function, frame):
@@ -68,13 +52,12 @@ def one_frame(run, size):
     how = load_model(run).preprocessing
     flags = ["--bgr", "--frame-size", "{}x{}".format(*size), "--force"]
     exported, frame = densenas("export", "onnx", run, *flags), made_up_frame(size, how)
-    pixels, photo = Path(exported["path"]), run / "frame.png"
+    pixels = Path(exported["path"])
     row = pick(exported, "frame_ms", "network_ms", "exported_top1") | cpp_ms(pixels, frame)
     floats, ours = (
         runpy.run_path(run / f"{stem}-example" / "classify.py") for stem in ("model", pixels.stem)
     )
     calls = {
-        "released_ms": (released_lines(floats["session"], how), Image.open(photo).copy()),
         "float_ms": (floats["probabilities"], frame),
         "uint8_ms": (ours["probabilities"], frame),
         "resize_ms": (ours["resize"], frame),

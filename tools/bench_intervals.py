@@ -3,6 +3,7 @@
 Each group has an accuracy of its own, from a beta distribution with that correlation.
 """
 
+import argparse
 from itertools import product
 
 import numpy as np
@@ -29,7 +30,9 @@ def one_case(groups, truth, correlation, size, rng):
 
 
 def main():
-    results, rng = Results(RESULTS / "intervals.json"), np.random.default_rng(0)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", default=RESULTS / "intervals.json")
+    results, rng = Results(parser.parse_args().out), np.random.default_rng(0)
     for groups in (5, 10, 30, 200):
         if (name := f"{groups} groups") not in results:
             cases = [*product(TRUTHS, CORRELATIONS, SIZES)]

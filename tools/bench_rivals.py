@@ -1,8 +1,8 @@
 """Our networks, against the best of several ready-made ones, each at several input sizes.
 
 A rival learns from our teacher with our recipe, for as many steps as our whole run takes: the
-parent's fine-tuning, the supernet and the training. Our own parent starts from that teacher, and so
-has the first of those behind it.
+parent's fine-tuning and the winner's training. Our own parent starts from that teacher, and so has
+the first of those behind it.
 
 Training uses one thread. To use several cores, start one process for each `--data` with
 `--train-only`. Then run it once more with nothing beside it, to time those sets' networks together.
@@ -15,6 +15,7 @@ import os
 import shutil
 from collections import defaultdict
 from statistics import fmean, geometric_mean
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -55,20 +56,22 @@ RIVALS = {
 OUTCLASSED = {("small_075", 96), ("small_100", 64), ("small_100", 96), ("v4_small", 64)}
 # Up to this budget, runs share the first one's teacher: the smallest parent at 160 px.
 SAME_TEACHER_MS = 0.7
+# By the digests of the teacher's file and of the batch.
+ANSWERS = {}
 
 
-def remember_answers():
+def remembering_answers(model_file):
     """All rivals see the same batches, so the teacher need answer each only once."""
-    answers, ask = {}, Teacher.answers
+    identity, ask = hashlib.sha256(model_file.read_bytes()).digest(), Teacher.answers
 
     def remembered(teacher, images):
         sample = images[:, :, ::4, ::4].numpy().tobytes()
-        key = teacher.identity, hashlib.sha256(sample).digest()
-        if key not in answers:
-            answers[key] = ask(teacher, images)
-        return answers[key]
+        key = identity, hashlib.sha256(sample).digest()
+        if key not in ANSWERS:
+            ANSWERS[key] = ask(teacher, images)
+        return ANSWERS[key]
 
-    Teacher.answers = remembered
+    return patch.object(Teacher, "answers", remembered)
 
 
 def row_for(data, seed, network, run, top1):
@@ -99,18 +102,19 @@ def train_rival(ours, model, side_px):
     teacher, images = RunFolder(ours.teacher), data_for(ours, None)
     search, training = SearchPlan.load(ours.search_settings), TrainPlan.load(ours.train_settings)
     is_parent = search.space.name == MODELS[model]
-    steps = search.total_steps + training.total_steps
+    steps = training.total_steps
     steps += 0 if is_parent else TrainPlan.load(teacher.train_settings).total_steps
     run = RunFolder(f"{ours.path}-{model}-{side_px}")
     size = rivals_size(usual_size(images.train), side_px)
-    trained = train(
-        data=images,
-        settings=training.settings.replace(steps=steps),
-        out=run.path,
-        init=teacher.model if is_parent else MODELS[model],
-        teacher=teacher.model,
-        input_size=size,
-    )
+    with remembering_answers(teacher.model):
+        trained = train(
+            data=images,
+            settings=training.settings.replace(steps=steps),
+            out=run.path,
+            init=teacher.model if is_parent else MODELS[model],
+            teacher=teacher.model,
+            input_size=size,
+        )
     return run, trained.top1
 
 
@@ -212,15 +216,13 @@ def summarise(results):
     by_data = {d: rows for d in DATA if (rows := [r for r in results.values() if r["data"] == d])}
     plot(by_data, results.path.with_suffix(".png"))
     for time in ("ms", "frame_ms"):
-        means = []
         for data, rows in by_data.items():
             known = []
             for case, speed_up, lead in against_rivals(rows, time):
                 print(f"{time}, {data}, {case}: {speed_up:.2f} times as fast, {lead:+.1f} points")
                 known += [] if math.isnan(speed_up) else [speed_up]
-            means.append(geometric_mean(known))
-            print(f"{time}, {data}: the geometric mean of {len(known)} is {means[-1]:.2f}")
-        print(f"{time}: the geometric mean of the sets is {geometric_mean(means):.2f}")
+            mean = geometric_mean(known)
+            print(f"{time}, {data}: the geometric mean of {len(known)} is {mean:.2f}")
 
 
 def main():
@@ -234,7 +236,6 @@ def main():
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     results = Results(arguments.out)
-    remember_answers()
     for seed in arguments.seeds:
         for data in arguments.data:
             train_all(data, seed, arguments.budgets, results)

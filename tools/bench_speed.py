@@ -15,23 +15,24 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from harness import RESULTS, Results
+from harness import RESULTS, WORK, Results
 
 from densenas.core import load_architecture, load_space
 from densenas.core.networks.devices import float32_math, keeping_freed_memory
 from densenas.core.spaces.encoding import Encoding
-from densenas.data import loader as loader
-from densenas.data.augmentation import CROP_FRACTION, Augmentation
+from densenas.core.storage.run_folder import RunFolder
+from densenas.data.augmentation import CROP_FRACTION
 from densenas.data.images import Images
+from densenas.data.loader import Loader, preprocessing_for
 from densenas.data.stores import ArrayStore
 from densenas.latency import Table
 from densenas.search import Data, SearchSettings, TrainSettings, shared_weights
-from densenas.search.search_data import SearchData
 from densenas.search.select.cost_model import CostModel
-from densenas.search.select.ranking import CandidateRanker
-from densenas.search.select.viterbi import WINDOW, best_within, likeliest
-from densenas.search.supernet import trainer
+from densenas.search.select.problem import Problem, searched_data
+from densenas.search.supernet import method
 from densenas.train.engine.distributed import Distributed
+from densenas.train.run import Run
+from densenas.train.tasks import task_for
 from densenas.train.trainer import Trainer
 
 VARIANTS = ("paper, float32 NCHW", "default search", "training densenas-c")
@@ -48,7 +49,8 @@ def plain_torch():
     patch.object(shared_weights, "convolve", convolve).start()
 
 
-def make_task(variant, lut, batch_size, steps, ranks):
+def set_up(variant, lut, batch_size, steps, ranks):
+    """The variant's trainer, and its problem if it is a search."""
     space, winner = load_space("mobile"), load_architecture("densenas-c")
     rng, paper = np.random.default_rng(0), variant.startswith("paper")
     # The paper alternates whole epochs, so its miniature has three of them.
@@ -56,11 +58,12 @@ def make_task(variant, lut, batch_size, steps, ranks):
     store = ArrayStore(rng.integers(0, 256, (64, 224, 224, 3), np.uint8))
     images = Images(store, np.arange(count) % 64, np.arange(count) % 4)
     data = Data(images, images, tuple(map(str, range(CLASSES))))
-    preprocessing = loader.preprocessing_for(images, space.input_shape, CROP_FRACTION)
-    common = {"batch_size": batch_size, "augment": "paper", "lr": 0.01}
+    preprocessing = preprocessing_for(images, space.input_shape, CROP_FRACTION)
+    common = {"batch_size": batch_size, "augment": "paper", "mirror": "left-right", "lr": 0.01}
     if variant.startswith("training"):
-        batches = loader.Loader(images, preprocessing, ranks, Augmentation("paper", "left-right"))
-        return Trainer(winner.replace(classes=CLASSES), batches, TrainSettings(**common), steps)
+        recipe, task = TrainSettings(**common), task_for(data)
+        loader = Loader(images, preprocessing, ranks, recipe.augmentation)
+        return Trainer(task, task.with_head(winner, data.class_names), loader, recipe, steps), None
     table = Table.load(lut) if lut else None
     target = table.total_ms(winner) if table else winner.macs / 1e6
     settings = SearchSettings(target=target, **common)
@@ -68,11 +71,18 @@ def make_task(variant, lut, batch_size, steps, ranks):
         plain_torch()
         ranks = replace(ranks, memory_format=torch.contiguous_format)
         settings = SearchSettings.preset("paper", mixed_precision=False, **common)
-    split, costs = SearchData(data, space, settings), CostModel(Encoding(space), table).near(target)
-    loaders = split.loaders(preprocessing, ranks)
-    return trainer.SupernetTrainer(
-        split.encoding, costs, loaders, settings, settings.target, steps, likeliest
-    )
+    run = Run(RunFolder(WORK / "speed"), searched_data(data, settings, None), ranks)
+    cost_model = CostModel(Encoding(space), table)
+    problem = Problem(run, settings, cost_model, settings.target, preprocessing, None, False)
+    return method.trainer_for(problem, steps), problem
+
+
+def select(trainer, problem, steps):
+    """As a search does, up to its choice of a winner."""
+    distribution, target = trainer.arch_params.distribution(), problem.target[1]
+    candidates = method._candidates(problem, steps, trainer.supernet, distribution)
+    found, _ = candidates.within(problem.cost_model, target, target, ())
+    return candidates.ranker.best(found)
 
 
 def time_variant(variant, lut, batch_size, steps, device):
@@ -84,18 +94,12 @@ def time_variant(variant, lut, batch_size, steps, device):
         float32_math(tf32=not variant.startswith("paper"), tune=variant.startswith("training")),
         keeping_freed_memory(),
     ):
-        task = make_task(variant, lut, batch_size, steps, ranks)
-        float(sum(islice(task.steps(0), 2)))  # Warm-up.
+        trainer, problem = set_up(variant, lut, batch_size, steps, ranks)
+        float(sum(islice(trainer.steps(0), 2)))  # Warm-up.
         began = time.perf_counter()
-        float(sum(islice(task.steps(0), steps)))
+        float(sum(islice(trainer.steps(0), steps)))
         if variant == "default search":
-            high = task.target[1]
-            found = best_within(
-                task.arch_params.distribution(), task.costs, WINDOW * high, high, 100
-            )
-            CandidateRanker(
-                task.supernet, task.loader, task.validation, (), steps * batch_size
-            ).best(found)
+            select(trainer, problem, steps)
         seconds = time.perf_counter() - began
     peak_mb = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10) - idle_mb
     if ranks.device.type == "cuda":

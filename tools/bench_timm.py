@@ -86,7 +86,7 @@ def main():
     arguments = parser.parse_args()
     if missing := [n for n in arguments.names if not (FOLDER / n / "timm.onnx").exists()]:
         subprocess.run(
-            [arguments.python, ROOT / "tools/timm_side.py", "write", FOLDER, *missing], check=True
+            [arguments.python, ROOT / "tools/timm_side.py", FOLDER, *missing], check=True
         )
     results = Results(arguments.out)
     for name in arguments.names:

@@ -3,6 +3,7 @@
 Our splits of flowers and tiles were drawn at random, so another draw gives slightly other figures.
 """
 
+import argparse
 import sys
 
 from harness import SHARED
@@ -31,6 +32,7 @@ SETS = {
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     missing = {name: how for name, how in SETS.items() if not (SHARED / name).exists()}
     for name, how in missing.items():
         print(f"{SHARED / name} is missing. {how}\n")

@@ -4,6 +4,7 @@ It needs Linux x86-64, Python 3.11, gcc and binutils, but no card: TensorRT's bi
 over dummy libraries. That proves names, and nothing about behaviour.
 """
 
+import argparse
 import ast
 import os
 import re
@@ -82,7 +83,7 @@ def missing_tensorrt(requirement, folder):
     for library in re.findall(r"NEEDED\s+(lib(?:nv|cu)\S+)", output("objdump", "-p", module)):
         output("gcc", "-shared", "-fPIC", "-xc", "-", "-o", folder / library, input=code)
     major = requirement.partition("==")[2].partition(".")[0]
-    files = ("backends/tensorrt/engines.py", "backends/tensorrt/runtime.py")
+    files = [f"backends/tensorrt/{name}.py" for name in ("engines", "messages", "runtime")]
     names = {TENSORRT[start] + rest for file in files for start, rest in used(file, TENSORRT)}
     names = [n for n in names if major in CONDITIONAL.get(n.rpartition(".")[2], [major])]
     environment = {**os.environ, "LD_LIBRARY_PATH": str(folder), "PYTHONPATH": str(folder)}
@@ -121,6 +122,7 @@ def missing_nvml(folder):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     checks = {name: lambda folder, name=name: missing_tensorrt(name, folder) for name in BINDINGS}
     checks |= {"nvidia-ml-py": missing_nvml, "pycuda": missing_pycuda}
     failed = False

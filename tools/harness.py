@@ -28,9 +28,9 @@ def commit():
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
 
 
-def densenas(*arguments, cwd=None, python=sys.executable):
+def densenas(*arguments, cwd=None):
     """Run a command in a process of its own. Its JSON gains `seconds` and `peak_mb`."""
-    command = [python, "-m", "densenas", *map(str, arguments), "--json"]
+    command = [sys.executable, "-m", "densenas", *map(str, arguments), "--json"]
     began = time.perf_counter()
     with tempfile.TemporaryFile() as out:
         process = subprocess.Popen(command, stdout=out, cwd=cwd)

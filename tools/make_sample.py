@@ -1,5 +1,6 @@
 """Write the bundled sample: the first 800 training and 200 test images of each class."""
 
+import argparse
 import gzip
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from densenas.search import load_data
 
-FOLDER = Path(__file__).parents[1] / "packages/search/src/densenas/search/data/sample"
+FOLDER = Path(__file__).parents[1] / "packages/data/src/densenas/data/sample"
 
 
 def write_idx(path, values):
@@ -16,6 +17,7 @@ def write_idx(path, values):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     data = load_data("fashion-mnist")
     for name, images, count in (("train", data.train, 800), ("t10k", data.test, 200)):
         firsts = [np.flatnonzero(images.labels == label)[:count] for label in range(10)]
