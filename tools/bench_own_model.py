@@ -10,7 +10,7 @@ import torch
 from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick, side_by_side_ms
 
 from densenas.core import load_architecture, load_model
-from densenas.core.sources.pretrained.opening import open_pretrained
+from densenas.core.sources.pretrained.kinds import open_pretrained
 from densenas.latency import BackendSettings
 from densenas.latency.backends import open_backend
 

@@ -14,7 +14,7 @@ from densenas.core.graphs.quantization import (
 )
 from densenas.core.storage.run_folder import export_record
 from densenas.core.storage.writing import StrPath
-from densenas.export.examples.writing import write_examples
+from densenas.export.examples.templates import write_examples
 from densenas.export.record import Export, Origin, earlier_export, sha256
 from densenas.export.source import ExportSource, Findings, Infers
 from densenas.latency.backends import BACKENDS, preferred_backend

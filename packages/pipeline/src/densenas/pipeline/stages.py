@@ -11,13 +11,12 @@ from densenas.core.sources.spaces import with_weights_of
 from densenas.core.spaces.architecture import InputSize
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.records import Record
-from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.run_folder import RunFolder, examples_folder
 from densenas.core.storage.writing import StrPath
 from densenas.core.time_limits import CLOSING_S, DENSE_SEARCH_SHARE, TABLE_SHARE
 from densenas.data.dataset import Data
 from densenas.data.sources import load_data
 from densenas.export import Export, export
-from densenas.export.examples.writing import examples_folder
 from densenas.latency import BackendSettings, Table, build_table
 from densenas.latency.backends import BACKENDS, open_backend
 from densenas.latency.hosts.link import LinkError

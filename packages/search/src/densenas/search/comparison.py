@@ -34,6 +34,7 @@ from densenas.train.records import TrainPlan, TrainSettings
 from densenas.train.run_images import RunImages
 from densenas.train.stage import train
 from densenas.train.tasks import task_for
+from densenas.train.teachers.classifier import load_classifier
 
 
 def in_int8(
@@ -167,7 +168,9 @@ def compare(
                 results.append(how(one.architecture, settings=recipe, out=out))
                 continue
             start, size = folder.path / one.start, one.architecture.input_size
-            teacher = None if one.kind == "parent" else RunFolder(folder.teacher).model
+            teacher = (
+                None if one.kind == "parent" else load_classifier(RunFolder(folder.teacher).model)
+            )
             # With every setting given, no network keeps those of the run that it is from.
             recipe = TrainSettings(
                 **dict(recipe.resolved(preset="distil" if teacher else "pretrained", photos=photos))

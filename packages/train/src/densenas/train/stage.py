@@ -42,7 +42,7 @@ def train(
     out: StrPath | None = None,
     *,
     init: StrPath | None = None,
-    teacher: StrPath | OnnxFile | None = None,
+    teacher: StrPath | OnnxFile | Classifier | None = None,
     input_size: InputSize = None,
     tensorboard: bool = False,
     device: str | None = None,

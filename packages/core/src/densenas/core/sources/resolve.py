@@ -9,7 +9,7 @@ from densenas.core.sources.model_header import ModelHeader
 from densenas.core.sources.net_config import WEIGHT_SUFFIXES, net_config_for, read_net_config
 from densenas.core.sources.pretrained.base import Pretrained
 from densenas.core.sources.pretrained.hub import EXAMPLE, is_pretrained
-from densenas.core.sources.pretrained.opening import open_pretrained
+from densenas.core.sources.pretrained.kinds import open_pretrained
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.spaces.published import PUBLISHED_NAMES, published
 from densenas.core.storage.run_folder import RunFolder

@@ -5,7 +5,7 @@ from pathlib import Path
 from densenas.core.errors import DensenasError
 from densenas.core.sources.model_header import ModelHeader
 from densenas.core.sources.pretrained.hub import EXAMPLE
-from densenas.core.sources.pretrained.opening import open_pretrained
+from densenas.core.sources.pretrained.kinds import open_pretrained
 from densenas.core.spaces.dense import Space, load_preset, preset_names
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.spaces.parent import ParentSpace

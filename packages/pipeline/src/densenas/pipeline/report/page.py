@@ -11,7 +11,7 @@ from markupsafe import Markup, escape
 from densenas.core.errors import DensenasError
 from densenas.core.progress import ms_text
 from densenas.core.storage.writing import StrPath, write_atomic
-from densenas.export.examples.writing import example
+from densenas.export.examples.templates import example
 from densenas.latency import Prediction, predict
 from densenas.latency.backends import BACKENDS
 from densenas.latency.backends.formats import Onnx

@@ -13,7 +13,7 @@ from densenas.train.trial.probe import balanced_percent
 # In standard errors. The second is for any of many pairs of classes.
 _LIKELY, _SURE = 2.0, 3.0
 _FEWEST_GROUPS = 3
-# The share of what parts two classes that they must keep.
+# Two classes are confused if they likely keep less than this share of what parts them.
 _KEPT_APART = 0.5
 # How many times the errors each may cause. Crops are a little harder in any case.
 _MIRRORED_ERRORS, _CROPPED_ERRORS = 1.15, 1.5
@@ -63,8 +63,9 @@ class Evidence:
         return found
 
     def _is_harmless(self, changed: Array, most_errors: float) -> bool:
-        (apart, error), (kept, _) = self._apart(self.plain), self._apart(changed)
-        confused = (apart > _SURE * error) & (kept < _KEPT_APART * apart)
+        apart, error = self._apart(self.plain)
+        spare, spare_error = self._apart(changed - _KEPT_APART * self.plain)
+        confused = (apart > _SURE * error) & (spare < -_LIKELY * spare_error)
         errors, plain_errors = (100 - self.percent(scores) for scores in (changed, self.plain))
         return not (
             self.unrecognised or confused.any() or errors > most_errors * plain_errors + 1.5

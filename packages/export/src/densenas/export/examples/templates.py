@@ -11,7 +11,7 @@ from densenas.core.graphs.quantization import weight_levels
 from densenas.core.networks.model import Model
 from densenas.core.sources.model_header import ModelHeader
 from densenas.core.storage.files import short_hash
-from densenas.core.storage.run_folder import examples_folder as examples_folder
+from densenas.core.storage.run_folder import examples_folder
 from densenas.core.storage.writing import write_atomic
 from densenas.export.interface import PixelInterface
 from densenas.export.record import Export
