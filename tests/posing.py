@@ -57,7 +57,8 @@ class Posing(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("to", "cpu", "cuda"):
             return self._moved(*args, *[name] * (name != "to"), **kwargs)
-        inputs = _tensors((args, kwargs))
+        # A copy's second argument holds all that has been copied so far.
+        inputs = _tensors(args[:1] if name == "__deepcopy__" else (args, kwargs))
         there = any(map(on_card, inputs))
         if name in ("numpy", "__array__") and there and not kwargs.get("force"):
             raise TypeError("A tensor on cuda:0 cannot become a NumPy array.")

@@ -21,6 +21,8 @@ SMALLER = {
     "densenas.train.quantization._CALIBRATION_BATCHES": 2,
     "densenas.train.quantization._STAND_IN_IMAGES": 64,
     "densenas.train.quantization._STEPS": 5,
+    # Laying a chart out takes longer than drawing it.
+    "matplotlib.layout_engine.ConstrainedLayoutEngine.execute": lambda engine, figure: None,
     # No test cuts the power.
     "os.fsync": lambda descriptor: None,
 }

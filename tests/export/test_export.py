@@ -125,6 +125,7 @@ def test_resnet_goes_from_table_to_export(monkeypatch):
     monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (1, 1))
     monkeypatch.setattr("densenas.latency.tables.work._REFERENCE_SHARES", (0.1,))
     space = load_space("resnet").adapt(32, classes=10)
+    space = space.replace(blocks=[b.replace(width=b.width // 4) for b in space.blocks])
     table = build_table(space, settings=BackendSettings(backend="onnxruntime"), max_seconds=0.1)
     found = search(
         table,

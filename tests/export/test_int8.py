@@ -22,7 +22,7 @@ from helpers import (
     write_folders,
 )
 
-from densenas.core import load_architecture, load_model
+from densenas.core import load_architecture, load_model, load_space
 from densenas.core.graphs.onnx_writer import build_graph
 from densenas.core.graphs.quantization import Quantization, grid_for
 from densenas.core.graphs.weights import timing_weights
@@ -32,7 +32,7 @@ from densenas.core.ops.layers import Layer, Segment, place
 from densenas.core.ops.primitives import Shape
 from densenas.data.loader import Loader
 from densenas.data.sources import load_data
-from densenas.latency import BackendSettings, Table
+from densenas.latency import BackendSettings, Table, build_table
 from densenas.latency.backends import BACKENDS, open_backend
 from densenas.latency.measuring import measurement
 from densenas.latency.tables.op_harness import Framed
@@ -210,8 +210,9 @@ def test_a_parent_is_searched_with_relu_and_no_gates_for_int8():
 
 
 def test_a_parent_keeps_its_activations_and_gates_for_openvino():
-    flags = ["--space", small_parent(), "--input-size", 32, "--max-seconds", 0.1]
-    cli("latency", "build-lut", *flags, "--backend", "openvino", "--precision", "int8")
+    space = load_space(small_parent()).at_sizes([32]).replace(whole_layers=True)
+    settings = BackendSettings(backend="openvino", precision="int8")
+    build_table(space, settings=settings, max_seconds=0.1)
     whole = load_architecture(small_parent(), 32).whole
     assert Table.load("lut.json").space.parent().whole == whole
 

@@ -185,10 +185,11 @@ def test_test_images_steer_nothing():
         assert len({Path(out, f"{name}.safetensors").read_bytes() for out in "ab"}) == 1
 
 
-def test_the_search_finds_the_only_size_that_shows_the_classes_and_beats_random_parts(monkeypatch):
+def test_the_search_finds_the_only_size_that_shows_the_classes_and_beats_random_parts():
     """Stripes of one pixel run across or down. At the smaller sizes, both are plain grey."""
-    monkeypatch.setattr("densenas.search.prune.teacher._LEAST_SIDE_PX", 160)
-    rng, stripes = np.random.default_rng(0), np.tile([0, 120], (64, 32))
+    edge = np.minimum(3 * np.hanning(64), 1)
+    fading = np.outer(edge, edge)  # Or a resize would show where they end.
+    rng, stripes = np.random.default_rng(0), 90 + np.tile([-90, 90], (64, 32)) * fading
     labels = rng.integers(0, 2, 200)
     pixels = np.stack([stripes.T if label else stripes for label in labels])
     data = array_data((pixels + rng.integers(0, 60, pixels.shape)).astype(np.uint8), labels)

@@ -112,6 +112,8 @@ BATCH_TIMEOUT_S = 300.0
 # Pixels, labels, and what could not be read.
 Decoded = tuple[Tensor, Tensor, list[UnreadableImageError]]
 _MAX_WORKERS = 8
+# For one pass over so few, starting processes costs more than it gains.
+_FEW_IMAGES = 10_000
 _WORKER_DEATH_S = 5.0
 # Half of the training images are resized as a user might by mistake, so that the model forgives it.
 _FILTERS = (*["opencv-linear-area"] * 3, "opencv-linear", "opencv-cubic", "opencv-nearest")
@@ -208,9 +210,9 @@ class Decoder(Dataset[Decoded]):
         workers = workers if ranks.workers is None else ranks.workers
         if not workers or (isinstance(orders, list) and len(orders) < 3):
             return map(self.__getitem__, orders)
-        if self.cache or self.images.indices[0] in (self.images.store.kept or ()):
-            return self._from_threads(orders, workers)
-        if (get_start_method(allow_none=True) or get_all_start_methods()[0]) != "fork":
+        forks = (get_start_method(allow_none=True) or get_all_start_methods()[0]) == "fork"
+        is_few = isinstance(orders, list) and len(self.images) <= _FEW_IMAGES
+        if self.cache or is_few or not forks:
             # A process that is spawned would run the user's script again. Their own data set may
             # not be safe to read from several threads.
             return self._from_threads(orders, workers if self.images.store.encoded else 1)
