@@ -44,6 +44,7 @@ from densenas.train.run import Run
 def choose(monkeypatch):
     """On a device that takes a millisecond for a million MACs."""
     monkeypatch.setattr(Timer, "time_ms", lambda timer, network, *_, **__: network.macs / 1e6)
+    monkeypatch.setattr(sizing, "run_s_per_image", lambda s, size, _: s.parent(size).macs / 1e9)
 
     def choose(first, side_px, others=(), frame=(90, 90), deadline_s=None):
         """For a budget that the whole of `first` just meets at that side."""
@@ -77,9 +78,32 @@ def test_where_overhead_fills_a_tight_budget_the_sizes_go_further(choose, monkey
 def test_another_parent_is_taken_if_there_is_room_and_its_features_are_better(choose, monkeypatch):
     first, other = load_space(small_parent()), load_space(small_parent("efficientnet_lite0"))
     for better in (first, other):
-        monkeypatch.setattr(sizing, "probe_top1", lambda s, *_, b=better: s.name == b.name)
+        monkeypatch.setattr(
+            sizing, "probe_top1", lambda s, *_, b=better: 50 + 49 * (s.name == b.name)
+        )
         assert choose(first, 192 if better is first else 224, [other.name]).name == better.name
     assert choose(first, 96, [other.name]).name == first.name
+
+
+def test_a_slower_parent_must_be_better_beyond_noise_and_fit_the_time(choose, monkeypatch):
+    first, other = load_space(small_parent()), load_space(small_parent("efficientnet_lite0"))
+    seconds, top1 = {first.name: 0.01, other.name: 0.05}, {first.name: 69, other.name: 74}
+    monkeypatch.setattr(sizing, "run_s_per_image", lambda space, *_: seconds[space.name])
+    monkeypatch.setattr(sizing, "probe_top1", lambda space, *_: top1[space.name])
+    assert choose(first, 224, [other.name]).name == first.name
+    top1[other.name] = 99
+    assert choose(first, 224, [other.name]).name == other.name
+    # The schedule for so few images is 30 steps of 32.
+    assert choose(first, 224, [other.name], deadline_s=time.monotonic() + 40).name == first.name
+    seconds[other.name] = 0.1
+    assert choose(first, 224, [other.name]).name == first.name
+    assert choose(first, 224, [other.name], deadline_s=time.monotonic() + 200).name == other.name
+
+
+def test_a_larger_input_is_expected_to_train_for_longer():
+    space, ranks = load_space(small_parent()), Distributed.join("cpu")
+    small, large = (sizing.run_s_per_image(space, (side, side), ranks) for side in (32, 256))
+    assert 0 < small < large
 
 
 def test_a_heavier_parent_is_tried_at_the_size_that_a_search_inside_it_can_afford(
@@ -88,7 +112,7 @@ def test_a_heavier_parent_is_tried_at_the_size_that_a_search_inside_it_can_affor
     first, other = load_space(small_parent()), load_space(small_parent("efficientnet_lite0"))
     probed = {}
     monkeypatch.setattr(
-        sizing, "probe_top1", lambda s, size, *_: probed.setdefault(s.name, size)[0]
+        sizing, "probe_top1", lambda s, size, *_: probed.setdefault(s.name, size) and 50
     )
     choose(first, 144, [other.name])
     budget_macs = 1.01 * first.parent(144).macs

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from densenas.core.errors import log
 
-_LINE_INTERVAL_S = 30.0
+_LINE_INTERVAL_S = 15.0
 
 
 def duration(seconds: float) -> str:
@@ -19,17 +19,15 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """A bar on a terminal. Elsewhere it is a line now and then, unless the caller has `own_lines`.
+    """A bar on a terminal. Elsewhere it is a line, whenever there has been none for a while.
 
     Either shows only when the `densenas` logger shows information.
     """
 
-    def __init__(
-        self, action: str, total: int, units: str, done: int = 0, *, own_lines: bool = False
-    ) -> None:
+    def __init__(self, action: str, total: int, units: str, done: int = 0) -> None:
         self.action, self.total, self.units, self.done = action, total, units, done
         on_terminal = sys.stderr.isatty()
-        self._lines = not (on_terminal or own_lines)
+        self._lines = not on_terminal
         self._first = done
         self._began_s = self._shown_s = time.perf_counter()
         self._bar = tqdm(
@@ -50,6 +48,10 @@ class Progress:
     def __exit__(self, *error: object) -> None:
         self._bar.close()
 
+    def say(self, text: str) -> None:
+        self._shown_s = time.perf_counter()
+        log.info("%s", text)
+
     def update(self, count: int = 1, left_s: float | None = None) -> None:
         """`left_s` is the caller's own estimate. Without one, all items count as equal."""
         self.done += count
@@ -60,9 +62,8 @@ class Progress:
         self._bar.set_postfix_str(estimate, refresh=False)
         self._bar.update(count)
         if self._lines and now_s - self._shown_s >= _LINE_INTERVAL_S:
-            self._shown_s = now_s
             state = f"{self.done:,} of {self.total:,} {self.units}"
-            log.info("%s: %s%s.", self.action, state, f", {estimate}" if estimate else "")
+            self.say(", ".join(filter(None, [f"{self.action}: {state}", estimate])) + ".")
 
 
 def ms_text(value: float | None) -> str:

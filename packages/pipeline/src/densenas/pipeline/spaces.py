@@ -90,7 +90,7 @@ def _choose(run: Run, request: SpaceRequest, started: AnySpace | None) -> AnySpa
             return started.adapt(classes=found.classes) if same else found.at_sizes(started.sizes)
         if not (target := request.searching.target):
             return found
-        sizing = Sizing(others, target, size, request.backend)
+        sizing = Sizing(others, target, size, request.backend, request.searching)
         chosen: AnySpace = method_for(found).space_for_budget(run, sizing)
         return chosen
 

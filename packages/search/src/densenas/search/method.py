@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from densenas.search.records import Contender, SupernetHeader
 from densenas.search.select.candidates import Candidates
 from densenas.search.select.cost_model import CostModel
 from densenas.search.select.problem import Problem
+from densenas.search.settings import SearchSettings
 from densenas.train.run import Run
 
 S = TypeVar("S", bound=SearchSpace)
@@ -40,6 +41,7 @@ class Sizing:
     target_ms: tuple[float, float]
     input_size: InputSize
     backend: BackendSettings
+    settings: SearchSettings = field(default_factory=SearchSettings)
 
 
 class Method(ABC, Generic[S]):

@@ -9,7 +9,7 @@ import torch
 
 from densenas.core.errors import UnavailableError, log
 from densenas.core.networks.model_files import load_model
-from densenas.core.networks.modules import body_of
+from densenas.core.networks.modules import body_of, build_network
 from densenas.core.progress import duration
 from densenas.core.sources.spaces import load_space
 from densenas.core.spaces.architecture import InputSize
@@ -18,12 +18,13 @@ from densenas.core.spaces.sizes import largest_that_fits, rising_sizes, shaped_l
 from densenas.core.time_limits import LOADING_SHARE
 from densenas.data.dataset import Data
 from densenas.data.decoder import UNREADABLE
-from densenas.data.images import usual_size
+from densenas.data.images import Images, usual_size
 from densenas.data.loader import Loader
 from densenas.latency.backends import open_backend
 from densenas.latency.tables.work import layers_to_load
 from densenas.latency.timer import Timer
 from densenas.search.method import Sizing
+from densenas.search.prune.teacher import teachers_recipe
 from densenas.train.engine.distributed import Distributed
 from densenas.train.run import Run
 from densenas.train.trial.probe import Probe, balanced_percent
@@ -43,7 +44,11 @@ _LARGER_SIZES, _MOST_SIZES = 3, 12
 # From this side on, a size has at most so many times the pixels of the one before it.
 _LEAST_USEFUL_PX, _WIDEST_GAP = 64, 3
 _PROBE_IMAGES, _PROBE_BATCH = 1024, 64
-_TIMING_S = 0.6
+_TIMING_S, _TIMED_BATCH = 0.6, 8
+# The parent's fine-tuning and the winner's training together, in whole steps of the parent.
+_STEPS_OF_PARENT = 1.8
+# Without a time limit, a parent may take this long. That is 20 minutes for the usual schedule.
+_USUAL_S_PER_IMAGE = 0.06
 # A parent that takes under this share of the budget will meet it, whatever the table says.
 _SURELY_FITS = 0.8
 
@@ -118,12 +123,16 @@ def _worth_measuring(
     return found
 
 
+def _probed(images: Images) -> Images:
+    return images.take(np.random.default_rng(0).permutation(len(images))[:_PROBE_IMAGES])
+
+
 @torch.no_grad()
 def probe_top1(space: ParentSpace, side: InputSize, data: Data, ranks: Distributed) -> float:
     """The balanced validation accuracy of a linear classifier on the parent's own features."""
     model = load_model(space.name, side)
     body = ranks.place(body_of(model.network))
-    some = data.train.take(np.random.default_rng(0).permutation(len(data.train))[:_PROBE_IMAGES])
+    some = _probed(data.train)
     whole_frame = model.preprocessing.replace(crop_fraction=None)
     loader = Loader(some, whole_frame, ranks)
     batches = [(body(x).flatten(1).cpu(), y.cpu()) for x, y in loader.once(_PROBE_BATCH)]
@@ -134,15 +143,35 @@ def probe_top1(space: ParentSpace, side: InputSize, data: Data, ranks: Distribut
     return balanced_percent(kept, right)
 
 
+def run_s_per_image(space: ParentSpace, size: tuple[int, int], ranks: Distributed) -> float:
+    """What each image that a training sees costs a whole run inside that parent."""
+    with torch.random.fork_rng(devices=[]):
+        network = ranks.place(build_network(space.parent(size)))
+    images = torch.ones(_TIMED_BATCH, space.channels, *size, device=ranks.device)
+    for _ in range(2):  # The first step chooses kernels.
+        began_s = time.perf_counter()
+        (loss := network(images.contiguous(memory_format=ranks.memory_format)).sum()).backward()
+        float(loss.detach())  # This waits for a GPU.
+    return _STEPS_OF_PARENT * (time.perf_counter() - began_s) / (_TIMED_BATCH * ranks.size)
+
+
 def _parents_in_reach(
-    first: ParentSpace, sizing: Sizing, timer: Timer, frame: tuple[int, int]
-) -> dict[ParentSpace, int]:
-    """Each with the side that a search inside it can afford."""
+    run: Run, first: ParentSpace, sizing: Sizing, timer: Timer, frame: tuple[int, int]
+) -> dict[ParentSpace, tuple[tuple[int, int], float]]:
+    """Each with the size that a search inside it can afford, and the seconds that its run takes."""
+    recipe = teachers_recipe(sizing.settings).resolved(preset="pretrained")
+    steps = recipe.total_steps(max(1, len(run.data.train) // recipe.batch_size))
+    images = steps * recipe.batch_size
+    allowed_s = run.deadline_s - time.monotonic() if run.deadline_s else _USUAL_S_PER_IMAGE * images
 
     def reach_px(space: ParentSpace) -> int:
         return fitting_side(space, timer, _CUT * sizing.target_ms[1], frame) or _SIDES_PX[0]
 
-    found = {first: (last_px := reach_px(first))}
+    def planned(space: ParentSpace, side_px: int) -> tuple[tuple[int, int], float]:
+        size = shaped_like(frame, side_px)
+        return size, images * run_s_per_image(space, size, run.ranks)
+
+    found = {first: planned(first, last_px := reach_px(first))}
     for name in sizing.others:
         if last_px < _ROOMY_PX:
             break
@@ -152,32 +181,51 @@ def _parents_in_reach(
             log.warning("%s is left out. %s", name, error)
             continue
         assert isinstance(space, ParentSpace)
-        if (last_px := reach_px(space)) >= _LEAST_REACH_PX:
-            found[space] = last_px
+        if (last_px := reach_px(space)) < _LEAST_REACH_PX:
+            continue
+        if (plan := planned(space, last_px))[1] > allowed_s:
+            log.info(
+                "A run inside %s would take about %s, so it and larger parents are left out. Give "
+                "--max-minutes to allow for them.",
+                *(name, duration(plan[1])),
+            )
+            break
+        found[space] = plan
     return found
 
 
-def choose_parent(run: Run, first: ParentSpace, sizing: Sizing) -> ParentSpace:
-    """`first`, or one of the others that the budget has room for and that suits the data better."""
-    data, target, settings = run.data, sizing.target_ms, sizing.backend
-    frame = usual_size(data.train)
-    with open_backend(settings) as backend:
-        sides = _parents_in_reach(first, sizing, Timer(backend), frame) if sizing.others else {}
-    rivals = {space: shaped_like(frame, side) for space, side in sides.items()}
-    scores = {
-        s: probe_top1(s, side, data, run.ranks.alone)
-        for s, side in rivals.items()
-        if len(rivals) > 1
-    }
-    for space, top1 in scores.items():
+def _noise_points(top1: float, images: Images) -> float:
+    """Two standard errors of a balanced accuracy on the probe's images."""
+    sample = _probed(images)
+    groups = np.bincount(np.unique(np.stack([sample.labels, sample.groups]), axis=1)[0])
+    return 2 * math.sqrt(top1 * (100 - top1) * np.sum(1 / groups[groups > 0])) / np.sum(groups > 0)
+
+
+def _best_parent(
+    run: Run, first: ParentSpace, sizing: Sizing, frame: tuple[int, int]
+) -> ParentSpace:
+    """Of those whose features are as good as the best within noise, the quickest to train."""
+    log.info("Choosing the parent and its input sizes.")
+    with open_backend(sizing.backend) as backend:
+        plans = _parents_in_reach(run, first, sizing, Timer(backend), frame)
+    if len(plans) == 1:
+        return first
+    scores = {}
+    for space, (size, run_s) in plans.items():
+        scores[space] = probe_top1(space, size, run.data, run.ranks.alone)
         log.info(
-            "%s is in reach at %dx%d px, where its features give %.1f%%.",
-            space.name,
-            *rivals[space],
-            top1,
+            "%s is in reach at %dx%d px, where its features give %.1f%%. Its run takes about %s.",
+            *(space.name, *size, scores[space], duration(run_s)),
         )
-    best = max(scores, key=scores.__getitem__, default=first)
-    with open_backend(settings) as backend:
+    least = max(scores.values()) - _noise_points(max(scores.values()), run.data.train)
+    return min((s for s in scores if scores[s] >= least), key=lambda space: plans[space][1])
+
+
+def choose_parent(run: Run, first: ParentSpace, sizing: Sizing) -> ParentSpace:
+    """`first`, or one of the others that there is room and time for, and that suits the data."""
+    target, frame = sizing.target_ms, usual_size(run.data.train)
+    best = _best_parent(run, first, sizing, frame) if sizing.others else first
+    with open_backend(sizing.backend) as backend:
         timer, size = Timer(backend), sizing.input_size
         best = best.adapt(size) if size else _with_sizes(best, timer, target, frame)
         best = _worth_measuring(best, timer, sizing, run.deadline_s)

@@ -169,7 +169,7 @@ def run_schedule(
         ) as show,
         _stop_requests() as stop,
         float32_math(tf32=True, tune=name == "train"),
-        Progress(_ACTIONS[name], total, "steps", start, own_lines=True) as bar,
+        Progress(_ACTIONS[name], total, "steps", start) as bar,
     ):
         for done, loss in zip(range(start + 1, total + 1), schedule.steps(start), strict=False):
             sums[0] += loss
@@ -195,7 +195,7 @@ def run_schedule(
             if records and _LINES * done // total > lines:
                 lines = _LINES * done // total
                 rest = f" About {duration(left_s)} left." if left_s else ""
-                log.info("Step %d of %d: %s.%s", done, total, schedule.describe(seen), rest)
+                bar.say(f"Step {done} of {total}: {schedule.describe(seen)}.{rest}")
             since_s = time.perf_counter() - saved_s
             due = since_s > checkpoint_seconds or done == total
             due = due or (ends_epoch and saving_s < _MAX_SAVING_SHARE * since_s)
