@@ -15,7 +15,7 @@ SMALLER = {
     "densenas.search.prune.method._FITTING_BATCHES": 4,
     "densenas.search.prune.method._PROBE_BATCHES": 1,
     "densenas.search.prune.method._REFITTING_BATCHES": 2,
-    "densenas.search.prune.parent_choice._TIMING_S": 0.02,
+    "densenas.search.prune.sizes._TIMING_S": 0.02,
     "densenas.search.prune.teacher._LEAST_SIDE_PX": 64,
     "densenas.search.supernet.input_size._TIMING_S": 0.02,
     "densenas.train.quantization._CALIBRATION_BATCHES": 2,

@@ -53,7 +53,7 @@ def tiny(monkeypatch, request):
     Path("timm").mkdir()
     Path(small_parent()).rename(PARENTS[0])
     monkeypatch.setattr("densenas.pipeline.spaces.PARENTS", PARENTS[:1])
-    monkeypatch.setattr("densenas.search.prune.parent_choice._SIDES_PX", (32,))
+    monkeypatch.setattr("densenas.search.prune.sizes._SIDES_PX", (32,))
     export_onnx(tiny_space().architecture([]), "current.onnx")
 
 

@@ -96,6 +96,7 @@ class Command(click.Command):
 
     def invoke(self, ctx: click.Context) -> None:
         from densenas.core.errors import DensenasError, log
+        from densenas.core.progress import never_silent
         from densenas.core.storage.run_folder import COMMAND
 
         as_json, leads = ctx.params.pop("json"), int(os.environ.get("RANK", 0)) == 0
@@ -104,7 +105,8 @@ class Command(click.Command):
         log.setLevel(logging.INFO if leads else logging.ERROR)
         began = COMMAND.set(_as_typed(ctx))
         try:
-            output: Output = super().invoke(ctx)
+            with never_silent():
+                output: Output = super().invoke(ctx)
         except DensenasError as error:
             raise click.ClickException(printable(str(error))) from None
         except OSError as error:

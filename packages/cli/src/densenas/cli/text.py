@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from densenas.latency.measuring.measurement import Measurement
     from densenas.latency.tables.table import Table
     from densenas.search import Data, DataCheck
-    from densenas.search.records import Derived
+    from densenas.search.records import Derived, Rung
     from densenas.train.tasks.scores import Evaluation
 
 _LISTED_CLASSES, _CHECKED_CLASSES, _LISTED_FILES = 20, 50, 20
@@ -96,6 +96,14 @@ def searched(top1: float | None) -> list[str]:
     if top1 is None:
         return []
     return [field("Searched", f"{top1:.1f}% on validation images, before training")]
+
+
+def ladder(rungs: Sequence[Rung]) -> list[str]:
+    if len(rungs) < 2:
+        return []
+    rows = [[ms_text(r.cost), f"{pixels(r.input_size)} px", f"{r.top1:.1f}%"] for r in rungs]
+    title = f"on validation images, after only {rungs[0].steps} steps of training:"
+    return [field("Trade-off", title), *(field("", line) for line in columns(rows))]
 
 
 def budget(result: Derived) -> list[str]:

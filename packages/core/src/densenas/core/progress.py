@@ -2,20 +2,58 @@
 
 import logging
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from tqdm import tqdm
 
 from densenas.core.errors import log
 
-_LINE_INTERVAL_S = 15.0
+_LINE_INTERVAL_S, _SILENCE_S = 12.0, 17.0
 
 
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{max(seconds, 2):.0f} seconds"
     return f"{seconds / 60:.1f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
+
+
+class _Heard(logging.Filter):
+    """When the user last saw a sign of life."""
+
+    at_s = 0.0
+
+    def filter(self, record: logging.LogRecord | None = None) -> bool:
+        self.at_s = time.monotonic()
+        return True
+
+
+_HEARD = _Heard()
+
+
+@contextmanager
+def never_silent() -> Iterator[None]:
+    """For work that cannot count its own progress, such as building an engine."""
+    began_s, done = time.monotonic(), threading.Event()
+
+    def watch() -> None:
+        while not done.wait(_HEARD.at_s + _SILENCE_S - time.monotonic()):
+            if time.monotonic() >= _HEARD.at_s + _SILENCE_S:
+                _HEARD.filter()
+                log.info("Still working, after %s.", duration(time.monotonic() - began_s))
+
+    _HEARD.filter()
+    log.addFilter(_HEARD)
+    (thread := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        log.removeFilter(_HEARD)
 
 
 class Progress:
@@ -60,7 +98,8 @@ class Progress:
             left_s = (now_s - self._began_s) * (self.total - self.done) / new
         estimate = f"about {duration(left_s)} left" if left_s else ""
         self._bar.set_postfix_str(estimate, refresh=False)
-        self._bar.update(count)
+        if self._bar.update(count):
+            _HEARD.filter()
         if self._lines and now_s - self._shown_s >= _LINE_INTERVAL_S:
             state = f"{self.done:,} of {self.total:,} {self.units}"
             self.say(", ".join(filter(None, [f"{self.action}: {state}", estimate])) + ".")

@@ -1,6 +1,6 @@
 """The space that `densenas run` measures and searches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -16,6 +16,7 @@ from densenas.core.storage.writing import StrPath, write_atomic
 from densenas.data.dataset import Data
 from densenas.data.sources import fit_space, suitable_space
 from densenas.latency.conditions import BackendSettings
+from densenas.search.forecast import Forecast, Recipes
 from densenas.search.method import Sizing
 from densenas.search.records import SearchPlan
 from densenas.search.registry import method_for
@@ -40,8 +41,13 @@ class SpaceRequest:
 
     name: StrPath | None
     shape: tuple[InputSize, int | None, int | None]
-    searching: SearchSettings
+    recipes: Recipes
     backend: BackendSettings
+    announce: Callable[[str, Forecast], None]
+
+    @property
+    def searching(self) -> SearchSettings:
+        return self.recipes.searching
 
     @property
     def from_scratch(self) -> bool:
@@ -90,7 +96,7 @@ def _choose(run: Run, request: SpaceRequest, started: AnySpace | None) -> AnySpa
             return started.adapt(classes=found.classes) if same else found.at_sizes(started.sizes)
         if not (target := request.searching.target):
             return found
-        sizing = Sizing(others, target, size, request.backend, request.searching)
+        sizing = Sizing(others, target, size, request.backend, request.recipes, request.announce)
         chosen: AnySpace = method_for(found).space_for_budget(run, sizing)
         return chosen
 

@@ -22,12 +22,17 @@ from densenas.latency.backends import BACKENDS, open_backend
 from densenas.latency.hosts.link import LinkError
 from densenas.latency.measuring.devices import at_hand
 from densenas.latency.measuring.measurement import seconds_for_measuring
+from densenas.latency.tables.work import building_s
 from densenas.latency.timing.gpu.streams import release_training_memory
+from densenas.pipeline.plan import Announcer
+from densenas.pipeline.report.contents import RunContents
+from densenas.pipeline.report.limits import what_limits
 from densenas.pipeline.report.page import write_report
 from densenas.pipeline.report.summary import warn_of_doubts
 from densenas.pipeline.rivals import add_rival
 from densenas.pipeline.spaces import SpaceRequest, space_for_run
-from densenas.search.records import SearchResult
+from densenas.search.forecast import TABLE, Forecast, Recipes
+from densenas.search.records import Rung, SearchResult
 from densenas.search.registry import method_for
 from densenas.search.settings import SearchSettings
 from densenas.search.stage import Request, find_network
@@ -46,7 +51,9 @@ _QUICK_TABLE_S = 25.0
 class PipelineResult(Record):
     """`export` is the engine if the table's backend builds one and its card is here, or the graph.
 
-    `warnings` are those at the top of the report.
+    `warnings` are those at the top of the report. `ladder` has the best pruned network at the
+    budget and at fractions of it, and `advice` says what limits the accuracy, if the budget does
+    not.
     """
 
     search: SearchResult
@@ -54,6 +61,8 @@ class PipelineResult(Record):
     export: Export
     files: tuple[str, ...]
     warnings: tuple[str, ...] = ()
+    ladder: tuple[Rung, ...] = ()
+    advice: tuple[str, ...] = ()
 
 
 def run(
@@ -114,7 +123,8 @@ def run(
     Raises:
         DensenasError: A stage refuses its input, or `table` is given with what it already sets.
     """
-    deadline_s = max_minutes and time.monotonic() + 60 * max_minutes
+    began_s = time.monotonic()
+    deadline_s = max_minutes and began_s + 60 * max_minutes
     whole = Run(
         RunFolder(out), load_data(data), Distributed.join(device, workers), force, deadline_s
     )
@@ -123,17 +133,20 @@ def run(
     models = {name: load_vetted(name, whole.data, ranks) for name in {teacher, rival} if name}
     guide = models[teacher] if teacher else None
     searching, training = _recipes(whole, search_settings, train_settings, target_ms)
+    recipes, announce = Recipes(searching, training), Announcer(began_s, deadline_s)
     shape = {"input_size": input_size, "channels": channels, "classes": classes}
     if table:
         _refuse_clashes(table, [key for key, value in shape.items() if value], backend)
         chosen = with_weights_of(space, table.space) if space else table.space
     else:
         asked = SpaceRequest(
-            space, (input_size, channels, classes), searching, backend or BackendSettings()
+            space, (input_size, channels, classes), recipes, backend or BackendSettings(), announce
         )
         chosen = ranks.decide(lambda: space_for_run(whole, asked))
     if guide:
         teacher_for(guide, whole.data, chosen.channels)
+    if ranks.leads and not announce.announced and (force or not _has_begun(whole.folder)):
+        announce(chosen.name, _forecast(whole, chosen, table, recipes))
     if table is None:
         seconds = max_seconds or (_QUICK_TABLE_S if searching.effort == "quick" else None)
         table = ranks.decide(
@@ -155,7 +168,7 @@ def run(
         exports = _export(whole, table, backend, measure)
         if other := rival or teacher:
             add_rival(whole, other, models[other], measure)
-        folder, report = whole.folder, write_report(out)
+        folder, report, contents = whole.folder, write_report(out), RunContents(out)
         paths = [*(each.path for each in exports), examples_folder(Path(exports[0].path))]
         return PipelineResult(
             search=found,
@@ -165,9 +178,21 @@ def run(
                 map(str, [folder.table, folder.architecture, folder.model, *paths, report])
             ),
             warnings=warn_of_doubts(out),
+            ladder=contents.ladder,
+            advice=tuple(what_limits(contents)),
         )
 
     return ranks.decide(finish)
+
+
+def _has_begun(run: RunFolder) -> bool:
+    return run.holds_search or RunFolder(run.teacher).holds_training
+
+
+def _forecast(run: Run, space: AnySpace, table: Table | None, recipes: Recipes) -> Forecast:
+    if table:
+        return method_for(table.space).forecast(run, recipes, table.total_ms)
+    return method_for(space).forecast(run, recipes, None).after(TABLE, building_s(space))
 
 
 def _recipes(
@@ -183,8 +208,7 @@ def _recipes(
     chosen = any(
         one.given.get(key) for one in (searching, training) for key in ("effort", "epochs", "steps")
     )
-    begun = run.folder.holds_search or RunFolder(run.folder.teacher).holds_training
-    if chosen or begun or run.ranks.device.type == "cpu":
+    if chosen or _has_begun(run.folder) or run.ranks.device.type == "cpu":
         return searching, training
     log.info("On a GPU, the default is --effort thorough.")
     return searching.replace(effort="thorough"), training

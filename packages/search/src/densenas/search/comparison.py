@@ -172,8 +172,9 @@ def compare(
                 None if one.kind == "parent" else load_classifier(RunFolder(folder.teacher).model)
             )
             # With every setting given, no network keeps those of the run that it is from.
+            preset = "distil" if teacher else "pretrained"
             recipe = TrainSettings(
-                **dict(recipe.resolved(preset="distil" if teacher else "pretrained", photos=photos))
+                **dict(recipe.resolved(None, None, preset, photos, ranks.is_one_cpu))
             )
             out = _folder_from(work, one, start, settings.replace(seed=seed), recipe)
             results.append(

@@ -39,8 +39,8 @@ class FinishedSearch:
 
     def __init__(self, path: StrPath, table: Table | None, measure: bool) -> None:
         self.run = run = RunFolder(path)
-        refuse_unsearched(run)
         if not run.supernet.exists():
+            refuse_unsearched(run)
             raise DensenasError(f"{run.path} holds no finished search. Run `search run` first.")
         self.plan = SearchPlan.load(run.search_settings)
         self.header, self.weights = load_tensors(run.supernet, SupernetHeader)
@@ -89,7 +89,14 @@ class FinishedSearch:
             parent,
             self.measuring,
         )
-        candidates = method_for(plan.space).reopen(problem, plan.total_steps, header, self.weights)
+        method = method_for(plan.space)
+        if plan.total_steps:
+            candidates = method.reopen(problem, plan.total_steps, header, self.weights)
+        else:
+            log.warning(
+                "%s had no time to search, so this is the largest network that fits.", self.run.path
+            )
+            candidates = method.unsearched(problem)
         return Selection(candidates, cost_model, self.measuring)
 
     def margin(self, given_percent: float | None) -> float:
@@ -97,7 +104,8 @@ class FinishedSearch:
 
     def check(self, target: float, margin_percent: float) -> None:
         self.cost_model.check_target(target, margin_percent)
-        searched = None if self.foreign else self.header.target
+        # Pruning trained nothing for a budget, so it judges all of them alike.
+        searched = None if self.foreign or self.plan.space.parent_name else self.header.target
         if searched and not 0.9 * searched[0] <= target <= 1.1 * searched[1]:
             log.warning(
                 "The search was for %.4g to %.4g, so it judges networks at %.4g less "

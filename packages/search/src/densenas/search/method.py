@@ -1,7 +1,7 @@
 """All that differs between one method of search and another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
@@ -13,11 +13,11 @@ from densenas.core.spaces.base import SearchSpace
 from densenas.core.storage.run_folder import RunFolder
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.timer import Timer
+from densenas.search.forecast import Forecast, Latency, Recipes
 from densenas.search.records import Contender, SupernetHeader
 from densenas.search.select.candidates import Candidates
 from densenas.search.select.cost_model import CostModel
 from densenas.search.select.problem import Problem
-from densenas.search.settings import SearchSettings
 from densenas.train.run import Run
 
 S = TypeVar("S", bound=SearchSpace)
@@ -35,13 +35,15 @@ class Sizing:
     """What a space is fitted to, before any table is built.
 
     `others` name the spaces that may take its place. A given `input_size` is the only one.
+    `announce` is told of a space as soon as it is known how long a run in it would take.
     """
 
     others: Sequence[str]
     target_ms: tuple[float, float]
     input_size: InputSize
     backend: BackendSettings
-    settings: SearchSettings = field(default_factory=SearchSettings)
+    recipes: Recipes = field(default_factory=Recipes)
+    announce: Callable[[str, Forecast], None] = lambda name, forecast: None
 
 
 class Method(ABC, Generic[S]):
@@ -55,6 +57,10 @@ class Method(ABC, Generic[S]):
     @abstractmethod
     def space_for_budget(self, run: Run, sizing: Sizing) -> S:
         """The space at the input sizes that suit the budget, or another that suits it better."""
+
+    @abstractmethod
+    def forecast(self, run: Run, recipes: Recipes, latency_ms: Latency | None) -> Forecast:
+        """Of all that follows the table. `latency_ms` may be asked about the space's networks."""
 
     def parent(self, run: Run) -> Model | None:
         """The weights that the search starts from."""

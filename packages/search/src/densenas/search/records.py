@@ -32,9 +32,26 @@ class SearchPlan(Plan):
 def refuse_unsearched(run: RunFolder) -> None:
     if run.search_result.exists() and not SearchPlan.load(run.search_settings).total_steps:
         raise DensenasError(
-            f"{run.path} had too little time to search, so it has no candidates. Repeat its "
+            f"{run.path} had too little time to search, so it has no ranked networks. Repeat its "
             "`densenas run` with more --max-minutes."
         )
+
+
+class Rung(Record):
+    """The best part of a parent within one `budget`, and how it did after `steps` of training.
+
+    `edges` and `ops` are its `Choice`. `losses` has one for each batch of validation images.
+    """
+
+    budget: float
+    cost: float
+    edges: tuple[int, ...]
+    ops: tuple[tuple[int, int], ...]
+    input_size: Size
+    steps: int
+    top1: float
+    images: int
+    losses: tuple[float, ...]
 
 
 class SupernetHeader(Document):
@@ -48,6 +65,8 @@ class SupernetHeader(Document):
     preprocessing: Preprocessing
     # For a pretrained space: the fine-tuned parent's channels, in the order that they have here.
     channel_order: dict[str, list[int]] | None = added(None)
+    # For a pretrained space: from the search's own budget down.
+    ladder: tuple[Rung, ...] = added(())
 
     def distribution(self, encoding: Encoding) -> Distribution:
         return Distribution(encoding, np.array(self.alpha), np.array(self.beta))

@@ -62,7 +62,7 @@ class SearchSettings(Recipe):
     max_classes: int | None = Field(default=None, ge=2)
     """Search on this many of the first classes only."""
     candidates: int = Field(default=100, ge=1, le=1000)
-    """How many networks within the budget are ranked by their validation loss."""
+    """How many networks within the budget are ranked. Pruning has at most one for each route."""
 
     @field_validator("target", mode="before")
     @classmethod

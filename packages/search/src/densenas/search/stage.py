@@ -7,19 +7,20 @@ from typing import Any
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
+from densenas.core.networks.tensor_files import tensor_bytes
 from densenas.core.sources.spaces import with_weights_of
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.run_folder import RunFolder
-from densenas.core.storage.writing import StrPath
+from densenas.core.storage.writing import StrPath, write_atomic
 from densenas.data.dataset import Data
 from densenas.data.leaks import Seen
 from densenas.data.released_splits import split_as, splits_like
 from densenas.data.sources import load_data, suitable_space
 from densenas.latency.tables.table import Table, table_of
 from densenas.search.method import Method
-from densenas.search.records import SearchPlan, SearchResult
+from densenas.search.records import SearchPlan, SearchResult, SupernetHeader
 from densenas.search.registry import method_for
 from densenas.search.select.budget import Selection
 from densenas.search.select.candidates import Candidates
@@ -30,7 +31,7 @@ from densenas.search.settings import SearchSettings
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.loop import CHECKPOINT_SECONDS, end_of, steps_that_fit
 from densenas.train.engine.plans import data_records, has_more_time, set_aside
-from densenas.train.engine.recipe import IMAGE_SETTINGS
+from densenas.train.engine.recipe import SETTLED_ONCE
 from densenas.train.records import TrainPlan, TrainSettings
 from densenas.train.run import Run
 from densenas.train.tasks.scores import Evaluation
@@ -125,8 +126,9 @@ def find_network(run: Run, request: Request) -> tuple[SearchResult, Model | None
     begun, taught = ranks.decide(lambda: (None, None) if run.force else _plans_begun(folder))
     data = _checked_data(run, request, begun, taught)
     earlier = begun or taught
-    kept = earlier.settings.values_of(IMAGE_SETTINGS) if earlier else None
-    settings = request.settings.resolved(kept, None, method.PRESET, suitable_space(data) != "small")
+    kept = earlier.settings.values_of(SETTLED_ONCE) if earlier else None
+    photos = suitable_space(data) != "small"
+    settings = request.settings.resolved(kept, None, method.PRESET, photos, ranks.is_one_cpu)
     parent = method.parent(run)
     with run.held():
         was_starved = any(plan.cut_short for plan in (begun, taught) if plan)
@@ -135,8 +137,9 @@ def find_network(run: Run, request: Request) -> tuple[SearchResult, Model | None
             taught = None
         end_s, images = end_of(settings, run.deadline_s), searched_data(data, settings, parent)
         inner = replace(run, data=images, deadline_s=end_s)
+        shape = request.space.input_shape
         settings, preprocessing, trial = settle_preprocessing(
-            inner, settings, images.train, request.space.input_shape, parent, begun, images.train
+            inner, settings, images.train, shape, parent, begun, images.train, may_shorten=True
         )
         problem = Problem(inner, settings, cost_model, target, preprocessing, parent, measuring)
         wanted = SearchPlan(
@@ -166,6 +169,8 @@ def find_network(run: Run, request: Request) -> tuple[SearchResult, Model | None
                 candidates = method.search(problem, plan.total_steps)
             else:
                 candidates = replace(method.unsearched(problem), warnings=(_SKIPPED,))
+                if ranks.leads:
+                    _keep_for_deriving(problem)
             found = ranks.decide(lambda: _select(run, problem, candidates, margin))
     for warning in found[0].warnings:
         log.warning("%s", warning)
@@ -253,6 +258,17 @@ def _is_too_short(method: Method[Any], problem: Problem, margin_percent: float) 
     )
     fewest = method.fewest_steps(problem)
     return steps_that_fit(trainer, run.ranks, run.deadline_s, fewest) < fewest
+
+
+def _keep_for_deriving(problem: Problem) -> None:
+    """Without a search there are no shared weights, but another budget needs the rest."""
+    folder = problem.run.folder
+    if problem.parent:
+        problem.parent.save(RunFolder(folder.teacher).initial)
+    header = SupernetHeader(
+        alpha=(), beta=(), target=problem.target, preprocessing=problem.preprocessing
+    )
+    write_atomic(folder.supernet, tensor_bytes(header, {}))
 
 
 def _finished(

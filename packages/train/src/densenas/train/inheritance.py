@@ -1,12 +1,14 @@
 """What a training takes over from the run that its network comes from."""
 
 from densenas.core.errors import log
+from densenas.core.sources.model_header import ModelHeader
 from densenas.core.storage.run_folder import RunFolder
+from densenas.core.storage.tensor_headers import load_header
 from densenas.data.dataset import Data, DataRecord
 from densenas.data.released_splits import split_as, split_by_position
 from densenas.data.sources import suitable_space
 from densenas.train.engine.plans import SearchedWith, data_records, with_earlier_classes
-from densenas.train.engine.recipe import IMAGE_SETTINGS, Recipe
+from densenas.train.engine.recipe import IMAGE_SETTINGS, SETTLED_ONCE, Recipe
 from densenas.train.initial_weights import Start
 from densenas.train.records import TrainPlan, TrainSettings
 from densenas.train.run import Run
@@ -38,6 +40,16 @@ def _kept_names(start: Start, earlier: TrainPlan, given: TrainSettings) -> set[s
     return names - _FINE_TUNING if start.donor and not earlier.init_sha256 else names
 
 
+def _frozen_as_in_teacher(start: Start) -> dict[str, int]:
+    """First layers that are the teacher's own, and see what it saw, have nothing new to learn."""
+    if start.teacher is None:
+        return {}
+    ours, theirs = start.source.architecture, load_header(start.teacher, ModelHeader).architecture
+    counts = {reduction: theirs.layers_down_to(reduction) for reduction in (0, 2, 4, 8)}
+    same = [reduction for reduction, n in counts.items() if ours.first(n) == theirs.first(n)]
+    return {"frozen_reduction": max(same, default=0)}
+
+
 def settings_for(
     run: Run, start: Start, begun: TrainPlan | None, given: TrainSettings, is_taught: bool
 ) -> TrainSettings:
@@ -56,12 +68,12 @@ def settings_for(
         preset = "distil" if is_taught else "pretrained"
     else:
         preset = "fine-tune" if start.is_init else "default"
-    kept = (
-        begun.settings.values_of(names | (_FINE_TUNING if start.is_init else set()))
-        if begun
-        else None
-    )
-    return given.resolved(kept, earlier, preset, suitable_space(run.data) != "small")
+    settled = {*SETTLED_ONCE, "frozen_reduction", "feature_weight"}
+    settled |= names | (_FINE_TUNING if start.is_init else set())
+    kept = begun.settings.values_of(settled) if begun else None
+    if photos := suitable_space(run.data) != "small":
+        earlier |= _frozen_as_in_teacher(start)
+    return given.resolved(kept, earlier, preset, photos, run.ranks.is_one_cpu)
 
 
 def _split_for(run: Run, start: Start) -> Data:

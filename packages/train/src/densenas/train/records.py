@@ -27,7 +27,7 @@ class TrainSettings(Recipe):
         "default": {},
         "fine-tune": {"optimizer": "sgd", "lr": 0.03, "weight_decay": 1e-4},
         "pretrained": {**_PRETRAINED, "frozen_reduction": 8},
-        "distil": _PRETRAINED,
+        "distil": {**_PRETRAINED, "feature_weight": 3.0},
         "paper": {**PAPER_OPTIMIZER, "epochs": 240, "batch_size": 1024, "lr": 0.5},
     }
 
@@ -43,6 +43,8 @@ class TrainSettings(Recipe):
     """With a teacher, the share of the loss that is on its answers and not on the labels."""
     temperature: float = Field(default=2.0, gt=0)
     """How far the teacher's and the student's logits are softened."""
+    feature_weight: float = added(0.0, ge=0)
+    """The weight of a further loss, on the features that the teacher's head reads."""
 
 
 class TrainPlan(Plan):
@@ -64,7 +66,7 @@ class TrainResult(Evaluation, Document):
 
     `temperature` was fitted on `validation_images`, unless their `validation_groups` are too few.
     `copied_images` counts the scored images with a copy among the training images, which only
-    earlier releases scored.
+    earlier releases scored. `training_top1` is on a sample of the training images.
     """
 
     FORMAT: ClassVar[str] = "densenas-train-result"
@@ -82,4 +84,5 @@ class TrainResult(Evaluation, Document):
     data_warnings: tuple[str, ...] = ()
     teacher_top1: float | None = added(None)
     teacher_input_size: Size | None = added(None)
+    training_top1: float | None = added(None)
     top1_with_slips: dict[str, float] = added({})

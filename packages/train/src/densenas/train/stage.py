@@ -216,7 +216,8 @@ class _Training:
         )
         validation = self._validation and self._validation.where(~known.knows(self._validation))
         return conclude(
-            run, model, self._teacher, self._test, validation, history, self._fraction != 0
+            *(run, model, self._teacher, self._loader.images, self._test, validation, history),
+            ships=self._fraction != 0,
         )
 
 

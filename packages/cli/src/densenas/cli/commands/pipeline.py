@@ -32,6 +32,8 @@ def _summary(result: Any) -> Output:
         *text.budget(found),
         *text.measurement(exported),
         *text.frames(exported),
+        *text.ladder(result.ladder),
+        *(text.field("" if index else "Advice", one) for index, one in enumerate(result.advice)),
         *(text.field("" if index else "Written", file) for index, file in enumerate(result.files)),
     ]
     return Output(values, lines)

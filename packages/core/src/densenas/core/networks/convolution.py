@@ -1,7 +1,8 @@
-"""Convolution, with a quicker weight gradient for wide depthwise kernels on a CPU.
+"""Convolution, with quicker gradients on a CPU for two kinds that are slow there.
 
 oneDNN has a vectorised depthwise weight gradient only for kernels up to 3 columns wide; wider ones
 fall back to code several times slower. So the gradient is taken in strips of 3 columns.
+A convolution on a single pixel, as in a gate, takes half the time as a matrix product.
 """
 
 from typing import Any
@@ -16,8 +17,10 @@ _STRIP = 3
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, groups: int) -> Tensor:
     kernel = weight.shape[-1]
     depthwise = 1 < groups == x.shape[1] == weight.shape[0]
-    wide_depthwise = depthwise and kernel > _STRIP and bias is None
-    if wide_depthwise and x.is_cpu and weight.requires_grad and torch.is_grad_enabled():
+    learns_on_cpu = x.is_cpu and weight.requires_grad and torch.is_grad_enabled()
+    if learns_on_cpu and x.shape[2:] == (1, 1) and kernel == groups == 1:
+        return functional.linear(x.flatten(1), weight.flatten(1), bias)[..., None, None]
+    if learns_on_cpu and depthwise and kernel > _STRIP and bias is None:
         result: Tensor = _WideDepthwise.apply(x, weight, stride)  # type: ignore[no-untyped-call]
         return result
     return functional.conv2d(x, weight, bias, stride, kernel // 2, 1, groups)

@@ -1,5 +1,7 @@
 """An architecture: one network, as data."""
 
+from itertools import accumulate
+from operator import mul
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -108,6 +110,15 @@ class Architecture(FixedParts, Document):
     def trunk(self) -> tuple[Layer, ...]:
         """The layers that give feature maps: the body without its tail."""
         return self.body[:-1]
+
+    def first(self, count: int) -> Segment:
+        """That many layers, from the input on."""
+        return Segment(self.input_shape, self.whole.layers[:count])
+
+    def layers_down_to(self, reduction: int) -> int:
+        """How many layers give maps that are at most that many times smaller than the input."""
+        strides = (layer.stride for layer in self.trunk)
+        return sum(total <= reduction for total in accumulate(strides, mul))
 
     @property
     def macs(self) -> int:

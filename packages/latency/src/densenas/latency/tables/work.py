@@ -98,3 +98,8 @@ def layers_to_load(space: AnySpace) -> int:
     segments, largest = space.segments(), reference_networks(space)[-1]
     networks = sum(_ADDED_NETWORKS if len(segments) <= _FEW_OPS else _NEW_NETWORKS)
     return 3 * len(segments) + (networks + len(_REFERENCE_SHARES)) * len(largest.segments)
+
+
+def building_s(space: AnySpace, loading_s_per_layer: float = 0.003, slowest_ms: float = 0) -> float:
+    """Roughly, for a new table. The default is what a runtime on a CPU takes to load a layer."""
+    return layers_to_load(space) * loading_s_per_layer + 25 + 3 * slowest_ms

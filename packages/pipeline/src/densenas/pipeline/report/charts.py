@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from densenas.latency.measuring.validation import draw_agreement
 from densenas.pipeline.report.contents import RunContents
 from densenas.train.engine.loop import History
+from densenas.train.tasks.scores import wilson_percent
 
 _BLUE, _ORANGE, _GREEN, _GREY = "#1f63b5", "#d9600f", "#17703a", "#8a929c"
 
@@ -73,6 +75,14 @@ def alternatives(contents: RunContents) -> Iterator[Chart]:
     def cost(measured_ms: float | None, predicted_ms: float | None, macs: int) -> float:
         return measured_ms or predicted_ms or macs / 1e6
 
+    if len(ladder := contents.ladder) > 1:
+        axes = _axes("Latency (ms)" if contents.table else "Million MACs", "Validation top-1 (%)")
+        top1s = np.array([rung.top1 for rung in ladder])
+        bounds = np.array([wilson_percent(rung.top1 / 100, rung.images) for rung in ladder]).T
+        costs = [rung.cost for rung in ladder]
+        axes.errorbar(costs, top1s, np.abs(bounds - top1s), fmt="o-", color=_BLUE, capsize=3)
+        axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
+        yield _finished("What a faster network costs", axes)
     if front := contents.front:
         unit = "Latency (ms)" if front.points[0].predicted_ms else "Million MACs"
         axes = _axes(unit, "Validation top-1 (%)")

@@ -85,6 +85,8 @@ class RunContents:
             if self.search_plan and self.search_plan.total_steps
             else None
         )
+        has_header = self.search and run.supernet.exists()
+        self.ladder = load_header(run.supernet, SupernetHeader).ladder if has_header else ()
         self.target = target_of(run.path, None)
         if not self.target and self.measurement and self.measurement.target_ms:
             self.target = Target(self.measurement.target_ms)

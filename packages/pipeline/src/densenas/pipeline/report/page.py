@@ -15,7 +15,7 @@ from densenas.export.examples.templates import example
 from densenas.latency import Prediction, predict
 from densenas.latency.backends import BACKENDS
 from densenas.latency.backends.formats import Onnx
-from densenas.pipeline.report import charts, summary
+from densenas.pipeline.report import charts, limits, summary
 from densenas.pipeline.report.contents import RunContents
 from densenas.pipeline.report.diagram import draw_space
 
@@ -70,6 +70,7 @@ def write_report(run: StrPath = "run") -> Path:
         trial=summary.trial(contents),
         others=summary.others(contents),
         baseline=summary.baseline(contents),
+        advice=list(limits.what_limits(contents)),
         doubts=list(summary.doubts(contents)),
         snippet=_snippet(contents),
         prediction=prediction,

@@ -18,31 +18,34 @@ from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.writing import write_atomic
 from densenas.core.time_limits import PRETRAINED_SEARCH_SHARE
 from densenas.latency.measuring.measurement import measure_under, seconds_for_measuring
+from densenas.search.forecast import Forecast, Latency, Recipes
 from densenas.search.method import Method, Sizing
 from densenas.search.prune.baselines import choose_inside_parent
+from densenas.search.prune.forecast import FEWEST_STEPS_SHARE, forecast
 from densenas.search.prune.importance import sort_channels
+from densenas.search.prune.ladder import LadderRanker, build_ladder
 from densenas.search.prune.parent_choice import choose_parent
 from densenas.search.prune.parts import Parts, routes_by_size, routes_for, whole_choice
 from densenas.search.prune.reconstruction import fit_heads, fit_layers, take_weights
 from densenas.search.prune.sensitivity import sensitivities
 from densenas.search.prune.teacher import fine_tune, load_parent, teachers_recipe
+from densenas.search.prune.trials import OUTPUT_SCALES, Trials
 from densenas.search.records import SupernetHeader
 from densenas.search.select.candidates import Candidates
 from densenas.search.select.cost_model import CostModel
 from densenas.search.select.problem import Problem
 from densenas.search.select.ranking import LossRanker, SizeRanker, by_size
-from densenas.search.select.viterbi import WINDOW, Limits, best_within
+from densenas.search.select.viterbi import WINDOW, Limits, best_within, scores
 from densenas.train.engine.loop import wanted_steps
+from densenas.train.records import TrainPlan
 from densenas.train.run import Run
 
 _BATCH, _SORTING_BATCHES, _FITTING_BATCHES, _REFITTING_BATCHES, _PROBE_BATCHES = 32, 12, 24, 4, 2
-# For each step of the parent's fine-tuning.
-_FEWEST_STEPS_PER_TEACHERS = 1.5
+# A short training has this share of the steps of the parent's fine-tuning, within these limits.
+_TRIAL_SHARE, _TRIAL_STEPS = 1 / 24, (2, 48)
 _UNSEARCHED_CANDIDATES, _BUDGETS_WITHOUT_TARGET = 10, 6
 # Parts differ by less than the noise of a small batch's statistics.
 _RANKING_BATCH, _BATCHES_PER_CANDIDATE = 64, 6
-# Their heads differ in confidence, which training evens out. Each counts at its best.
-_OUTPUT_SCALES = (1.0, 1.25, 1.5, 1.8, 2.2, 2.7)
 
 
 class _PartCandidates(Candidates):
@@ -52,23 +55,22 @@ class _PartCandidates(Candidates):
         """α cannot compare sizes or exits, so each route's best goes on to be ranked."""
         encoding, costs = cost_model.encoding, cost_model.near(high)
         low, every = 0 if limits else WINDOW * high, [*limits, *cost_model.beyond(costs, high)]
-        routes, found = routes_for(encoding, costs, high), []
-        for route in routes:
+        found = []
+        for route in routes_for(encoding, costs, high):
             whole = whole_choice(encoding, route)
             if all(each.of(whole) <= most for each, most in ((costs, high), *every)):
                 found.append(whole)
             else:
-                count = max(1, self.count // len(routes))
-                found += best_within(self.distribution.along(route), costs, low, high, count, every)
+                found += best_within(self.distribution.along(route), costs, low, high, 1, every)
+        found = sorted(found, key=scores(self.distribution).of, reverse=True)[: self.count]
         return (found, []) if found else super().within(cost_model, target, high, limits)
 
     def unbudgeted(self, cost_model: CostModel) -> list[Choice]:
         """Some from the whole range. The ranking then weighs their loss against their cost."""
-        few = replace(self, count=1)
         budgets = np.geomspace(
             1.05 * cost_model.lowest, cost_model.highest, _BUDGETS_WITHOUT_TARGET
         )
-        found = (few.within(cost_model, most, most, ())[0] for most in budgets.tolist())
+        found = (self.within(cost_model, most, most, ())[0] for most in budgets.tolist())
         return list(dict.fromkeys(choice for some in found for choice in some))
 
 
@@ -123,6 +125,22 @@ def _untuned_part(problem: Problem, choice: Choice) -> nn.Sequential:
     return network.eval()
 
 
+def _trials(problem: Problem, parts: Parts, tuned: Model) -> Trials:
+    taught = TrainPlan.load(RunFolder(problem.run.folder.teacher).train_settings).total_steps
+    return Trials(problem, parts, tuned, int(np.clip(_TRIAL_SHARE * taught, *_TRIAL_STEPS)))
+
+
+def _with_ladder(
+    problem: Problem, parts: Parts, header: SupernetHeader, tuned: Model
+) -> SupernetHeader:
+    candidates = _candidates(problem, parts, header, tuned)
+
+    def within(budget: float) -> list[Choice]:
+        return candidates.within(problem.cost_model, budget, budget, ())[0]
+
+    return header.replace(ladder=build_ladder(_trials(problem, parts, tuned), within))
+
+
 def _candidates(problem: Problem, parts: Parts, header: SupernetHeader, tuned: Model) -> Candidates:
     settings, cost_model = problem.settings, problem.cost_model
 
@@ -134,11 +152,14 @@ def _candidates(problem: Problem, parts: Parts, header: SupernetHeader, tuned: M
         parts,
         lambda _, candidates: _BATCHES_PER_CANDIDATE * candidates,
         _RANKING_BATCH,
-        _OUTPUT_SCALES,
+        OUTPUT_SCALES,
         penalty,
     )
     found = header.distribution(cost_model.encoding)
-    return _PartCandidates(found, ranker, settings.candidates, tuned)
+    by_rungs = LadderRanker(header.ladder, _trials(problem, parts, tuned), ranker)
+    return _PartCandidates(
+        found, by_rungs if problem.target else ranker, settings.candidates, tuned
+    )
 
 
 class Pruning(Method[ParentSpace]):
@@ -147,6 +168,9 @@ class Pruning(Method[ParentSpace]):
 
     def space_for_budget(self, run: Run, sizing: Sizing) -> ParentSpace:
         return choose_parent(run, self.space, sizing)
+
+    def forecast(self, run: Run, recipes: Recipes, latency_ms: Latency | None) -> Forecast:
+        return forecast(self.space, run, recipes, latency_ms)
 
     def parent(self, run: Run) -> Model:
         return load_parent(run, self.space)
@@ -162,7 +186,7 @@ class Pruning(Method[ParentSpace]):
         return wanted_steps(recipe, problem.loaders[0])
 
     def fewest_steps(self, problem: Problem) -> float:
-        return _FEWEST_STEPS_PER_TEACHERS * self.steps(problem, in_time=False)
+        return FEWEST_STEPS_SHARE * self.steps(problem, in_time=False)
 
     def search(self, problem: Problem, steps: int) -> Candidates | None:
         run, tuned, table = problem.run, fine_tune(problem), problem.cost_model.table
@@ -170,6 +194,8 @@ class Pruning(Method[ParentSpace]):
             return None
         log.info("Sorting the parent's channels, and trying each change to its layers.")
         parts, header = _cut_up(problem, tuned)
+        log.info("Ranking its parts, and training the best of each input size for a few steps.")
+        header = _with_ladder(problem, parts, header, tuned)
         write_atomic(run.folder.supernet, tensor_bytes(header, parts.state_dict()))
         if problem.measuring:  # So that a report can show what the budget cost.
             whole, seconds = tuned.architecture.whole, seconds_for_measuring(run.deadline_s) / 5

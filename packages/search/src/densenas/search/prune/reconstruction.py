@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from densenas.core.networks.least_squares import ridge
 from densenas.core.networks.modules import run_nodes
 from densenas.core.ops.layers import Layer
 from densenas.core.ops.primitives import Node
@@ -15,15 +16,6 @@ from densenas.search.prune.parts import CLOSING, ParentWeights, Parts, whole_cho
 from densenas.search.shared_weights import paired_tensors
 
 _MOST_ROWS = 16384
-
-
-def ridge(features: Tensor, targets: Tensor, strength: float = 0.3) -> tuple[Tensor, Tensor]:
-    """The weight and the bias of a linear layer, by regularised least squares."""
-    x, mean = features - features.mean(0), targets.mean(0)
-    gram = (x.T @ x).cpu().double()  # Not every device has float64.
-    gram.diagonal().add_(strength * gram.diagonal().mean() + 1e-6)
-    weight = torch.linalg.solve(gram, (x.T @ (targets - mean)).cpu().double()).T.to(features)
-    return weight, mean - weight @ features.mean(0)
 
 
 def _rows(maps: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Fine-tuning a space's parent. Its parts are the candidates, and it teaches the winner."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
 from densenas.core.networks.model_files import load_model
 from densenas.core.sources.model_header import ModelHeader, Parent
+from densenas.core.spaces.architecture import Architecture
 from densenas.core.spaces.parent import ParentSpace
 from densenas.core.spaces.sizes import largest_that_fits, side_of
 from densenas.core.storage.run_folder import RunFolder
@@ -15,7 +17,6 @@ from densenas.core.storage.tensor_headers import load_header
 from densenas.core.time_limits import TEACHER_SHARE
 from densenas.data.sources import suitable_space
 from densenas.search.prune.parts import routes_by_size, whole_choice
-from densenas.search.select.cost_model import CostModel
 from densenas.search.select.problem import Problem
 from densenas.search.settings import SearchSettings
 from densenas.train.engine.recipe import Recipe
@@ -29,18 +30,18 @@ _LEAST_SIDE_PX = 160
 _TEACHERS_BUDGETS = 2.5
 
 
-def _teachers_size(
-    cost_model: CostModel, target: tuple[float, float] | None, photos: bool
+def teachers_size(
+    wholes: Sequence[Architecture],
+    cost: Callable[[Architecture], float],
+    target: tuple[float, float] | None,
+    photos: bool,
 ) -> tuple[int, int]:
     """The largest at which the whole parent is not far over the budget.
 
     Upscaled thumbnails hold no more detail, so only `photos` are enlarged beyond that.
     """
-    encoding, most = cost_model.encoding, _TEACHERS_BUDGETS * target[1] if target else math.inf
-    wholes = [whole_choice(encoding, own) for own, *_ in routes_by_size(encoding)]
-    size = encoding.architecture(
-        largest_that_fits(wholes, cost_model.of, most) or wholes[0]
-    ).input_size
+    most = _TEACHERS_BUDGETS * target[1] if target else math.inf
+    size = (largest_that_fits(wholes, cost, most) or wholes[0]).input_size
     scale = max(1, _LEAST_SIDE_PX / side_of(size)) if photos else 1
     return round(scale * size[0]), round(scale * size[1])
 
@@ -77,7 +78,10 @@ def fine_tune(problem: Problem) -> Model:
     """It never sees the search's validation images, which must judge all candidates alike."""
     run, parent, folder = problem.run, problem.parent, RunFolder(problem.run.folder.teacher)
     assert parent and parent.parent
-    size = _teachers_size(problem.cost_model, problem.target, suitable_space(run.data) != "small")
+    encoding, photos = problem.cost_model.encoding, suitable_space(run.data) != "small"
+    wholes = (whole_choice(encoding, own) for own, *_ in routes_by_size(encoding))
+    costs = {encoding.architecture(whole): problem.cost_model.of(whole) for whole in wholes}
+    size = teachers_size([*costs], costs.__getitem__, problem.target, photos)
     if folder.holds_training and not run.force:
         size = TrainPlan.load(folder.train_settings).architecture.input_size
     log.info("Fine-tuning the whole parent at %dx%d.", *size)

@@ -13,6 +13,17 @@ from densenas.core.spaces.dense import Space, load_preset
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.storage.writing import write_atomic
 from densenas.core.time_limits import DENSE_SEARCH_SHARE
+from densenas.latency.tables.work import reference_networks
+from densenas.search.forecast import (
+    CLOSING,
+    TRAINING,
+    Forecast,
+    Latency,
+    Recipes,
+    closing_s,
+    images_seen,
+    step_s_per_image,
+)
 from densenas.search.method import Method, Sizing
 from densenas.search.records import SupernetHeader
 from densenas.search.select.candidates import Candidates
@@ -28,6 +39,8 @@ from densenas.train.run import Run
 from densenas.train.tasks.scores import Evaluation
 
 _FEWEST_STEPS, _UNSEARCHED_CANDIDATES = 200, 10
+# A step of the search, with its share of the ranking, takes about as long as so many of training.
+_STEP_COSTS = {"sampled": 1.6, "all": 10.0}
 # Ranking may look at this many images for each one that the search trained on.
 _RANKING_SHARE, _MOST_RANKING_IMAGES = 0.4, 200_000
 
@@ -71,6 +84,23 @@ class DenseNAS(Method[Space]):
         return size_for_budget(
             space, sizing.target_ms[1], sizing.backend, next(iter(lighter), None), keep
         )
+
+    def forecast(self, run: Run, recipes: Recipes, latency_ms: Latency | None) -> Forecast:
+        searching, count = recipes.searching, len(run.data.train)
+        networks, target = reference_networks(self.space), searching.target
+        typical = networks[len(networks) // 2]
+        if latency_ms and target:
+            typical = min(networks, key=lambda each: abs(math.log(latency_ms(each) / target[1])))
+        step_s = step_s_per_image(typical, run.ranks)
+        searched = images_seen(searching, (1 - searching.validation_fraction) * count)
+        training = recipes.training.resolved(earlier={"effort": searching.effort})
+        stages_s = {
+            "Searching": _STEP_COSTS[searching.paths] * step_s * searched,
+            TRAINING: step_s * images_seen(training, count),
+            CLOSING: closing_s(run, step_s),
+        }
+        fewest_share = min(1, _FEWEST_STEPS * searching.batch_size / searched)
+        return Forecast(stages_s, ("Searching", TRAINING), fewest_share)
 
     def steps(self, problem: Problem, in_time: bool) -> int:
         end_s = problem.run.deadline_s if in_time else None

@@ -96,6 +96,10 @@ class Distributed(Shard):
         return self.rank == 0
 
     @property
+    def is_one_cpu(self) -> bool:
+        return self.device.type == "cpu" and self.size == 1
+
+    @property
     def alone(self) -> "Distributed":
         """For work that one rank does by itself."""
         return replace(self, rank=0, size=1)
@@ -117,9 +121,8 @@ class Distributed(Shard):
     @torch.no_grad()
     def average(self, tensors: Iterable[Tensor]) -> None:
         """In place, as one message. Ranks run the same ops, so they hold the same gradients."""
-        if self.size == 1:
+        if self.size == 1 or not (parts := list(tensors)):
             return
-        parts = list(tensors)
         flat = torch.cat([part.flatten() for part in parts]) / self.size
         distributed.all_reduce(flat)
         for part, values in zip(parts, flat.split([p.numel() for p in parts]), strict=True):

@@ -178,8 +178,7 @@ def run_schedule(
             ends_epoch = done % schedule.steps_per_epoch == 0
             records = done % record_every == 0 or done == total
             # Reading the loss waits for a GPU, and deciding waits for the other ranks.
-            cheap = ranks.device.type == "cpu" and ranks.size == 1
-            if not (cheap or ends_epoch or records or done % _SYNC_STEPS == 0):
+            if not (ranks.is_one_cpu or ends_epoch or records or done % _SYNC_STEPS == 0):
                 continue
             ranks.average([sums])
             if not math.isfinite(mean_loss := float(sums[0] / sums[1])):

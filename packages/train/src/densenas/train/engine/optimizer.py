@@ -16,7 +16,7 @@ from densenas.train.engine.distributed import Distributed, RankLoader
 from densenas.train.engine.recipe import Recipe
 
 # From images, the outputs for them and their labels, to the loss that is minimised.
-Objective = Callable[[Tensor, Tensor, Tensor], Tensor]
+Objective = Callable[[Tensor, Any, Tensor], Tensor]
 # Of how much the outputs vary from image to image.
 _MOST_ERROR = 0.05
 
@@ -121,15 +121,15 @@ class WeightOptimizer:
             for parameter in self.parameters:
                 parameter.requires_grad = True
 
-    def losses(self, forward: Callable[[Tensor], Tensor], batch: Batch) -> Iterator[Tensor]:
+    def losses(self, forward: Callable[[Tensor], Any], batch: Batch) -> Iterator[Tensor]:
         """Each accumulated part's share of the batch's loss."""
         parts = self.recipe.accumulate
         for images, labels in zip(batch[0].chunk(parts), batch[1].chunk(parts), strict=True):
             with torch.autocast("cuda", self.dtype) if self.dtype else nullcontext():
-                logits = forward(images)
-            yield self._objective(images, logits, labels) / parts
+                outputs = forward(images)
+            yield self._objective(images, outputs, labels) / parts
 
-    def step(self, forward: Callable[[Tensor], Tensor], batch: Batch, lr: float) -> Tensor:
+    def step(self, forward: Callable[[Tensor], Any], batch: Batch, lr: float) -> Tensor:
         total = batch[0].new_zeros(())
         losses = self.losses(forward, batch)
         for remaining in reversed(range(self.recipe.accumulate)):

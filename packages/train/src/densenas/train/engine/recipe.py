@@ -12,6 +12,10 @@ from densenas.data.augmentation import CROP_FRACTION, Augment, Augmentation, Mir
 
 # These are chosen once for the images at hand, so they go wherever a run's network goes.
 IMAGE_SETTINGS = frozenset({"augment", "mirror", "crop_fraction", "balance", "effort"})
+# A stage that has begun keeps these, although another machine or release might choose others.
+SETTLED_ONCE = IMAGE_SETTINGS | {"batch_size"}
+# A CPU's time goes with the images, and the same images teach more in twice as many steps.
+_CPU_BATCH, _CPU_LENGTH = 16, (1200, 4, 30)
 _EFFORTS = {"quick": 0.4, "normal": 1, "thorough": 4}
 
 
@@ -106,6 +110,7 @@ class Recipe(Record):
         earlier: Mapping[str, Any] | None = None,
         preset: str = "default",
         photos: bool = True,
+        on_one_cpu: bool = False,
     ) -> Self:
         """What was given, then what a stage has `begun` with, then `earlier` ones, then the preset.
 
@@ -123,6 +128,11 @@ class Recipe(Record):
             usual = {}
         if not photos:
             usual.pop("frozen_reduction", None)
+        if usual.get("optimizer") == "adamw":
+            if on_one_cpu and not values.get("steps") and values.get("accumulate", 1) == 1:
+                usual["batch_size"] = _CPU_BATCH
+            if "usual_length" in usual and (usual | values)["batch_size"] == _CPU_BATCH:
+                usual["usual_length"] = _CPU_LENGTH
         return self.parse(usual | values, "Settings")
 
     def completed(self) -> Self:

@@ -7,6 +7,7 @@ from densenas.core.networks.model import Model
 from densenas.data.images import Images
 from densenas.data.loader import Loader
 from densenas.data.validation import TELLING_GROUPS
+from densenas.train.engine.inference import fixed_network
 from densenas.train.engine.loop import History
 from densenas.train.evaluation.mistakes import find_mistakes
 from densenas.train.evaluation.test_images import seen_by, warn_of_seen, with_left_out
@@ -14,41 +15,49 @@ from densenas.train.records import TrainResult
 from densenas.train.run import Run
 from densenas.train.tasks.base import Network
 from densenas.train.teachers.classifier import Classifier
+from densenas.train.teachers.distillation import Teacher
 
-_MOST_IMAGES = 1000
+_MOST_IMAGES, _TRAINING_IMAGES = 1000, 256
 _PLAIN_FILTERS = {"INTER_LINEAR": "opencv-linear", "INTER_CUBIC": "opencv-cubic"}
+
+
+def _sample(images: Images, count: int) -> Images:
+    return images.take(np.sort(np.random.default_rng(0).permutation(len(images))[:count]))
 
 
 def _with_preprocessing_errors(
     run: Run, model: Model, test: Images, top1: float
 ) -> dict[str, float]:
     """The accuracy when a program prepares its frames wrongly, so that a user can tell why."""
-    how = model.preprocessing
-    some = test.take(np.sort(np.random.default_rng(0).permutation(len(test))[:_MOST_IMAGES]))
+    how, some = model.preprocessing, _sample(test, _MOST_IMAGES)
+    plain = fixed_network(model.architecture.whole, model.network, run.ranks)
 
-    def scored(interpolation: str, network: Network = model.network) -> float:
+    def scored(interpolation: str, network: Network = plain) -> float:
         loader = Loader(some, how.replace(interpolation=interpolation), run.ranks)
         return run.task.evaluate(network, loader, model.class_names).top1
 
     def swapped(images: Tensor) -> Tensor:
         mean, std = (images.new_tensor(v).view(-1, 1, 1) for v in (how.mean, how.std))
-        logits: Tensor = model.network(((images * std + mean).flip(1) - mean) / std)
-        return logits
+        return plain(((images * std + mean).flip(1) - mean) / std)
 
     found = {"none": top1 if len(some) == len(test) else scored(how.interpolation)}
     found |= {name: scored(kind) for name, kind in _PLAIN_FILTERS.items()}
     return found | ({"BGR": scored(how.interpolation, swapped)} if how.frame_channels == 3 else {})
 
 
-def _top1_of(run: Run, teacher: Classifier, test: Images) -> float:
-    loader = Loader(test, teacher.preprocessing, run.ranks)
-    return run.task.evaluate(run.ranks.copy_of(teacher.network), loader, teacher.class_names).top1
+def _top1_of(run: Run, model: Classifier, images: Images) -> float:
+    loader, asked = (
+        Loader(images, model.preprocessing, run.ranks),
+        Teacher(model, model.preprocessing, run.ranks),
+    )
+    return run.task.evaluate(lambda x: asked.answers(x).outputs, loader, model.class_names).top1
 
 
 def conclude(
     run: Run,
     model: Model,
     teacher: Classifier | None,
+    trained: Images,
     test: Images,
     validation: Images | None,
     history: History,
@@ -82,6 +91,9 @@ def conclude(
         copied_images=0,
         counts=dict(zip(data.class_names, np.transpose(counts).tolist(), strict=True)),
         data_warnings=data.warnings,
+        training_top1=_top1_of(run, Classifier.of(model), _sample(trained, _TRAINING_IMAGES))
+        if ships
+        else None,
         teacher_top1=_top1_of(run, teacher, test) if teacher else None,
         teacher_input_size=teacher.preprocessing.input_size if teacher else None,
         top1_with_slips=_with_preprocessing_errors(run, model, test, scores.top1) if ships else {},

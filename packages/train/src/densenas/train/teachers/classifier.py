@@ -15,6 +15,7 @@ from densenas.core.networks.model_files import answering, load_model, model_of
 from densenas.core.sources.model_header import Preprocessing, TrainingSet
 from densenas.core.sources.pretrained.description import ModelFile, describing, description_of
 from densenas.core.sources.resolve import find_source, home_of
+from densenas.core.spaces.architecture import Architecture
 from densenas.core.storage.files import short_hash
 from densenas.core.storage.run_folder import RunFolder, export_record
 from densenas.core.storage.tensor_headers import stored_identity
@@ -27,7 +28,7 @@ class Classifier:
     """The fields are those of a `Model`. `identity` changes when its answers could.
 
     `file` is set for someone else's file, which flags can describe. `assumed` names the fields of
-    it that nobody has stated.
+    it that nobody has stated. There is an `architecture` only if it describes `network` exactly.
     """
 
     class_names: tuple[str, ...]
@@ -41,6 +42,7 @@ class Classifier:
     training_set: TrainingSet | None = None
     file: ModelFile | None = None
     assumed: frozenset[str] = frozenset()
+    architecture: Architecture | None = None
 
     @classmethod
     def of(cls, model: Model, identity: str = "", home: RunFolder | None = None) -> "Classifier":
@@ -75,7 +77,8 @@ class Classifier:
         if class_names == self.class_names:
             return self
         outputs = _Outputs([*map(self.class_names.index, class_names)])
-        return replace(self, class_names=class_names, network=nn.Sequential(self.network, outputs))
+        network = nn.Sequential(self.network, outputs)
+        return replace(self, class_names=class_names, network=network, architecture=None)
 
 
 class _Outputs(nn.Module):
@@ -146,5 +149,6 @@ def load_classifier(source: "Model | StrPath | ModelFile") -> Classifier:
         classifier,
         class_names=given.class_names,
         network=with_own_head(given, model),
+        architecture=None,
         identity=short_hash(f"{digest} {identity} {given.class_names}"),
     )

@@ -1,16 +1,24 @@
-"""Learning from a teacher's answers for the same crops (Hinton et al., 2015)."""
+"""Learning from a teacher's answers for the same crops (Hinton et al., 2015), and from the features
+that its head reads (Romero et al., 2015).
+"""
+
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 from densenas.core.errors import DensenasError
 from densenas.core.networks.folding import with_norms_folded
+from densenas.core.networks.least_squares import ridge
+from densenas.core.networks.modules import head_of
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.storage.writing import StrPath
 from densenas.data.augmentation import resized_batch
 from densenas.data.dataset import Data
 from densenas.data.readers.reader import some
 from densenas.train.engine.distributed import Distributed
+from densenas.train.engine.inference import fixed_network
 from densenas.train.teachers.classifier import Classifier, load_classifier
 from densenas.train.teachers.onnx_network import OnnxFile
 from densenas.train.teachers.vetting import vetted
@@ -39,11 +47,25 @@ def load_vetted(name: StrPath | OnnxFile, data: Data, ranks: Distributed) -> Cla
     return vetted(name, model, data, ranks)
 
 
+class Answers(NamedTuple):
+    """A network's outputs, and the features that its head made them from, if those can be had."""
+
+    outputs: Tensor
+    features: Tensor | None
+
+
 class Teacher:
     """`fed` is how the images that it is given were prepared."""
 
     def __init__(self, model: Classifier, fed: Preprocessing, ranks: Distributed) -> None:
-        self._network = ranks.place(with_norms_folded(model.network))
+        self._body, self._rest = None, model.network
+        if (known := model.architecture) and isinstance(model.network, nn.Sequential):
+            body = known.replace(input_size=model.preprocessing.input_size).first(len(known.body))
+            self._body, self._rest = (
+                fixed_network(body, model.network, ranks),
+                head_of(model.network),
+            )
+        self._rest = ranks.place(with_norms_folded(self._rest))
         own, self._size = model.preprocessing, model.preprocessing.input_size
         mean, std, own_mean, own_std = (
             torch.tensor(v, device=ranks.device).view(1, -1, 1, 1)
@@ -52,8 +74,35 @@ class Teacher:
         self._scale, self._shift = std / own_std, (mean - own_mean) / own_std
         self._alike = (fed.mean, fed.std) == (own.mean, own.std)
 
+    @property
+    def shows_features(self) -> bool:
+        return self._body is not None
+
     @torch.no_grad()
-    def answers(self, images: Tensor) -> Tensor:
+    def answers(self, images: Tensor) -> Answers:
         x = resized_batch(images, self._size)
-        logits: Tensor = self._network(x if self._alike else x * self._scale + self._shift)
-        return logits
+        x = x if self._alike else x * self._scale + self._shift
+        features = self._body(x) if self._body else None
+        return Answers(self._rest(x if features is None else features), features)
+
+
+class FeatureMap(nn.Module):
+    """From a student's features to its teacher's. It starts as the best fit to these examples."""
+
+    spread: Tensor
+
+    def __init__(self, students: Tensor, teachers: Tensor) -> None:
+        super().__init__()
+        students, teachers = students.flatten(1), teachers.flatten(1)
+        self.register_buffer("spread", teachers.var(0).mean().sqrt().clamp_min(1e-6))
+        self.linear = nn.Linear(students.shape[1], teachers.shape[1], device="meta")
+        fitted = (nn.Parameter(p.contiguous()) for p in ridge(students, teachers / self.spread))
+        self.linear.weight, self.linear.bias = fitted
+
+    def forward(self, features: Tensor) -> Tensor:
+        mapped: Tensor = self.linear(features.flatten(1))
+        return mapped
+
+    def loss(self, mapped: Tensor, teachers: Tensor) -> Tensor:
+        """The share of the variance of the teacher's features that is not explained."""
+        return functional.mse_loss(mapped.float(), teachers.flatten(1) / self.spread)

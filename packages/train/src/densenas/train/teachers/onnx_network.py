@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any, Self
@@ -13,11 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from densenas.core.errors import DensenasError, log, require
+from densenas.core.errors import DensenasError, log
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.sources.pretrained.class_names import listed_names
 from densenas.core.sources.pretrained.description import ModelFile
 from densenas.core.storage.run_folder import warn_if_edited
+from densenas.train.engine.inference import onnx_runtime
 
 OnnxFile = ModelFile
 _TYPES = {
@@ -123,8 +123,7 @@ def weights_digest(path: Path) -> str:
 
 def _session(path: Path) -> Any:
     """For the file's right answers on any CPU, and not for its time."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    ort = require("onnxruntime", "Install it with `pip install onnxruntime`, or the [cpu] extra.")
+    ort = onnx_runtime()
     options = ort.SessionOptions()
     for entry in ("force_spinning_stop", "x64quantprecision"):
         options.add_session_config_entry(f"session.{entry}", "1")

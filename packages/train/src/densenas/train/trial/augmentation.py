@@ -42,6 +42,8 @@ _IMAGES, _OF_EACH_CLASS, _MOST_IMAGES, _FEWEST_IMAGES, _BATCH = 768, 16, 2048, 1
 _TRAINED_PX, _RANDOM_PX = 160, 32
 # Crops are cut from images this much larger than the probe's, so that they stay sharp.
 _CROP_MARGIN = 1.4
+# Where pretrained features already tell a few classes apart, a longer training adds nothing.
+_EASY_PERCENT, _EASY_CLASSES, _EASY_IMAGES = 80, 20, 1000
 
 
 @dataclass(frozen=True)
@@ -69,10 +71,14 @@ def _try(
     ranks: Distributed,
     end_s: float,
 ) -> _Results:
-    features = trained_features(model, ranks) if model else random_features(len(seen.mean), ranks)
     count = min(max(_IMAGES, _OF_EACH_CLASS * len(np.unique(images.labels))), _MOST_IMAGES)
     side_px = math.sqrt(math.prod(seen.input_size))
     size = _scaled(seen.input_size, min(1, (_TRAINED_PX if model else _RANDOM_PX) / side_px))
+    features = (
+        trained_features(model.at_size(size), ranks)
+        if model
+        else random_features(len(seen.mean), ranks)
+    )
     fed = seen.replace(input_size=_scaled(size, _CROP_MARGIN if crops else 1))
     loader, rng, rows = (
         Loader(sample := images.balanced_sample(count), fed, ranks),
@@ -142,6 +148,16 @@ def _decide(
     return chosen, said
 
 
+def _is_easy(found: _Results, images: Images) -> bool:
+    evidence = found.evidence
+    return (
+        not found.unknown_classes
+        and len(np.unique(images.labels)) <= _EASY_CLASSES
+        and images.group_count >= _EASY_IMAGES
+        and evidence.percent(evidence.plain) >= _EASY_PERCENT
+    )
+
+
 def settle_preprocessing(
     run: Run,
     settings: R,
@@ -150,26 +166,36 @@ def settle_preprocessing(
     donor: Model | None,
     begun: Plan | None,
     typical: Images,
+    may_shorten: bool = False,
 ) -> tuple[R, Preprocessing, str | None]:
     """Settings with nothing left to decide, the preprocessing, and what a trial found, if any.
 
     The trial learns from `images`, and `typical` ones give the normalisation. Crops are tried only
-    for a pretrained `donor`, and only on images that are not tiny.
+    for a pretrained `donor`, and only on images that are not tiny. With `may_shorten`, the trial
+    also chooses the effort.
     """
     resize = begun.resizes_with(donor) if begun else None
     seen = preprocessing_for(
         typical, shape, settings.crop_fraction, run.data.pixel_range, donor, resize
     )
 
-    def tried() -> tuple[Augmentation, str]:
+    def tried() -> tuple[Augmentation, str, bool]:
         until_s = run.within(TRIAL_SHARE).deadline_s or math.inf
         crops = bool(donor and donor.parent) and any(max(i.size) > SMALL_PX for i in images.probe())
         found = _try(images, seen, donor, crops, run.ranks.alone, until_s)
-        return _decide(found, settings.mirror, run.data.class_names)
+        easy = crops and _is_easy(found, images)
+        return *_decide(found, settings.mirror, run.data.class_names), easy
 
     said = None
     if settings.augment == "auto":
-        chosen, said = run.ranks.decide(tried)
+        chosen, said, easy = run.ranks.decide(tried)
+        lengths = settings.values_of(["effort", "epochs", "steps", "max_minutes", "usual_length"])
+        if may_shorten and easy and run.ranks.is_one_cpu and not any(lengths.values()):
+            settings = settings.replace(effort="quick")
+            said += (
+                " The classes are so easy to tell apart that each training gets only 40% of its "
+                "usual steps (--effort quick)."
+            )
         log.info("%s", said)
         if chosen.least_area and settings.crop_fraction is None:
             log.info("If the edges of your frames never matter, --crop 0.875 may be more accurate.")

@@ -1,6 +1,7 @@
 """Linear classifiers on fixed features, which show in seconds what images can teach a network."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -8,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from densenas.core.networks.model import Model
-from densenas.core.networks.modules import Backbone, body_of
 from densenas.core.spaces.encoding import Array
 from densenas.data.decoder import Shard
 from densenas.data.splits import Mask
 from densenas.data.stores import Indices
+from densenas.train.engine.inference import fixed_layers
 
 Features = Callable[[Tensor], Tensor]
 _FOLDS, _RIDGE = 4, 0.3
@@ -22,20 +23,23 @@ _LEAST_REDUCTION = 8
 
 def _pooled(maps: Tensor, cells: int) -> Tensor:
     """The greatest value shows a small mark, and a grid of them shows where it is."""
+    maps = maps.contiguous(memory_format=torch.channels_last)  # Pooling is quicker so.
     parts = maps.mean((2, 3)), maps.amax((2, 3)), functional.adaptive_max_pool2d(maps, cells)
     return torch.cat([part.flatten(1) for part in parts], 1)
 
 
 def trained_features(model: Model, ranks: Shard) -> Features:
     """Of a trained network: its later maps, and what its classifier reads."""
-    network = ranks.copy_of(model.network)
-    backbone, tail = Backbone(model.architecture, network), body_of(network)[-1]
+    network, modules, stages, done = model.architecture, [*model.network], [], 0
+    ends = {network.layers_down_to(_LEAST_REDUCTION << n) for n in range(8)}
+    for end in (*sorted(ends - {0}), len(network.body)):
+        shape = network.first(done).output if done else network.input_shape
+        stages.append(fixed_layers(network.body[done:end], modules[done:end], shape, ranks))
+        done = end
 
     def features(images: Tensor) -> Tensor:
-        maps = backbone(images)
-        last = maps[max(maps)]
-        later = [one for stride, one in maps.items() if stride >= _LEAST_REDUCTION] or [last]
-        return torch.cat([tail(last).flatten(1), *(_pooled(one, 2) for one in later)], 1)
+        _, *later, last = accumulate(stages, lambda x, stage: stage(x), initial=images)
+        return torch.cat([last.flatten(1), *(_pooled(maps, 2) for maps in later)], 1)
 
     return features
 

@@ -1,0 +1,55 @@
+"""How long pruning will take."""
+
+from densenas.core.spaces.parent import ParentSpace
+from densenas.core.spaces.sizes import largest_that_fits
+from densenas.data.sources import suitable_space
+from densenas.search.forecast import (
+    CLOSING,
+    TRAINING,
+    Forecast,
+    Latency,
+    Recipes,
+    closing_s,
+    images_seen,
+    step_s_per_image,
+)
+from densenas.search.prune.teacher import teachers_recipe, teachers_size
+from densenas.train.run import Run
+
+# A search pays if it has time for this share of the steps of the parent's usual fine-tuning.
+FEWEST_STEPS_SHARE = 0.5
+TUNING = "Fine-tuning the parent"
+# Of the time of a whole step: one whose first layers are frozen, and the teacher's answer.
+_WITH_FROZEN, _ANSWERING = 0.8, 0.2
+# Sorting, refitting and ranking take about as long as training the winner on so many images.
+_PRUNING_IMAGES, _MEASURING_S = 5000, 8.0
+
+
+def forecast(
+    space: ParentSpace, run: Run, recipes: Recipes, latency_ms: Latency | None
+) -> Forecast:
+    """The winner is taken to train like the whole parent at the size at which that fits."""
+    photos, on_one_cpu = suitable_space(run.data) != "small", run.ranks.is_one_cpu
+    searching = recipes.searching.resolved(None, None, "pretrained", photos, on_one_cpu)
+    tuning = teachers_recipe(searching).resolved(preset="pretrained")
+    training = recipes.training.resolved(
+        None, {"effort": searching.effort}, "distil", photos, on_one_cpu
+    )
+    wholes, target = [*map(space.parent, space.sizes)], searching.target
+    winner = teacher = wholes[-1]
+    if latency_ms and target:
+        winner = largest_that_fits(wholes, latency_ms, target[1]) or wholes[0]
+        teacher = space.parent(teachers_size(wholes, latency_ms, target, photos))
+    step_s = {each: step_s_per_image(each, run.ranks) for each in {winner, teacher}}
+    student_s = _ANSWERING * step_s[teacher] + step_s[winner] * (
+        _WITH_FROZEN if winner == teacher else 1
+    )
+    count = len(run.data.train)
+    tuned_on = images_seen(tuning, (1 - searching.validation_fraction) * count)
+    stages_s = {
+        TUNING: _WITH_FROZEN * step_s[teacher] * tuned_on,
+        "Pruning and ranking": _MEASURING_S + step_s[winner] * _PRUNING_IMAGES,
+        TRAINING: student_s * images_seen(training, count),
+        CLOSING: closing_s(run, step_s[winner]),
+    }
+    return Forecast(stages_s, (TUNING, TRAINING), FEWEST_STEPS_SHARE)

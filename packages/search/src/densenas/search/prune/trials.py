@@ -1,0 +1,162 @@
+"""Choosing among a parent's parts by training the best of each input size for a few steps.
+
+Inherited weights flatter a small input. Training mends what pruning did, and not what is unseen.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from densenas.core.networks.model import Model
+from densenas.core.networks.modules import recompute_norm_statistics
+from densenas.core.progress import Progress
+from densenas.core.spaces.encoding import Choice
+from densenas.data.loader import Loader
+from densenas.search.prune.parts import Parts
+from densenas.search.select.problem import Problem
+from densenas.train.engine.distributed import RankLoader
+from densenas.train.engine.inference import fixed_network
+from densenas.train.engine.optimizer import WeightOptimizer
+from densenas.train.records import TrainSettings
+from densenas.train.teachers.classifier import Classifier
+from densenas.train.teachers.distillation import Teacher
+
+# Parts' heads differ in confidence, which a whole training evens out. Each counts at its best.
+OUTPUT_SCALES = (1.0, 1.25, 1.5, 1.8, 2.2, 2.7)
+# At the usual rate, so few steps would leave a network worse than they found it.
+_RECIPE = TrainSettings.preset("distil", batch_size=16, lr=1e-4)
+_SCREENING_IMAGES, _VALIDATION_IMAGES, _NORM_BATCHES = 96, 512, 12
+# The thinner network, on the larger input, has more left to mend. So that a short training ranks
+# them as a whole one would, its loss is divided by this power of the pixels.
+_PIXELS_POWER = 0.2
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`loss` is that of its training, and `losses` are on the labels alone, batch by batch."""
+
+    choice: Choice
+    loss: float
+    top1: float
+    images: int
+    losses: tuple[float, ...]
+
+
+@dataclass
+class Trials:
+    """All are on validation images. The teacher's answers tell far more than so few labels do."""
+
+    problem: Problem
+    parts: Parts
+    tuned: Model
+    steps: int
+
+    @cached_property
+    def _teacher(self) -> Teacher:
+        problem = self.problem
+        return Teacher(Classifier.of(self.tuned), problem.preprocessing, problem.run.ranks.alone)
+
+    @cached_property
+    def _validation(self) -> RankLoader:
+        problem, images = self.problem, self.problem.run.data.test
+        drawn = images.take(np.random.default_rng(0).permutation(len(images))[:_VALIDATION_IMAGES])
+        some = images.balanced_sample(_VALIDATION_IMAGES) if problem.settings.balance else drawn
+        return Loader(some, problem.preprocessing, problem.run.ranks.alone)
+
+    @cached_property
+    def _wanted(self) -> list[tuple[Tensor, Tensor]]:
+        """The labels and the teacher's outputs, for each batch."""
+        return [(y, self._teacher.answers(x).outputs) for x, y in self._validation.once()]
+
+    def _loss(self, outputs: Tensor, labels: Tensor, answers: Tensor) -> Tensor:
+        task, weight = self.problem.run.task, _RECIPE.teacher_weight
+        on_labels = task.loss(outputs, labels, _RECIPE.label_smoothing)
+        on_answers = task.divergence(outputs, answers, _RECIPE.temperature)
+        return (1 - weight) * on_labels + weight * on_answers
+
+    def _least_loss(self, outputs: Tensor, labels: Tensor, answers: Tensor) -> float:
+        return min(float(self._loss(scale * outputs, labels, answers)) for scale in OUTPUT_SCALES)
+
+    @cached_property
+    def _screening(self) -> tuple[Tensor, Tensor, Tensor]:
+        size = min(_SCREENING_IMAGES, max(len(self._validation.images), 2))
+        images, labels = next(self._validation.shuffled(size, 0))
+        return images, labels, self._teacher.answers(images).outputs
+
+    @torch.no_grad()
+    def finalists(self, candidates: Sequence[Choice], sizes: int) -> list[Choice]:
+        """The best of each input size with its inherited weights, for the best `sizes` of them."""
+        if len(candidates) == 1:
+            return [*candidates]
+        (images, *wanted), losses = self._screening, {}
+        with Progress("Ranking candidates", len(candidates), "networks") as bar:
+            for choice in candidates:
+                losses[choice] = self._least_loss(self.parts.run_choice(images, choice), *wanted)
+                bar.update()
+        best: dict[int, Choice] = {}
+        for choice in sorted(losses, key=losses.__getitem__):
+            best.setdefault(choice.edges[0], choice)
+        return [*best.values()][:sizes]
+
+    def _trained(self, choices: Sequence[Choice]) -> list[nn.Sequential]:
+        """Side by side, so that each batch is decoded, and answered by the teacher, only once."""
+        loader, sized = self.problem.loaders_alone[0], self.parts.sized
+        networks = [loader.ranks.place(self.parts.inherit(choice)) for choice in choices]
+
+        def objective(images: Tensor, outputs: Tensor, labels: Tensor) -> Tensor:
+            return self._loss(outputs, labels, answers)
+
+        optimizers = [WeightOptimizer(each, _RECIPE, loader.ranks, objective) for each in networks]
+        batches = loader.shuffled(_RECIPE.batch_size, self.problem.settings.seed + 4)
+        with Progress("Training the best of each size", self.steps, "steps") as bar:
+            for step, (images, labels) in zip(range(self.steps), batches, strict=False):
+                answers, lr = self._teacher.answers(images).outputs, _RECIPE.lr_at(step, self.steps)
+                inputs = {
+                    edge: sized(images, c) for edge, c in {c.edges[0]: c for c in choices}.items()
+                }
+                for choice, network, optimizer in zip(choices, networks, optimizers, strict=True):
+                    optimizer.step(network, (inputs[choice.edges[0]], labels), lr)
+                bar.update()
+        drawn = loader.shuffled(_RECIPE.batch_size, 0, crops=not loader.augment.whole_frame)
+        images_for_norms = [images for images, _ in islice(drawn, _NORM_BATCHES)]
+        for choice, network in zip(choices, networks, strict=True):
+            recompute_norm_statistics(network, (sized(x, choice) for x in images_for_norms))
+        return networks
+
+    def _scored(self, choice: Choice, network: Callable[[Tensor], Tensor]) -> Trial:
+        run, outputs = self.problem.run, []
+
+        def recorded(images: Tensor) -> Tensor:
+            outputs.append(network(self.parts.sized(images, choice)))
+            return outputs[-1]
+
+        scores = run.task.evaluate(recorded, self._validation, run.data.class_names)
+        labels = [each for each, _ in self._wanted]
+        on_labels = (
+            tuple(float(run.task.loss(scale * z, y)) for z, y in zip(outputs, labels, strict=True))
+            for scale in OUTPUT_SCALES
+        )
+        loss = self._least_loss(
+            torch.cat(outputs), *map(torch.cat, zip(*self._wanted, strict=True))
+        )
+        return Trial(choice, loss, scores.top1, scores.images, min(on_labels, key=sum))
+
+    def best_of_each(self, groups: Sequence[Sequence[Choice]]) -> list[Trial]:
+        choices, trials = [*dict.fromkeys(choice for group in groups for choice in group)], {}
+        networks, ranks = self._trained(choices), self._validation.ranks
+        with Progress("Scoring them", len(choices), "networks") as bar:
+            for choice, network in zip(choices, networks, strict=True):
+                whole = self.parts.encoding.architecture(choice).whole
+                trials[choice] = self._scored(choice, fixed_network(whole, network, ranks))
+                bar.update()
+        return [min((trials[c] for c in group), key=self._expected_loss) for group in groups]
+
+    def _expected_loss(self, trial: Trial) -> float:
+        pixels = math.prod(self.parts.encoding.architecture(trial.choice).input_size)
+        return float(trial.loss / pixels**_PIXELS_POWER)
