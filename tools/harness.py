@@ -22,10 +22,11 @@ def machine():
     return {"cpu": cpu_name(), "cores": os.cpu_count(), "torch": version("torch")}
 
 
-def commit():
+def commit(checkout=ROOT):
     """That of the checkout, with `-dirty` if it has changes."""
     command = ["git", "describe", "--always", "--dirty"]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
+    found = subprocess.run(command, cwd=checkout, capture_output=True, text=True)
+    return found.stdout.strip() or None
 
 
 def densenas(*arguments, cwd=None):

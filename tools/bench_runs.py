@@ -1,0 +1,118 @@
+"""Whole default runs: how long they take, and whether they beat a plain fine-tuning of that length.
+
+Nothing else may run beside it. With `--release FOLDER`, it runs that checkout of another release
+instead, and no rivals. A rival is `search train` on a ready-made network, with no teacher.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from harness import (
+    PHOTOS,
+    RESULTS,
+    ROOT,
+    SHARED,
+    WORK,
+    Results,
+    commit,
+    densenas,
+    pick,
+    side_by_side_ms,
+)
+
+from densenas.core import Architecture
+from densenas.latency import BackendSettings
+from densenas.latency.backends import open_backend
+
+FOLDER, TILES = WORK / "runs", SHARED / "tiles"
+DATA = {name: [path] for name, path in PHOTOS.items()}
+DATA["tiles"] = [TILES / "now.csv", "--group-column", "tile"]
+LARGE = "timm/mobilenetv3_large_100.ra_in1k"
+# Each case's images, its budget in milliseconds, and its rivals with their input sizes.
+CASES = {
+    "flowers-0.5": ("flowers", 0.5, []),
+    "grocery-3": ("grocery", 3, [(LARGE, "160")]),
+    "grocery-10": ("grocery", 10, [(LARGE, "256")]),
+    "tiles-10": ("tiles", 10, [(LARGE, "288x224")]),
+}
+
+
+def watched_run(arguments, release):
+    """Its JSON, with its seconds, those until its plan, and those of its longest silence."""
+    sources = {"PYTHONPATH": os.pathsep.join(map(str, release.glob("packages/*/src")))}
+    command = [sys.executable, "-m", "densenas", "run", *map(str, arguments), "--json"]
+    began_s, said_s, plan_s = time.perf_counter(), [0.0], None
+    with tempfile.TemporaryFile() as out:
+        pipes = {"stdout": out, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env=os.environ | sources, **pipes) as process:
+            for line in process.stderr:
+                said_s.append(round(time.perf_counter() - began_s, 1))
+                plan_s = plan_s or (said_s[-1] if line.startswith("The plan") else None)
+                print(f"{said_s[-1]:6.0f} {line}", end="", file=sys.stderr)
+        if process.returncode:
+            raise SystemExit(f"Failed: {' '.join(command)}")
+        said_s.append(round(time.perf_counter() - began_s, 1))
+        out.seek(0)
+        silence_s = round(float(np.diff(said_s).max()), 1)
+        return json.load(out) | {"seconds": said_s[-1], "plan_s": plan_s, "silence_s": silence_s}
+
+
+def scored(data, run):
+    """Tiles are scored on other tiles. Today's rule for leaks holds for every release."""
+    other = ["--data", TILES / "fresh"] if data == "tiles" else []
+    row = pick(densenas("search", "eval", run, *other), "top1", "balanced_top1", "images")
+    plan = json.loads((run / "train.json").read_text())
+    return row | {"steps": plan["total_steps"], "architecture": plan["architecture"]}
+
+
+def our_row(case, seed, name, release):
+    (data, budget_ms, _), run = CASES[case], FOLDER / name
+    flags = ["--target-ms", budget_ms, "--seed", seed, "--out", run]
+    if run.exists():
+        raise SystemExit(f"Delete {run}: a run that is continued does not show its time.")
+    result = watched_run(["--data", *DATA[data], *flags], release)
+    row = pick(result, "seconds", "plan_s", "silence_s", "measured_ms", "budget", "input_size")
+    parent = json.loads((run / "search.json").read_text())["space"]["name"]
+    return row | scored(data, run) | {"parent": parent, "commit": commit(release)}
+
+
+def rival_row(case, seed, name, network, size, ours):
+    data, run = CASES[case][0], FOLDER / name
+    flags = ["--input-size", size, "--max-minutes", ours["seconds"] / 60, "--seed", seed]
+    result = densenas("search", "train", network, "--data", *DATA[data], *flags, "--out", run)
+    row = pick(result, "seconds") | scored(data, run)
+    with open_backend(BackendSettings()) as backend:
+        wholes = {"ms": row, "our_ms": ours}
+        timers = {
+            key: backend.load(Architecture.from_dict(each["architecture"], name).whole).time_ms
+            for key, each in wholes.items()
+        }
+        return row | side_by_side_ms(timers)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
+    parser.add_argument("--seeds", type=int, nargs="*", default=[0])
+    parser.add_argument("--release", type=Path)
+    parser.add_argument("--no-rivals", action="store_true")
+    parser.add_argument("--out", default=RESULTS / "runs.json")
+    arguments = parser.parse_args()
+    results, release = Results(arguments.out), arguments.release
+    for case, seed in ((case, seed) for case in arguments.cases for seed in arguments.seeds):
+        if (ours := f"{case}-{seed}-{commit(release) if release else 'ours'}") not in results:
+            results.record(ours, our_row(case, seed, ours, release or ROOT))
+        for network, size in [] if release or arguments.no_rivals else CASES[case][2]:
+            if (name := f"{case}-{seed}-{Path(network).name}-{size}") not in results:
+                results.record(name, rival_row(case, seed, name, network, size, results[ours]))
+
+
+if __name__ == "__main__":
+    main()
