@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from densenas.core.errors import log
 from densenas.core.progress import duration
 from densenas.search.forecast import Forecast
+from densenas.train.engine.recipe import EFFORTS
 
 _ABOUT_AS_LONG = 0.9
 
@@ -27,9 +28,12 @@ def plan_text(name: str, forecast: Forecast, spent_s: float, left_s: float | Non
             f"training the largest network that fits the budget. {full}"
         )
     lines = [f"The plan for {name}:"]
-    for stage, seconds in forecast.stages_s.items():
-        lines.append(
-            f"  {stage:<24}{duration(seconds * (share if stage in forecast.elastic else 1))}"
+    lines += [f"  {n:<24}{duration(s)}" for n, s in forecast.at_share(share).stages_s.items()]
+    if forecast.shortened:
+        usual = duration(spent_s + forecast.at_share(1 / EFFORTS["quick"]).total_s)
+        full = (
+            f"That is about {duration(spent_s + forecast.total_s)} with --effort quick, which this "
+            f"run takes. With --effort normal, it would need about {usual}."
         )
     if left_s is None:
         return "\n".join([*lines, full])
@@ -44,14 +48,15 @@ def plan_text(name: str, forecast: Forecast, spent_s: float, left_s: float | Non
 
 @dataclass
 class Announcer:
-    """Both times are readings of `time.monotonic`. `announced` names the last plan's space."""
+    """Both times are readings of `time.monotonic`. The others are of the last plan."""
 
     began_s: float
     deadline_s: float | None
     announced: str | None = None
+    shortened: bool = False
 
     def __call__(self, name: str, forecast: Forecast) -> None:
         if name != self.announced:
-            now_s, self.announced = time.monotonic(), name
+            now_s, self.announced, self.shortened = time.monotonic(), name, forecast.shortened
             left_s = self.deadline_s and self.deadline_s - now_s
             log.info("%s", plan_text(name, forecast, now_s - self.began_s, left_s))

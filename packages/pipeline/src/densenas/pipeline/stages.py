@@ -154,6 +154,8 @@ def run(
         )
         chosen = table.space
 
+    if announce.shortened:
+        searching = searching.replace(effort="quick")
     share = method_for(chosen).TIME_SHARE
     searching = searching.replace(max_minutes=share * max_minutes) if max_minutes else searching
     request = Request(chosen, table, searching, measure, margin_percent, may_skip=True)

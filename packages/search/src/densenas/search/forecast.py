@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -28,24 +28,35 @@ class Recipes:
     searching: SearchSettings = field(default_factory=SearchSettings)
     training: TrainSettings = field(default_factory=TrainSettings)
 
+    @property
+    def have_a_length(self) -> bool:
+        return self.searching.has_a_length or self.training.has_a_length
+
 
 @dataclass(frozen=True)
 class Forecast:
     """The stages in order. A time limit stretches or shortens the `elastic` ones.
 
-    If it leaves those less than `fewest_share` of their time, nothing is searched.
+    If it leaves those less than `fewest_share` of their time, nothing is searched. With
+    `shortened`, the times are those of a quick effort, as the usual one would take too long.
     """
 
     stages_s: dict[str, float]
     elastic: tuple[str, ...]
     fewest_share: float
+    shortened: bool = False
 
     @property
     def total_s(self) -> float:
         return sum(self.stages_s.values())
 
     def after(self, stage: str, seconds: float) -> "Forecast":
-        return Forecast({stage: seconds, **self.stages_s}, self.elastic, self.fewest_share)
+        return replace(self, stages_s={stage: seconds, **self.stages_s})
+
+    def at_share(self, share: float) -> "Forecast":
+        """With that share of the steps of its trainings."""
+        scaled_s = {stage: share * self.stages_s[stage] for stage in self.elastic}
+        return replace(self, stages_s=self.stages_s | scaled_s)
 
 
 def step_s_per_image(network: Architecture, ranks: Distributed) -> float:

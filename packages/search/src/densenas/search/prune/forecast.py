@@ -1,5 +1,8 @@
 """How long pruning will take."""
 
+import time
+from dataclasses import replace
+
 from densenas.core.spaces.parent import ParentSpace
 from densenas.core.spaces.sizes import largest_that_fits
 from densenas.data.sources import suitable_space
@@ -14,10 +17,13 @@ from densenas.search.forecast import (
     step_s_per_image,
 )
 from densenas.search.prune.teacher import teachers_recipe, teachers_size
+from densenas.train.engine.recipe import EFFORTS
 from densenas.train.run import Run
 
 # A search pays if it has time for this share of the steps of the parent's usual fine-tuning.
-FEWEST_STEPS_SHARE = 0.5
+FEWEST_STEPS_SHARE = EFFORTS["quick"]
+# A run that is given no length should end within this time, before its table is counted.
+_USUAL_S, _USUAL_IMAGES = 18 * 60, 20_000
 TUNING = "Fine-tuning the parent"
 # Of the time of a whole step: one whose first layers are frozen, and the teacher's answer.
 _WITH_FROZEN, _ANSWERING = 0.8, 0.2
@@ -52,4 +58,17 @@ def forecast(
         TRAINING: student_s * images_seen(training, count),
         CLOSING: closing_s(run, step_s[winner]),
     }
-    return Forecast(stages_s, (TUNING, TRAINING), FEWEST_STEPS_SHARE)
+    usual = Forecast(stages_s, (TUNING, TRAINING), FEWEST_STEPS_SHARE)
+    is_free = on_one_cpu and not (run.deadline_s or recipes.have_a_length)
+    # In a given time, a heavier network on a larger input gains more than further steps do.
+    if is_free and usual.total_s > allowed_s(run, recipes):
+        return replace(usual.at_share(EFFORTS["quick"]), shortened=True)
+    return usual
+
+
+def allowed_s(run: Run, recipes: Recipes) -> float:
+    """What is left of the time limit, or else the usual time, which grows with the schedule."""
+    if run.deadline_s:
+        return run.deadline_s - time.monotonic()
+    recipe = teachers_recipe(recipes.searching).resolved(preset="pretrained")
+    return _USUAL_S * max(1, images_seen(recipe, len(run.data.train)) / _USUAL_IMAGES)

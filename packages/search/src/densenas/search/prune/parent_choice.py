@@ -1,7 +1,6 @@
 """Choosing a pretrained parent for a budget, some images and the time that there is."""
 
 import math
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,11 +20,10 @@ from densenas.data.loader import Loader
 from densenas.latency.backends import open_backend
 from densenas.latency.tables.work import building_s
 from densenas.latency.timer import Timer
-from densenas.search.forecast import TABLE, Forecast, images_seen
+from densenas.search.forecast import TABLE, Forecast
 from densenas.search.method import Sizing
-from densenas.search.prune.forecast import forecast
+from densenas.search.prune.forecast import allowed_s, forecast
 from densenas.search.prune.sizes import Sizer
-from densenas.search.prune.teacher import teachers_recipe
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.inference import fixed_network
 from densenas.train.run import Run
@@ -37,8 +35,9 @@ _CUT = 2.0
 # A heavier parent is fetched when the lighter one reaches the first, and tried from the second.
 _ROOMY_PX, _LEAST_REACH_PX = 160, 128
 _PROBE_IMAGES, _PROBE_BATCH = 1024, 64
-# Without a time limit, a heavier parent's run may take this long, and longer with its schedule.
-_USUAL_S, _USUAL_IMAGES = 18 * 60, 20_000
+# A time limit must leave a heavier parent this share of its steps, which is safely enough to
+# search.
+_LEAST_SHARE = 0.6
 
 
 @dataclass(frozen=True)
@@ -83,13 +82,6 @@ def _announce(option: _Option, space: ParentSpace, sizer: Sizer) -> None:
     sizer.sizing.announce(space.name, option.forecast.after(TABLE, table_s))
 
 
-def _allowed_s(run: Run, sizing: Sizing) -> float:
-    if run.deadline_s:
-        return run.deadline_s - time.monotonic()
-    recipe = teachers_recipe(sizing.recipes.searching).resolved(preset="pretrained")
-    return _USUAL_S * max(1, images_seen(recipe, len(run.data.train)) / _USUAL_IMAGES)
-
-
 def _options(run: Run, first: ParentSpace, sizer: Sizer) -> list[_Option]:
     """The first, and those heavier ones that the budget has room for and the run has time for."""
     most_ms = _CUT * sizer.sizing.target_ms[1]
@@ -109,11 +101,13 @@ def _options(run: Run, first: ParentSpace, sizer: Sizer) -> list[_Option]:
         if (reach_px := sizer.fitting_px(space, most_ms)) < _LEAST_REACH_PX:
             continue
         option = _option(run, space, reach_px, sizer)
-        if option.forecast.total_s > _allowed_s(run, sizer.sizing):
+        least = option.forecast.at_share(_LEAST_SHARE if run.deadline_s else 1)
+        if least.total_s > allowed_s(run, sizer.sizing.recipes):
             log.info(
-                "A run inside %s would take about %s, so it and larger parents are left out. Give "
+                "A run inside %s would take at least %s, so it and larger parents are left out. "
+                "Give "
                 "more --max-minutes to allow for them.",
-                *(name, duration(option.forecast.total_s)),
+                *(name, duration(least.total_s)),
             )
             break
         found.append(option)
@@ -138,7 +132,7 @@ def _best(run: Run, options: list[_Option]) -> _Option:
         )
     least = max(scores) - _noise_points(max(scores), run.data.train)
     good = [each for each, score in zip(options, scores, strict=True) if score >= least]
-    return min(good, key=lambda each: each.forecast.total_s)
+    return min(good, key=lambda each: (each.forecast.shortened, each.forecast.total_s))
 
 
 def choose_parent(run: Run, first: ParentSpace, sizing: Sizing) -> ParentSpace:

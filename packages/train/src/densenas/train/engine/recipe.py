@@ -16,7 +16,7 @@ IMAGE_SETTINGS = frozenset({"augment", "mirror", "crop_fraction", "balance", "ef
 SETTLED_ONCE = IMAGE_SETTINGS | {"batch_size"}
 # A CPU's time goes with the images, and the same images teach more in twice as many steps.
 _CPU_BATCH, _CPU_LENGTH = 16, (1200, 4, 30)
-_EFFORTS = {"quick": 0.4, "normal": 1, "thorough": 4}
+EFFORTS = {"quick": 0.4, "normal": 1, "thorough": 4}
 
 
 class Recipe(Record):
@@ -101,6 +101,11 @@ class Recipe(Record):
     def replace(self, **changes: object) -> Self:
         return self.parse({**self.given, **changes}, type(self).__name__)
 
+    @property
+    def has_a_length(self) -> bool:
+        """Whether the user has said how long it is to be."""
+        return any((self.effort, self.epochs, self.steps, self.max_minutes, self.usual_length))
+
     def values_of(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
@@ -150,7 +155,7 @@ class Recipe(Record):
         return Augmentation(kind, mirror, whole_frame=not self.crop_fraction)
 
     def total_steps(self, steps_per_epoch: int) -> int:
-        usual, times = self.usual_length or self.DEFAULT_LENGTH, _EFFORTS[self.effort or "normal"]
+        usual, times = self.usual_length or self.DEFAULT_LENGTH, EFFORTS[self.effort or "normal"]
         steps, fewest, most = (math.ceil(times * count) for count in usual)
         if fewest:
             steps = max(math.ceil(steps / steps_per_epoch), fewest) * steps_per_epoch

@@ -189,8 +189,7 @@ def settle_preprocessing(
     said = None
     if settings.augment == "auto":
         chosen, said, easy = run.ranks.decide(tried)
-        lengths = settings.values_of(["effort", "epochs", "steps", "max_minutes", "usual_length"])
-        if may_shorten and easy and run.ranks.is_one_cpu and not any(lengths.values()):
+        if may_shorten and easy and run.ranks.is_one_cpu and not settings.has_a_length:
             settings = settings.replace(effort="quick")
             said += (
                 " The classes are so easy to tell apart that each training gets only 40% of its "
