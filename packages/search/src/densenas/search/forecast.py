@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from densenas.core.networks.devices import keeping_freed_memory
 from densenas.core.networks.modules import build_network
 from densenas.core.spaces.architecture import Architecture
 from densenas.search.settings import SearchSettings
@@ -65,11 +66,12 @@ def step_s_per_image(network: Architecture, ranks: Distributed) -> float:
         module = ranks.place(build_network(network))
     images = torch.ones(_TIMED_BATCH, *network.input_shape, device=ranks.device)
     times_s = []
-    for _ in range(3):  # The first step chooses kernels.
-        began_s = time.perf_counter()
-        (loss := module(images.contiguous(memory_format=ranks.memory_format)).sum()).backward()
-        float(loss.detach())  # This waits for a GPU.
-        times_s.append(time.perf_counter() - began_s)
+    with keeping_freed_memory():  # As a training does.
+        for _ in range(3):  # The first step chooses kernels.
+            began_s = time.perf_counter()
+            (loss := module(images.contiguous(memory_format=ranks.memory_format)).sum()).backward()
+            float(loss.detach())  # This waits for a GPU.
+            times_s.append(time.perf_counter() - began_s)
     return min(times_s) / (_TIMED_BATCH * ranks.size)
 
 

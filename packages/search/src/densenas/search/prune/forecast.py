@@ -26,7 +26,7 @@ FEWEST_STEPS_SHARE = EFFORTS["quick"]
 _USUAL_S, _USUAL_IMAGES = 18 * 60, 20_000
 TUNING = "Fine-tuning the parent"
 # Of the time of a whole step: one whose first layers are frozen, and the teacher's answer.
-_WITH_FROZEN, _ANSWERING = 0.8, 0.2
+_WITH_FROZEN, _ANSWERING = 0.65, 0.15
 # Sorting, refitting and ranking take about as long as training the winner on so many images.
 _PRUNING_IMAGES, _MEASURING_S = 5000, 8.0
 

@@ -89,7 +89,8 @@ class Probe:
             found[:, held] = cross[:, held][..., fit] @ torch.linalg.solve(system, wanted[fit])
         return found.numpy()
 
-    def right(self, features: Tensor) -> Mask:
-        """Whether each image is classified rightly."""
-        right: Mask = self.scores([features], [features])[0].argmax(1) == self._labels.numpy()
-        return right
+    def margins(self, features: Tensor) -> Array:
+        """How far each image's own class leads the best other one. Above 0, it is right."""
+        scores = torch.from_numpy(self.scores([features], [features])[0])
+        own = self._labels[:, None]
+        return (scores.gather(1, own)[:, 0] - scores.scatter(1, own, -torch.inf).amax(1)).numpy()
