@@ -7,6 +7,7 @@ instead, and no rivals. A rival is `search train` on a ready-made network, with 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -68,18 +69,19 @@ def scored(data, run):
     """Tiles are scored on other tiles. Today's rule for leaks holds for every release."""
     other = ["--data", TILES / "fresh"] if data == "tiles" else []
     row = pick(densenas("search", "eval", run, *other), "top1", "balanced_top1", "images")
-    plan = json.loads((run / "train.json").read_text())
+    plan = json.loads((run / "train-settings.json").read_text())
     return row | {"steps": plan["total_steps"], "architecture": plan["architecture"]}
 
 
 def our_row(case, seed, name, release):
     (data, budget_ms, _), run = CASES[case], FOLDER / name
     flags = ["--target-ms", budget_ms, "--seed", seed, "--out", run]
-    if run.exists():
-        raise SystemExit(f"Delete {run}: a run that is continued does not show its time.")
-    result = watched_run(["--data", *DATA[data], *flags], release)
+    if not (kept := run / "benchmark.json").exists():
+        shutil.rmtree(run, ignore_errors=True)  # One that is continued would not show its time.
+        kept.write_text(json.dumps(watched_run(["--data", *DATA[data], *flags], release)))
+    result = json.loads(kept.read_text())
     row = pick(result, "seconds", "plan_s", "silence_s", "measured_ms", "budget", "input_size")
-    parent = json.loads((run / "search.json").read_text())["space"]["name"]
+    parent = json.loads((run / "search-settings.json").read_text())["space"]["name"]
     return row | scored(data, run) | {"parent": parent, "commit": commit(release)}
 
 

@@ -65,6 +65,8 @@ def test_too_little_time_goes_to_one_network_and_more_time_is_accepted(share):
     torch.testing.assert_close(*stems)
     assert "more --max-minutes" in refused("search", "compare")
     first = Path("run/model.safetensors").read_bytes()
+    cli("search", "derive", "--target-ms", 0.9 * target, "--out", "lean.json")
+    assert table.total_ms(load_architecture("lean.json")) <= 0.9 * target
 
     result = cli(*flags, 20)
     assert result["supernet_top1"] is not None and "too little" not in str(result["warnings"])

@@ -104,7 +104,7 @@ def train_network(
     run, start = replace(run, data=data), _sized_for(start, data, begun)
     is_taught = bool(teacher or start.teacher)
     settings = ranks.decide(lambda: settings_for(run, start, begun, given, is_taught))
-    guide = _teacher(run, start, teacher) if settings.teacher_weight else None
+    guide = _teacher(run, start, teacher, begun) if settings.teacher_weight else None
     with run.held():
         replaces = _make_room(run, start, begun, settings)
         run = replace(run, deadline_s=end_of(settings, run.deadline_s))
@@ -222,7 +222,7 @@ class _Training:
 
 
 def _teacher(
-    run: Run, start: Start, named: Classifier | StrPath | OnnxFile | None
+    run: Run, start: Start, named: Classifier | StrPath | OnnxFile | None, begun: TrainPlan | None
 ) -> Classifier | None:
     if named:
         found = named if isinstance(named, Classifier) else load_vetted(named, run.data, run.ranks)
@@ -230,6 +230,10 @@ def _teacher(
     own = load_classifier(start.teacher) if start.teacher else None
     if own and own.class_names != run.data.class_names:
         log.info("The search's teacher knows other classes, so this trains on the labels alone.")
+        return None
+    is_itself = own and own.architecture == start.source.architecture
+    if is_itself and not (begun and begun.teacher_identity):  # It would only stay as it is.
+        log.info("This is the whole fine-tuned parent, so it goes on learning from the labels.")
         return None
     return own
 

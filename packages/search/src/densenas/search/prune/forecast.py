@@ -47,9 +47,9 @@ def forecast(
         winner = largest_that_fits(wholes, latency_ms, target[1]) or wholes[0]
         teacher = space.parent(teachers_size(wholes, latency_ms, target, photos))
     step_s = {each: step_s_per_image(each, run.ranks) for each in {winner, teacher}}
-    student_s = _ANSWERING * step_s[teacher] + step_s[winner] * (
-        _WITH_FROZEN if winner == teacher else 1
-    )
+    student_s = _ANSWERING * step_s[teacher] + step_s[winner]
+    if winner == teacher:
+        student_s = _WITH_FROZEN * step_s[winner]
     count = len(run.data.train)
     tuned_on = images_seen(tuning, (1 - searching.validation_fraction) * count)
     stages_s = {
