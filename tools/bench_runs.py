@@ -36,12 +36,13 @@ FOLDER, TILES = WORK / "runs", SHARED / "tiles"
 DATA = {name: [path] for name, path in PHOTOS.items()}
 DATA["tiles"] = [TILES / "now.csv", "--group-column", "tile"]
 LARGE = "timm/mobilenetv3_large_100.ra_in1k"
-# Each case's images, its budget in milliseconds, and its rivals with their input sizes.
+# Each case's images, its budget in milliseconds, and its rivals. Each of those has the largest
+# input that fits, in multiples of 32 px.
 CASES = {
     "flowers-0.5": ("flowers", 0.5, []),
-    "grocery-3": ("grocery", 3, [(LARGE, "160")]),
-    "grocery-10": ("grocery", 10, [(LARGE, "256")]),
-    "tiles-10": ("tiles", 10, [(LARGE, "288x224")]),
+    "grocery-3": ("grocery", 3, [(LARGE, "128")]),
+    "grocery-10": ("grocery", 10, [(LARGE, "224")]),
+    "tiles-10": ("tiles", 10, [(LARGE, "256x224")]),
 }
 
 

@@ -49,6 +49,7 @@ def test_a_run_in_int8_on_pascal(machine, monkeypatch):
 
 def test_a_run_in_mixed_precision_on_ampere_builds_only_what_it_can_use(machine, monkeypatch):
     _, trt = machine(AMPERE, "10.16.1")
+    monkeypatch.setattr("densenas.latency.timer.Timer.loading_s_per_layer", 0.5)  # As on a card.
     real, answers = distilling.resized_batch, set()
     monkeypatch.setattr(
         distilling,

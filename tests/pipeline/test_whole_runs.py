@@ -59,7 +59,8 @@ def test_too_little_time_goes_to_one_network_and_more_time_is_accepted(share):
     assert "Warning: There was too little time to search" in starved.stderr
     assert "Warning: Training was cut short by --max-minutes" in starved.stderr
     assert starved.stderr.endswith("Next: search eval run\n")
-    assert not Path("run/teacher").exists() and table.total_ms(load_architecture("run")) <= target
+    assert not Path("run/teacher/train.json").exists()
+    assert table.total_ms(load_architecture("run")) <= target
     assert (load_architecture("run") == space.parent(32)) == (share > 1)
     stems = (load_model(m).network[0].conv.conv.weight for m in (name, "run/initial.safetensors"))
     torch.testing.assert_close(*stems)

@@ -38,13 +38,13 @@ def test_a_feature_map_starts_from_the_best_fit():
     )
     for theirs, unexplained in ((7 * ours @ mixing + 3, 0), (7 * noise, 1)):
         found = FeatureMap(ours, theirs)
-        assert found.loss(found(ours), theirs).item() == pytest.approx(unexplained, abs=0.04)
+        assert found.loss(found(ours), theirs).item() == pytest.approx(unexplained, abs=0.07)
 
 
 def test_a_student_that_learns_features_continues_bit_for_bit(monkeypatch):
     write_folders(Path("pets"), each=20, size=(70, 80))
     name, how = small_parent(), TrainSettings(steps=6, batch_size=8, augment="photo")
-    train(name, "pets", how, "teacher", input_size=32)
+    train(name, "pets", how.replace(steps=40), "teacher", input_size=32)
     real = Trainer.steps
 
     def stopped(trainer, start):

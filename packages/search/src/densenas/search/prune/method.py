@@ -186,7 +186,7 @@ class Pruning(Method[ParentSpace]):
         return wanted_steps(recipe, problem.loaders[0])
 
     def fewest_steps(self, problem: Problem) -> float:
-        return FEWEST_STEPS_SHARE * self.steps(problem, in_time=False)
+        return max(2, FEWEST_STEPS_SHARE * self.steps(problem, in_time=False))
 
     def search(self, problem: Problem, steps: int) -> Candidates | None:
         run, tuned, table = problem.run, fine_tune(problem), problem.cost_model.table
