@@ -12,9 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
-import numpy as np
 from harness import (
     PHOTOS,
     RESULTS,
@@ -47,23 +47,29 @@ CASES = {
 
 
 def watched_run(arguments, release):
-    """Its JSON, with its seconds, those until its plan, and those of its longest silence."""
+    """Its JSON, with its seconds. Some are until its plan, silent, or spent on a busy device."""
     sources = {"PYTHONPATH": os.pathsep.join(map(str, release.glob("packages/*/src")))}
     command = [sys.executable, "-m", "densenas", "run", *map(str, arguments), "--json"]
-    began_s, said_s, plan_s = time.perf_counter(), [0.0], None
+    began_s, lines = time.perf_counter(), [(0.0, "")]
     with tempfile.TemporaryFile() as out:
         pipes = {"stdout": out, "stderr": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env=os.environ | sources, **pipes) as process:
             for line in process.stderr:
-                said_s.append(round(time.perf_counter() - began_s, 1))
-                plan_s = plan_s or (said_s[-1] if line.startswith("The plan") else None)
-                print(f"{said_s[-1]:6.0f} {line}", end="", file=sys.stderr)
+                lines.append((time.perf_counter() - began_s, line))
+                print(f"{lines[-1][0]:6.0f} {line}", end="", file=sys.stderr)
         if process.returncode:
             raise SystemExit(f"Failed: {' '.join(command)}")
-        said_s.append(round(time.perf_counter() - began_s, 1))
+        lines.append((time.perf_counter() - began_s, ""))
+        news = [each for each in lines if not each[1].startswith("Still working")]
+        waits_s = (b - a for (a, line), (b, _) in pairwise(news) if "device is busy" in line)
+        times_s = {
+            "seconds": lines[-1][0],
+            "plan_s": next((at_s for at_s, line in lines if line.startswith("The plan")), None),
+            "silence_s": max(b - a for (a, _), (b, _) in pairwise(lines)),
+            "waiting_s": sum(waits_s),
+        }
         out.seek(0)
-        silence_s = round(float(np.diff(said_s).max()), 1)
-        return json.load(out) | {"seconds": said_s[-1], "plan_s": plan_s, "silence_s": silence_s}
+        return json.load(out) | {key: value and round(value) for key, value in times_s.items()}
 
 
 def scored(data, run):
@@ -81,7 +87,7 @@ def our_row(case, seed, name, release):
         shutil.rmtree(run, ignore_errors=True)  # One that is continued would not show its time.
         kept.write_text(json.dumps(watched_run(["--data", *DATA[data], *flags], release)))
     result = json.loads(kept.read_text())
-    row = pick(result, "seconds", "plan_s", "silence_s", "measured_ms", "budget", "input_size")
+    row = pick(result, "seconds", "plan_s", "silence_s", "waiting_s", "measured_ms", "budget")
     parent = json.loads((run / "search-settings.json").read_text())["space"]["name"]
     return row | scored(data, run) | {"parent": parent, "commit": commit(release)}
 

@@ -81,10 +81,14 @@ def test_one_cpu_takes_the_same_images_in_twice_the_steps():
 
 
 @pytest.mark.parametrize(("given", "effort"), [({}, "quick"), ({"effort": "normal"}, "normal")])
-def test_easy_classes_get_a_quick_effort_unless_one_is_given(given, effort, monkeypatch):
+def test_easy_classes_shorten_only_the_teacher_and_only_if_no_effort_is_given(
+    given, effort, monkeypatch
+):
     monkeypatch.setattr(augmentation, "_EASY_IMAGES", 50)
     monkeypatch.setattr("densenas.train.engine.recipe._CPU_LENGTH", (5, 0, 30))
     data = load_data(write_folders(Path("pets"), each=110, size=(70, 80)))
     table, settings = inside_a_parent()
-    search(table, data, SearchSettings(target=settings.target, **given))
+    how = SearchSettings(target=settings.target, **given)
+    assert search(table, data, how) == search(table, data, how)
+    assert train("run", data).history[-1]["step"] == 5
     assert TrainPlan.load("run/teacher/train-settings.json").settings.effort == effort

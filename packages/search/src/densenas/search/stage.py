@@ -127,6 +127,8 @@ def find_network(run: Run, request: Request) -> tuple[SearchResult, Model | None
     data = _checked_data(run, request, begun, taught)
     earlier = begun or taught
     kept = earlier.settings.values_of(SETTLED_ONCE) if earlier else None
+    if begun and kept:
+        kept["teacher_effort"] = begun.settings.teacher_effort
     photos = suitable_space(data) != "small"
     settings = request.settings.resolved(kept, None, method.PRESET, photos, ranks.is_one_cpu)
     parent = method.parent(run)
@@ -137,9 +139,9 @@ def find_network(run: Run, request: Request) -> tuple[SearchResult, Model | None
             taught = None
         end_s, images = end_of(settings, run.deadline_s), searched_data(data, settings, parent)
         inner = replace(run, data=images, deadline_s=end_s)
-        shape = request.space.input_shape
+        shape, if_easy = request.space.input_shape, {"teacher_effort": "quick"}
         settings, preprocessing, trial = settle_preprocessing(
-            inner, settings, images.train, shape, parent, begun, images.train, may_shorten=True
+            inner, settings, images.train, shape, parent, begun, images.train, if_easy
         )
         problem = Problem(inner, settings, cost_model, target, preprocessing, parent, measuring)
         wanted = SearchPlan(

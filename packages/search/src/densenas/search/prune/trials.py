@@ -34,7 +34,7 @@ _RECIPE = TrainSettings.preset("distil", batch_size=16, lr=1e-4)
 _SCREENING_IMAGES, _VALIDATION_IMAGES, _NORM_BATCHES = 96, 512, 12
 # The thinner network, on the larger input, has more left to mend. So that a short training ranks
 # them as a whole one would, its loss is divided by this power of the pixels.
-_PIXELS_POWER = 0.2
+_PIXELS_POWER = 0.1
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ well what they destroy. So each is used where it is shown to be harmless for eve
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -166,13 +166,13 @@ def settle_preprocessing(
     donor: Model | None,
     begun: Plan | None,
     typical: Images,
-    may_shorten: bool = False,
+    if_easy: Mapping[str, object] | None = None,
 ) -> tuple[R, Preprocessing, str | None]:
     """Settings with nothing left to decide, the preprocessing, and what a trial found, if any.
 
     The trial learns from `images`, and `typical` ones give the normalisation. Crops are tried only
-    for a pretrained `donor`, and only on images that are not tiny. With `may_shorten`, the trial
-    also chooses the effort.
+    for a pretrained `donor`, and only on images that are not tiny. `if_easy` has the settings
+    that shorten the parent's fine-tuning, for images that need little of it.
     """
     resize = begun.resizes_with(donor) if begun else None
     seen = preprocessing_for(
@@ -189,12 +189,9 @@ def settle_preprocessing(
     said = None
     if settings.augment == "auto":
         chosen, said, easy = run.ranks.decide(tried)
-        if may_shorten and easy and run.ranks.is_one_cpu and not settings.has_a_length:
-            settings = settings.replace(effort="quick")
-            said += (
-                " The classes are so easy to tell apart that each training gets only 40% of its "
-                "usual steps (--effort quick)."
-            )
+        if if_easy and easy and run.ranks.is_one_cpu and not settings.has_a_length:
+            settings = settings.replace(**if_easy)
+            said += " The classes are so easy to tell apart that the parent's fine-tuning is short."
         log.info("%s", said)
         if chosen.least_area and settings.crop_fraction is None:
             log.info("If the edges of your frames never matter, --crop 0.875 may be more accurate.")
