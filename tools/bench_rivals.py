@@ -88,7 +88,7 @@ def our_run(data, seed, budget_ms):
         shutil.copytree(first.teacher, run.teacher)
     if not run.report.exists():
         flags = ["--target-ms", budget_ms, "--seed", seed, "--no-measure", "--margin", 0]
-        flags += ["--effort", "normal"]  # Or a shared teacher's would pass to the winner.
+        flags += ["--effort", "normal"]  # So that all sets and budgets have the same schedule.
         densenas("run", "--data", *DATA[data], *flags, "--max-seconds", 15, "--out", run.path)
     return run
 

@@ -80,8 +80,8 @@ def test_one_cpu_takes_the_same_images_in_twice_the_steps():
     assert schedule(True, batch_size=32) == schedule(True, steps=600) == (32, 600)
 
 
-@pytest.mark.parametrize(("given", "effort"), [({}, "quick"), ({"effort": "normal"}, "normal")])
-def test_easy_classes_shorten_only_the_teacher_and_only_if_no_effort_is_given(
+@pytest.mark.parametrize(("given", "steps"), [({}, 2), ({"effort": "normal"}, 5)])
+def test_easy_classes_shorten_only_the_winner_and_only_if_no_effort_is_given(
     given, effort, monkeypatch
 ):
     monkeypatch.setattr(augmentation, "_EASY_IMAGES", 50)
@@ -90,5 +90,5 @@ def test_easy_classes_shorten_only_the_teacher_and_only_if_no_effort_is_given(
     table, settings = inside_a_parent()
     how = SearchSettings(target=settings.target, **given)
     assert search(table, data, how) == search(table, data, how)
-    assert train("run", data).history[-1]["step"] == 5
-    assert TrainPlan.load("run/teacher/train-settings.json").settings.effort == effort
+    assert train("run", data).history[-1]["step"] == steps
+    assert TrainPlan.load("run/teacher/train-settings.json").total_steps == 5

@@ -39,6 +39,8 @@ from densenas.train.trainer import Trainer
 from densenas.train.trial.augmentation import settle_preprocessing
 
 _CHANCE_MARGIN = 0.1
+# The winner ends about a point under its teacher, however long it trains. So only it is shortened.
+_IF_EASY = {"effort": "quick", "teacher_effort": "normal"}
 _SKIPPED = (
     "There was too little time to search, so all of it went to training the largest network that "
     "fits the budget. Repeat the command with more --max-minutes to search."
@@ -139,9 +141,9 @@ def find_network(run: Run, request: Request) -> tuple[SearchResult, Model | None
             taught = None
         end_s, images = end_of(settings, run.deadline_s), searched_data(data, settings, parent)
         inner = replace(run, data=images, deadline_s=end_s)
-        shape, if_easy = request.space.input_shape, {"teacher_effort": "quick"}
+        shape = request.space.input_shape
         settings, preprocessing, trial = settle_preprocessing(
-            inner, settings, images.train, shape, parent, begun, images.train, if_easy
+            inner, settings, images.train, shape, parent, begun, images.train, _IF_EASY
         )
         problem = Problem(inner, settings, cost_model, target, preprocessing, parent, measuring)
         wanted = SearchPlan(

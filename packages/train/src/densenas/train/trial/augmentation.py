@@ -172,7 +172,7 @@ def settle_preprocessing(
 
     The trial learns from `images`, and `typical` ones give the normalisation. Crops are tried only
     for a pretrained `donor`, and only on images that are not tiny. `if_easy` has the settings
-    that shorten the parent's fine-tuning, for images that need little of it.
+    that shorten the winner's training, for images that need little of it.
     """
     resize = begun.resizes_with(donor) if begun else None
     seen = preprocessing_for(
@@ -191,7 +191,7 @@ def settle_preprocessing(
         chosen, said, easy = run.ranks.decide(tried)
         if if_easy and easy and run.ranks.is_one_cpu and not settings.has_a_length:
             settings = settings.replace(**if_easy)
-            said += " The classes are so easy to tell apart that the parent's fine-tuning is short."
+            said += " The classes are so easy to tell apart that the winner's training is short."
         log.info("%s", said)
         if chosen.least_area and settings.crop_fraction is None:
             log.info("If the edges of your frames never matter, --crop 0.875 may be more accurate.")
