@@ -82,7 +82,7 @@ def test_one_cpu_takes_the_same_images_in_twice_the_steps():
 
 @pytest.mark.parametrize(("given", "steps"), [({}, 2), ({"effort": "normal"}, 5)])
 def test_easy_classes_shorten_only_the_winner_and_only_if_no_effort_is_given(
-    given, effort, monkeypatch
+    given, steps, monkeypatch
 ):
     monkeypatch.setattr(augmentation, "_EASY_IMAGES", 50)
     monkeypatch.setattr("densenas.train.engine.recipe._CPU_LENGTH", (5, 0, 30))
