@@ -28,7 +28,7 @@ from harness import (
     side_by_side_ms,
 )
 
-from densenas.core import Architecture
+from densenas.core import load_architecture
 from densenas.latency import BackendSettings
 from densenas.latency.backends import open_backend
 
@@ -77,7 +77,7 @@ def scored(data, run):
     other = ["--data", TILES / "fresh"] if data == "tiles" else []
     row = pick(densenas("search", "eval", run, *other), "top1", "balanced_top1", "images")
     plan = json.loads((run / "train-settings.json").read_text())
-    return row | {"steps": plan["total_steps"], "architecture": plan["architecture"]}
+    return row | {"steps": plan["total_steps"], "input_size": load_architecture(run).input_size}
 
 
 def our_row(case, seed, name, release):
@@ -92,18 +92,15 @@ def our_row(case, seed, name, release):
     return row | scored(data, run) | {"parent": parent, "commit": commit(release)}
 
 
-def rival_row(case, seed, name, network, size, ours):
+def rival_row(case, seed, name, network, size, ours, limit_s):
     data, run = CASES[case][0], FOLDER / name
-    flags = ["--input-size", size, "--max-minutes", ours["seconds"] / 60, "--seed", seed]
-    result = densenas("search", "train", network, "--data", *DATA[data], *flags, "--out", run)
-    row = pick(result, "seconds") | scored(data, run)
+    flags = ["--input-size", size, "--max-minutes", limit_s / 60, "--seed", seed]
+    densenas("search", "train", network, "--data", *DATA[data], *flags, "--out", run)
+    row = {"limit_s": limit_s} | scored(data, run)
     with open_backend(BackendSettings()) as backend:
-        wholes = {"ms": row, "our_ms": ours}
-        timers = {
-            key: backend.load(Architecture.from_dict(each["architecture"], name).whole).time_ms
-            for key, each in wholes.items()
-        }
-        return row | side_by_side_ms(timers)
+        runs = {"ms": run, "our_ms": FOLDER / ours}
+        timers = {key: backend.load(load_architecture(r).whole).time_ms for key, r in runs.items()}
+        return row | side_by_side_ms(timers, rounds=50)
 
 
 def main():
@@ -120,7 +117,8 @@ def main():
             results.record(ours, our_row(case, seed, ours, release or ROOT))
         for network, size in [] if release or arguments.no_rivals else CASES[case][2]:
             if (name := f"{case}-{seed}-{Path(network).name}-{size}") not in results:
-                results.record(name, rival_row(case, seed, name, network, size, results[ours]))
+                row = rival_row(case, seed, name, network, size, ours, results[ours]["seconds"])
+                results.record(name, row)
 
 
 if __name__ == "__main__":
