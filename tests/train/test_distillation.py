@@ -6,16 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import inside_a_parent, small_parent, write_folders
+from helpers import small_parent, write_folders
 
 from densenas.core import load_model
-from densenas.search import SearchSettings, TrainSettings, load_data, search, train
+from densenas.search import TrainSettings, train
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.inference import fixed_network
-from densenas.train.records import TrainPlan
 from densenas.train.teachers.distillation import FeatureMap
 from densenas.train.trainer import Trainer
-from densenas.train.trial import augmentation
 
 
 @pytest.mark.parametrize("has_onnx_runtime", [True, False])
@@ -78,17 +76,3 @@ def test_one_cpu_takes_the_same_images_in_twice_the_steps():
 
     assert schedule(False) == (32, 600) and schedule(True) == (16, 1200)
     assert schedule(True, batch_size=32) == schedule(True, steps=600) == (32, 600)
-
-
-@pytest.mark.parametrize(("given", "steps"), [({}, 2), ({"effort": "normal"}, 5)])
-def test_easy_classes_shorten_only_the_winner_and_only_if_no_effort_is_given(
-    given, steps, monkeypatch
-):
-    monkeypatch.setattr(augmentation, "_EASY_IMAGES", 50)
-    monkeypatch.setattr("densenas.train.engine.recipe._CPU_LENGTH", (5, 0, 30))
-    data = load_data(write_folders(Path("pets"), each=110, size=(70, 80)))
-    table, settings = inside_a_parent()
-    how = SearchSettings(target=settings.target, **given)
-    assert search(table, data, how) == search(table, data, how)
-    assert train("run", data).history[-1]["step"] == steps
-    assert TrainPlan.load("run/teacher/train-settings.json").total_steps == 5

@@ -4,7 +4,6 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from densenas.core.storage.records import added
 from densenas.train.engine.recipe import PAPER_OPTIMIZER, PRETRAINED_OPTIMIZER, Recipe
 
 
@@ -60,8 +59,6 @@ class SearchSettings(Recipe):
     """How strongly α and β are drawn towards zero."""
     validation_fraction: float = Field(default=0.2, gt=0, lt=1)
     """The share of the training images that α, β and the ranking of candidates use."""
-    teacher_effort: Literal["quick", "normal", "thorough"] | None = added(None)
-    """Takes the place of `effort` for the parent's fine-tuning."""
     max_classes: int | None = Field(default=None, ge=2)
     """Search on this many of the first classes only."""
     candidates: int = Field(default=100, ge=1, le=1000)

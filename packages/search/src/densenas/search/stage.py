@@ -39,8 +39,6 @@ from densenas.train.trainer import Trainer
 from densenas.train.trial.augmentation import settle_preprocessing
 
 _CHANCE_MARGIN = 0.1
-# The winner ends about a point under its teacher, however long it trains. So only it is shortened.
-_IF_EASY = {"effort": "quick", "teacher_effort": "normal"}
 _SKIPPED = (
     "There was too little time to search, so all of it went to training the largest network that "
     "fits the budget. Repeat the command with more --max-minutes to search."
@@ -129,8 +127,6 @@ def find_network(run: Run, request: Request) -> tuple[SearchResult, Model | None
     data = _checked_data(run, request, begun, taught)
     earlier = begun or taught
     kept = earlier.settings.values_of(SETTLED_ONCE) if earlier else None
-    if begun and kept:
-        kept["teacher_effort"] = begun.settings.teacher_effort
     photos = suitable_space(data) != "small"
     settings = request.settings.resolved(kept, None, method.PRESET, photos, ranks.is_one_cpu)
     parent = method.parent(run)
@@ -143,7 +139,7 @@ def find_network(run: Run, request: Request) -> tuple[SearchResult, Model | None
         inner = replace(run, data=images, deadline_s=end_s)
         shape = request.space.input_shape
         settings, preprocessing, trial = settle_preprocessing(
-            inner, settings, images.train, shape, parent, begun, images.train, _IF_EASY
+            inner, settings, images.train, shape, parent, begun, images.train
         )
         problem = Problem(inner, settings, cost_model, target, preprocessing, parent, measuring)
         wanted = SearchPlan(

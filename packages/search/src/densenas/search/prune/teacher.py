@@ -71,8 +71,6 @@ def teachers_recipe(settings: SearchSettings) -> TrainSettings:
     """The search's. It keeps no images back, as those of the search are kept back already."""
     given = {key: value for key, value in settings.given.items() if key in Recipe.model_fields}
     given["max_minutes"] = settings.max_minutes and TEACHER_SHARE * settings.max_minutes
-    if settings.teacher_effort:
-        given["effort"] = settings.teacher_effort
     return TrainSettings(**given, validation_fraction=0)
 
 

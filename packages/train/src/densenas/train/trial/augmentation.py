@@ -6,7 +6,7 @@ well what they destroy. So each is used where it is shown to be harmless for eve
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -42,8 +42,6 @@ _IMAGES, _OF_EACH_CLASS, _MOST_IMAGES, _FEWEST_IMAGES, _BATCH = 768, 16, 2048, 1
 _TRAINED_PX, _RANDOM_PX = 160, 32
 # Crops are cut from images this much larger than the probe's, so that they stay sharp.
 _CROP_MARGIN = 1.4
-# Where pretrained features already tell a few classes apart, a longer training adds nothing.
-_EASY_PERCENT, _EASY_CLASSES, _EASY_IMAGES = 80, 20, 1000
 
 
 @dataclass(frozen=True)
@@ -148,16 +146,6 @@ def _decide(
     return chosen, said
 
 
-def _is_easy(found: _Results, images: Images) -> bool:
-    evidence = found.evidence
-    return (
-        not found.unknown_classes
-        and len(np.unique(images.labels)) <= _EASY_CLASSES
-        and images.group_count >= _EASY_IMAGES
-        and evidence.percent(evidence.plain) >= _EASY_PERCENT
-    )
-
-
 def settle_preprocessing(
     run: Run,
     settings: R,
@@ -166,32 +154,26 @@ def settle_preprocessing(
     donor: Model | None,
     begun: Plan | None,
     typical: Images,
-    if_easy: Mapping[str, object] | None = None,
 ) -> tuple[R, Preprocessing, str | None]:
     """Settings with nothing left to decide, the preprocessing, and what a trial found, if any.
 
     The trial learns from `images`, and `typical` ones give the normalisation. Crops are tried only
-    for a pretrained `donor`, and only on images that are not tiny. `if_easy` has the settings
-    that shorten the winner's training, for images that need little of it.
+    for a pretrained `donor`, and only on images that are not tiny.
     """
     resize = begun.resizes_with(donor) if begun else None
     seen = preprocessing_for(
         typical, shape, settings.crop_fraction, run.data.pixel_range, donor, resize
     )
 
-    def tried() -> tuple[Augmentation, str, bool]:
+    def tried() -> tuple[Augmentation, str]:
         until_s = run.within(TRIAL_SHARE).deadline_s or math.inf
         crops = bool(donor and donor.parent) and any(max(i.size) > SMALL_PX for i in images.probe())
         found = _try(images, seen, donor, crops, run.ranks.alone, until_s)
-        easy = crops and _is_easy(found, images)
-        return *_decide(found, settings.mirror, run.data.class_names), easy
+        return _decide(found, settings.mirror, run.data.class_names)
 
     said = None
     if settings.augment == "auto":
-        chosen, said, easy = run.ranks.decide(tried)
-        if if_easy and easy and run.ranks.is_one_cpu and not settings.has_a_length:
-            settings = settings.replace(**if_easy)
-            said += " The classes are so easy to tell apart that the winner's training is short."
+        chosen, said = run.ranks.decide(tried)
         log.info("%s", said)
         if chosen.least_area and settings.crop_fraction is None:
             log.info("If the edges of your frames never matter, --crop 0.875 may be more accurate.")
