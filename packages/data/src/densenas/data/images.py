@@ -56,6 +56,10 @@ class Images:
     def where(self, mask: Mask) -> "Images":
         return self.take(np.flatnonzero(mask))
 
+    def sample(self, count: int) -> "Images":
+        """At most that many, and the same ones each time."""
+        return self.take(np.random.default_rng(0).permutation(len(self))[:count])
+
     def balanced_sample(self, count: int) -> "Images":
         """Of each class, as many as it has or the others get."""
         order = np.random.default_rng(0).permutation(len(self))

@@ -26,6 +26,15 @@ from densenas.train.teachers.distillation import Answers, FeatureMap, Teacher
 _NORM_BATCHES, _FROZEN_NORM_BATCHES, _FEATURE_BATCHES = 32, 8, 16
 
 
+def taught_loss(
+    task: Task, settings: TrainSettings, outputs: Tensor, labels: Tensor, answers: Tensor
+) -> Tensor:
+    """On the labels and on the teacher's outputs, each with its share."""
+    on_labels = task.loss(outputs, labels, settings.label_smoothing)
+    on_answers = task.divergence(outputs, answers, settings.temperature)
+    return (1 - settings.teacher_weight) * on_labels + settings.teacher_weight * on_answers
+
+
 class _Learner(nn.Module):
     """All that the optimiser holds. It runs the layers that follow the `frozen` ones."""
 
@@ -121,12 +130,10 @@ class Trainer:
 
     def _loss(self, images: Tensor, ours: Answers, labels: Tensor) -> Tensor:
         settings, task, feature_map = self.settings, self._task, self._learner.feature_map
-        on_labels = task.loss(ours.outputs, labels, settings.label_smoothing)
         if self._teacher is None:
-            return on_labels
+            return task.loss(ours.outputs, labels, settings.label_smoothing)
         theirs = self._teacher.answers(images)
-        on_answers = task.divergence(ours.outputs, theirs.outputs, settings.temperature)
-        loss = (1 - settings.teacher_weight) * on_labels + settings.teacher_weight * on_answers
+        loss = taught_loss(task, settings, ours.outputs, labels, theirs.outputs)
         if not feature_map or ours.features is None or theirs.features is None:
             return loss
         return loss + settings.feature_weight * feature_map.loss(ours.features, theirs.features)

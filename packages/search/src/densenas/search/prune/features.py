@@ -62,7 +62,7 @@ def probe_features(space: ParentSpace, size: InputSize, data: Data, ranks: Distr
     model = load_model(space.name, size)
     network = model.architecture
     body = fixed_network(network.first(len(network.body)), model.network, ranks)
-    some = data.train.take(np.random.default_rng(0).permutation(len(data.train))[:_IMAGES])
+    some = data.train.sample(_IMAGES)
     loader = Loader(some, model.preprocessing.replace(crop_fraction=None), ranks)
     batches = [(body(x).flatten(1).cpu(), y.cpu()) for x, y in loader.once(_BATCH)]
     features, labels = map(torch.cat, zip(*batches, strict=True))

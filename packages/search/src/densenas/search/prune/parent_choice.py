@@ -72,8 +72,7 @@ def _options(run: Run, first: ParentSpace, sizer: Sizer) -> list[_Option]:
         if least.total_s > allowed_s(run, sizer.sizing.recipes):
             log.info(
                 "A run inside %s would take at least %s, so it and larger parents are left out. "
-                "Give "
-                "more --max-minutes to allow for them.",
+                "Give more --max-minutes to allow for them.",
                 *(name, duration(least.total_s)),
             )
             break

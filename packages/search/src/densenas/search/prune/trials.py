@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,6 +25,7 @@ from densenas.train.engine.optimizer import WeightOptimizer
 from densenas.train.records import TrainSettings
 from densenas.train.teachers.classifier import Classifier
 from densenas.train.teachers.distillation import Teacher
+from densenas.train.trainer import taught_loss
 
 # Parts' heads differ in confidence, which a whole training evens out. Each counts at its best.
 OUTPUT_SCALES = (1.0, 1.25, 1.5, 1.8, 2.2, 2.7)
@@ -65,8 +65,8 @@ class Trials:
     @cached_property
     def _validation(self) -> RankLoader:
         problem, images = self.problem, self.problem.run.data.test
-        drawn = images.take(np.random.default_rng(0).permutation(len(images))[:_VALIDATION_IMAGES])
-        some = images.balanced_sample(_VALIDATION_IMAGES) if problem.settings.balance else drawn
+        draw = images.balanced_sample if problem.settings.balance else images.sample
+        some = draw(_VALIDATION_IMAGES)
         return Loader(some, problem.preprocessing, problem.run.ranks.alone)
 
     @cached_property
@@ -75,10 +75,7 @@ class Trials:
         return [(y, self._teacher.answers(x).outputs) for x, y in self._validation.once()]
 
     def _loss(self, outputs: Tensor, labels: Tensor, answers: Tensor) -> Tensor:
-        task, weight = self.problem.run.task, _RECIPE.teacher_weight
-        on_labels = task.loss(outputs, labels, _RECIPE.label_smoothing)
-        on_answers = task.divergence(outputs, answers, _RECIPE.temperature)
-        return (1 - weight) * on_labels + weight * on_answers
+        return taught_loss(self.problem.run.task, _RECIPE, outputs, labels, answers)
 
     def _least_loss(self, outputs: Tensor, labels: Tensor, answers: Tensor) -> float:
         return min(float(self._loss(scale * outputs, labels, answers)) for scale in OUTPUT_SCALES)

@@ -21,15 +21,11 @@ _MOST_IMAGES, _TRAINING_IMAGES = 1000, 256
 _PLAIN_FILTERS = {"INTER_LINEAR": "opencv-linear", "INTER_CUBIC": "opencv-cubic"}
 
 
-def _sample(images: Images, count: int) -> Images:
-    return images.take(np.sort(np.random.default_rng(0).permutation(len(images))[:count]))
-
-
 def _with_preprocessing_errors(
     run: Run, model: Model, test: Images, top1: float
 ) -> dict[str, float]:
     """The accuracy when a program prepares its frames wrongly, so that a user can tell why."""
-    how, some = model.preprocessing, _sample(test, _MOST_IMAGES)
+    how, some = model.preprocessing, test.sample(_MOST_IMAGES)
     plain = fixed_network(model.architecture.whole, model.network, run.ranks)
 
     def scored(interpolation: str, network: Network = plain) -> float:
@@ -91,7 +87,7 @@ def conclude(
         copied_images=0,
         counts=dict(zip(data.class_names, np.transpose(counts).tolist(), strict=True)),
         data_warnings=data.warnings,
-        training_top1=_top1_of(run, Classifier.of(model), _sample(trained, _TRAINING_IMAGES))
+        training_top1=_top1_of(run, Classifier.of(model), trained.sample(_TRAINING_IMAGES))
         if ships
         else None,
         teacher_top1=_top1_of(run, teacher, test) if teacher else None,
