@@ -12,9 +12,9 @@ from helpers import cli, invoke, made_up_table, small_parent, write_folders
 
 from densenas.core import load_space, progress
 from densenas.core.errors import log
-from densenas.pipeline.plan import plan_text
+from densenas.pipeline.plan import Announcer, plan_text
 from densenas.pipeline.report import limits
-from densenas.search.forecast import Forecast
+from densenas.search.forecast import Forecast, Pacing
 from densenas.search.prune import forecast
 from densenas.search.prune.trials import Trials
 from densenas.search.records import Rung
@@ -59,14 +59,25 @@ def flags():
     return ["run", "--data", "pets", "--lut", "table.json", "--target-ms", target, "--no-measure"]
 
 
-def test_a_run_that_would_take_too_long_takes_a_quick_effort_unless_it_is_told(flags, monkeypatch):
+def test_a_run_that_would_take_too_long_shortens_its_search_unless_it_is_told(flags, monkeypatch):
     monkeypatch.setattr(forecast, "step_s_per_image", lambda *_: 1.0)
     monkeypatch.setattr("densenas.train.engine.recipe._CPU_LENGTH", (10, 0, 30))
     said = invoke(*flags).stderr
-    assert said.index("with --effort quick, which this run takes") < said.index("Fine-tuning the w")
-    assert "which this run takes" not in invoke(*flags, "--effort", "normal", "--out", "b").stderr
-    for folder, steps in (("run", 4), ("run/teacher", 4), ("b", 10), ("b/teacher", 10)):
+    assert said.index("with shortened trainings") < said.index("Fine-tuning the whole")
+    assert "shortened" not in invoke(*flags, "--effort", "normal", "--out", "b").stderr
+    # The steps turn out far quicker than was forecast, so the winner has time for all of them.
+    for folder, steps in (("run", 10), ("run/teacher", 4), ("b", 10), ("b/teacher", 10)):
         assert TrainPlan.load(f"{folder}/train-settings.json").total_steps == steps
+    assert "Fine-tuning the whole" not in invoke(*flags).stderr
+
+
+@pytest.mark.parametrize(("spent_s", "left_s"), [(100, None), (700, 380), (1500, 200)])
+def test_the_winner_gets_the_rest_of_the_usual_time_and_never_less_than_a_quick_effort(
+    spent_s, left_s
+):
+    now_s = time.monotonic()
+    end_s = Announcer(now_s - spent_s, None, pacing=Pacing(1080, 900, 400)).end_of_training_s()
+    assert (end_s and end_s - now_s) == pytest.approx(left_s, abs=5)
 
 
 def test_the_advice_ships_a_faster_network_without_a_new_ranking(flags, monkeypatch):

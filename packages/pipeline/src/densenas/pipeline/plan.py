@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 from densenas.core.errors import log
 from densenas.core.progress import duration
-from densenas.search.forecast import Forecast
+from densenas.core.time_limits import SCHEDULE_SHARE
+from densenas.search.forecast import Forecast, Pacing
 from densenas.train.engine.recipe import EFFORTS
 
 _ABOUT_AS_LONG = 0.9
+# A busy machine trains up to so many times slower than was forecast.
+_SLOWEST = 1.5
 
 
 def _share_that_fits(forecast: Forecast, left_s: float) -> float:
@@ -29,11 +32,10 @@ def plan_text(name: str, forecast: Forecast, spent_s: float, left_s: float | Non
         )
     lines = [f"The plan for {name}:"]
     lines += [f"  {n:<24}{duration(s)}" for n, s in forecast.at_share(share).stages_s.items()]
-    if forecast.shortened:
-        usual = duration(spent_s + forecast.at_share(1 / EFFORTS["quick"]).total_s)
+    if forecast.pacing and forecast.pacing.shortened:
         full = (
-            f"That is about {duration(spent_s + forecast.total_s)} with --effort quick, which this "
-            f"run takes. With --effort normal, it would need about {usual}."
+            f"That is about {duration(spent_s + forecast.total_s)}, with shortened trainings. With "
+            f"--effort normal, it would need about {duration(spent_s + forecast.full_s)}."
         )
     if left_s is None:
         return "\n".join([*lines, full])
@@ -53,10 +55,19 @@ class Announcer:
     began_s: float
     deadline_s: float | None
     announced: str | None = None
-    shortened: bool = False
+    pacing: Pacing | None = None
 
     def __call__(self, name: str, forecast: Forecast) -> None:
+        self.pacing = forecast.pacing
         if name != self.announced:
-            now_s, self.announced, self.shortened = time.monotonic(), name, forecast.shortened
+            now_s, self.announced = time.monotonic(), name
             left_s = self.deadline_s and self.deadline_s - now_s
             log.info("%s", plan_text(name, forecast, now_s - self.began_s, left_s))
+
+    def end_of_training_s(self) -> float | None:
+        """When the winner's training must end to keep to the plan. None if it surely will."""
+        if self.pacing is None:
+            return None
+        now_s, needed_s = time.monotonic(), self.pacing.full_training_s / SCHEDULE_SHARE
+        end_s = max(self.began_s + self.pacing.allowed_s, now_s + EFFORTS["quick"] * needed_s)
+        return end_s if now_s + _SLOWEST * needed_s > end_s else None

@@ -154,8 +154,7 @@ def run(
         )
         chosen = table.space
 
-    if announce.shortened:
-        searching = searching.replace(effort="quick")
+    searching = (announce.pacing and announce.pacing.shortened) or searching
     share = method_for(chosen).TIME_SHARE
     searching = searching.replace(max_minutes=share * max_minutes) if max_minutes else searching
     request = Request(chosen, table, searching, measure, margin_percent, may_skip=True)
@@ -163,7 +162,8 @@ def run(
     if max_minutes:
         share = 1 if found.supernet_top1 is None else 1 - DENSE_SEARCH_SHARE
         training = training.replace(max_minutes=share * max_minutes)
-    trained = train_network(stages, _start(whole, found, inherited), training, guide)
+    paced = replace(stages, deadline_s=stages.deadline_s or announce.end_of_training_s())
+    trained = train_network(paced, _start(whole, found, inherited), training, guide)
     release_training_memory()  # On every rank, as engines may be built on any of their cards.
 
     def finish() -> PipelineResult:

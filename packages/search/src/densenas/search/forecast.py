@@ -35,24 +35,42 @@ class Recipes:
 
 
 @dataclass(frozen=True)
+class Pacing:
+    """How a run that was given no length keeps to the time that it is `allowed_s`.
+
+    `full_s` and `full_training_s` are the whole run and the winner's training at their usual
+    lengths. If that is too long, the search has `shortened` settings.
+    """
+
+    allowed_s: float
+    full_s: float
+    full_training_s: float
+    shortened: SearchSettings | None = None
+
+
+@dataclass(frozen=True)
 class Forecast:
     """The stages in order. A time limit stretches or shortens the `elastic` ones.
 
-    If it leaves those less than `fewest_share` of their time, nothing is searched. With
-    `shortened`, the times are those of a quick effort, as the usual one would take too long.
+    If it leaves those less than `fewest_share` of their time, nothing is searched.
     """
 
     stages_s: dict[str, float]
     elastic: tuple[str, ...]
     fewest_share: float
-    shortened: bool = False
+    pacing: Pacing | None = None
+
+    @property
+    def full_s(self) -> float:
+        return self.pacing.full_s if self.pacing else self.total_s
 
     @property
     def total_s(self) -> float:
         return sum(self.stages_s.values())
 
     def after(self, stage: str, seconds: float) -> "Forecast":
-        return replace(self, stages_s={stage: seconds, **self.stages_s})
+        pacing = self.pacing and replace(self.pacing, full_s=self.full_s + seconds)
+        return replace(self, stages_s={stage: seconds, **self.stages_s}, pacing=pacing)
 
     def at_share(self, share: float) -> "Forecast":
         """With that share of the steps of its trainings."""

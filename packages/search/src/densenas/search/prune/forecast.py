@@ -1,5 +1,6 @@
 """How long pruning will take."""
 
+import math
 import time
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from densenas.search.forecast import (
     TRAINING,
     Forecast,
     Latency,
+    Pacing,
     Recipes,
     closing_s,
     images_seen,
@@ -22,8 +24,9 @@ from densenas.train.run import Run
 
 # A search pays if it has time for this share of the steps of the parent's usual fine-tuning.
 FEWEST_STEPS_SHARE = EFFORTS["quick"]
-# A run that is given no length should end within this time, before its table is counted.
+# A run that is given no length should have trained its winner within this time.
 _USUAL_S, _USUAL_IMAGES = 18 * 60, 20_000
+_PLANNED_SHARE = 0.9  # The rest is for the table.
 TUNING = "Fine-tuning the parent"
 # Of the time of a whole step: one whose first layers are frozen, and the teacher's answer.
 _WITH_FROZEN, _ANSWERING = 0.65, 0.15
@@ -59,11 +62,19 @@ def forecast(
         CLOSING: closing_s(run, step_s[winner]),
     }
     usual = Forecast(stages_s, (TUNING, TRAINING), FEWEST_STEPS_SHARE)
-    is_free = on_one_cpu and not (run.deadline_s or recipes.have_a_length)
+    if not on_one_cpu or run.deadline_s or recipes.have_a_length:
+        return usual
+    pacing = Pacing(allowed_s(run, recipes), usual.total_s, stages_s[TRAINING])
+    if usual.total_s <= pacing.allowed_s:
+        return replace(usual, pacing=pacing)
     # In a given time, a heavier network on a larger input gains more than further steps do.
-    if is_free and usual.total_s > allowed_s(run, recipes):
-        return replace(usual.at_share(EFFORTS["quick"]), shortened=True)
-    return usual
+    assert tuning.usual_length
+    length = tuple(math.ceil(FEWEST_STEPS_SHARE * count) for count in tuning.usual_length)
+    pacing = replace(pacing, shortened=recipes.searching.replace(usual_length=length))
+    least = usual.at_share(FEWEST_STEPS_SHARE)
+    spare_s = max(_PLANNED_SHARE * pacing.allowed_s - least.total_s, 0)
+    training_s = min(least.stages_s[TRAINING] + spare_s, stages_s[TRAINING])
+    return replace(least, stages_s=least.stages_s | {TRAINING: training_s}, pacing=pacing)
 
 
 def allowed_s(run: Run, recipes: Recipes) -> float:

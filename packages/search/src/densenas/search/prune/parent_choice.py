@@ -91,7 +91,7 @@ def _best(run: Run, options: list[_Option]) -> _Option:
         )
     best = max(probes, key=lambda each: each.soft_top1)
     good = [each for each, probe in zip(options, probes, strict=True) if not best.beats(probe)]
-    return min(good, key=lambda each: (each.forecast.shortened, each.forecast.total_s))
+    return min(good, key=lambda each: each.forecast.full_s)
 
 
 def choose_parent(run: Run, first: ParentSpace, sizing: Sizing) -> ParentSpace:
