@@ -68,6 +68,11 @@ class Forecast:
     def total_s(self) -> float:
         return sum(self.stages_s.values())
 
+    def needs_s(self, share: float) -> float:
+        """With that share of its trainings' usual steps."""
+        fixed_s = self.at_share(0).total_s
+        return fixed_s + share * (self.full_s - fixed_s)
+
     def after(self, stage: str, seconds: float) -> "Forecast":
         pacing = self.pacing and replace(self.pacing, full_s=self.full_s + seconds)
         return replace(self, stages_s={stage: seconds, **self.stages_s}, pacing=pacing)

@@ -170,7 +170,8 @@ def _of_training(train: TrainResult, plan: TrainPlan) -> Iterator[str]:
     per_epoch = max(1, (plan.data.train_images - train.validation_images) // settings.batch_size)
     usual = settings.replace(epochs=None, steps=None).total_steps(per_epoch)
     if plan.total_steps < _SHORT_SHARE * usual:
-        cause = "--max-minutes" if settings.max_minutes else "its settings"
+        cause = "the run's time" if plan.cut_short and plan.wanted_steps else "its settings"
+        cause = "--max-minutes" if settings.max_minutes else cause
         yield (
             f"Training was cut short by {cause}: it took {plan.total_steps:,} steps, where the "
             f"default is {usual:,}. A longer one may be more accurate."

@@ -30,7 +30,7 @@ _PLANNED_SHARE = 0.9  # The rest is for the table.
 TUNING = "Fine-tuning the parent"
 # Of the time of a whole step: one whose first layers are frozen, and the teacher's answer.
 _WITH_FROZEN, _ANSWERING = 0.65, 0.15
-# Sorting, refitting and ranking take about as long as training the winner on so many images.
+# Sorting, refitting and ranking take about as long as training the parent on so many images.
 _PRUNING_IMAGES, _MEASURING_S = 5000, 8.0
 
 
@@ -57,7 +57,7 @@ def forecast(
     tuned_on = images_seen(tuning, (1 - searching.validation_fraction) * count)
     stages_s = {
         TUNING: _WITH_FROZEN * step_s[teacher] * tuned_on,
-        "Pruning and ranking": _MEASURING_S + step_s[winner] * _PRUNING_IMAGES,
+        "Pruning and ranking": _MEASURING_S + step_s[teacher] * _PRUNING_IMAGES,
         TRAINING: student_s * images_seen(training, count),
         CLOSING: closing_s(run, step_s[winner]),
     }

@@ -23,8 +23,7 @@ from densenas.train.run import Run
 _CUT = 2.0
 # A heavier parent is fetched when the lighter one reaches the first, and tried from the second.
 _ROOMY_PX, _LEAST_REACH_PX = 160, 128
-# A time limit must leave a heavier parent this share of its steps, which is safely enough to
-# search.
+# The time must leave a heavier parent this share of its steps. With fewer, it gains nothing.
 _LEAST_SHARE = 0.6
 
 
@@ -68,12 +67,13 @@ def _options(run: Run, first: ParentSpace, sizer: Sizer) -> list[_Option]:
         if (reach_px := sizer.fitting_px(space, most_ms)) < _LEAST_REACH_PX:
             continue
         option = _option(run, space, reach_px, sizer)
-        least = option.forecast.at_share(_LEAST_SHARE if run.deadline_s else 1)
-        if least.total_s > allowed_s(run, sizer.sizing.recipes):
+        shortens = run.deadline_s or option.forecast.pacing
+        least_s = option.forecast.needs_s(_LEAST_SHARE if shortens else 1)
+        if least_s > allowed_s(run, sizer.sizing.recipes):
             log.info(
                 "A run inside %s would take at least %s, so it and larger parents are left out. "
                 "Give more --max-minutes to allow for them.",
-                *(name, duration(least.total_s)),
+                *(name, duration(least_s)),
             )
             break
         found.append(option)
