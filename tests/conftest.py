@@ -13,6 +13,7 @@ from helpers import TINY_TOML, cli, tiny_space
 from densenas.core import cards
 from densenas.data.readers.named import NAMED
 from densenas.latency.timing.gpu import streams
+from densenas.latency.timing.runtime import Runtime
 
 
 def pytest_collection_finish():
@@ -82,6 +83,7 @@ def machine(monkeypatch):
         monkeypatch.setitem(sys.modules, "pycuda.driver", fake_gpu.pycuda_driver(device))
         monkeypatch.setattr(cards, "_query_cards", lambda: [card])
         monkeypatch.setattr(streams, "_in_torch", lambda card: "No kernels.")
+        monkeypatch.setattr(Runtime, "pause", lambda runtime, seconds: None)
         return device, trt
 
     return install

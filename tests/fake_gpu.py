@@ -104,6 +104,8 @@ def dims_of(value):
 
 
 class Context:
+    profiler = None
+
     def __init__(self, engine, device):
         self.engine, self.device = engine, device
         self.addresses, self.batch, self.session = {}, None, None
@@ -123,6 +125,14 @@ class Context:
         assert handle == 7, "not the backend's own stream"
         assert self.addresses.keys() == self.engine.shapes.keys(), "an unbound tensor"
         self.device.queue.append(self._compute)
+        if self.profiler:
+            assert type(self.profiler).__base__.__name__ == "IProfiler"
+            for name, ms in (
+                ("0.conv + 0.relu", 0.3),
+                ("Reformatting CopyNode", 0.1),
+                ("1.depthwise", 0.4),
+            ):
+                self.profiler.report_layer_time(name, ms)
         return True
 
     def _compute(self):
@@ -265,6 +275,7 @@ def tensorrt(device, version):
         "tensorrt",
         __version__=version,
         ILogger=type("ILogger", (), {"Severity": SimpleNamespace(WARNING=2)}),
+        IProfiler=type("IProfiler", (), {}),
         NetworkDefinitionCreationFlag=creation_flag,
         BuilderFlag=builder_flag,
         LayerType=SimpleNamespace(QUANTIZE="QuantizeLinear"),

@@ -22,7 +22,16 @@ def true_ms(segment):
     return total
 
 
+def cold_ms(segment):
+    """What a pause adds: much for weights and layers, and nothing for multiply-adds."""
+    return 0.2 + 0.1 * len(segment.layers) + segment.params / 4e3
+
+
 class _Runtime(Runtime):
+    def pause(self, seconds):
+        type(self.backend).clock_s += seconds
+        self.backend.is_cold = seconds > 0
+
     def describe(self):
         return {"simulation": "1"}, {}
 
@@ -33,7 +42,7 @@ class _Runtime(Runtime):
 class Simulated(Backend):
     name = LIBRARY = "torch"
     RUNTIME = "simulation:_Runtime"
-    clock_s = 0.0
+    clock_s, is_cold = 0.0, False
     loaded: list[str]
     fail_after = math.inf
 
@@ -44,7 +53,7 @@ class Simulated(Backend):
 
     def __init__(self, settings):
         super().__init__(settings)
-        self.rng = np.random.default_rng(0)
+        self.rng, self.runtime.backend = np.random.default_rng(0), self
 
     def now_s(self):
         return type(self).clock_s
@@ -53,16 +62,17 @@ class Simulated(Backend):
         if len(self.loaded) >= self.fail_after:
             raise KeyboardInterrupt
         self.loaded.append(segment.key)
-        return _Runner(self, true_ms(segment) + CALL_MS)
+        return _Runner(self, true_ms(segment) + CALL_MS, cold_ms(segment))
 
 
 class _Runner(Runner):
-    def __init__(self, backend, ms):
-        self.backend, self.ms = backend, ms
+    def __init__(self, backend, ms, cold_ms):
+        self.backend, self.ms, self.cold_ms = backend, ms, cold_ms
 
     def time_ms(self):
         backend, noise = self.backend, self.backend.rng.random()
-        ms = self.ms * backend.slowdown(backend.now_s()) * (5 if noise < 0.03 else 1 + 0.02 * noise)
+        ms, backend.is_cold = self.ms + backend.is_cold * self.cold_ms, False
+        ms *= backend.slowdown(backend.now_s()) * (5 if noise < 0.03 else 1 + 0.02 * noise)
         type(backend).clock_s += ms / 1e3
         return ms
 

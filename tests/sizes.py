@@ -11,6 +11,8 @@ SMALLER = {
     "densenas.latency.doctor._TIMING_S": 0.01,
     "densenas.latency.measuring.measurement._DEFAULT_SECONDS": 0.1,
     "densenas.latency.measuring.measurement._VERDICT_PATIENCE": 1,
+    "densenas.latency.measuring.measurement._SOME_FRAMES": 1,
+    "densenas.latency.pace._SETTLING_S": 0.001,
     "densenas.search.method._MEASURE_SECONDS": 0.05,
     "densenas.search.prune.method._FITTING_BATCHES": 4,
     "densenas.search.prune.method._PROBE_BATCHES": 1,

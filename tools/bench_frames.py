@@ -44,7 +44,9 @@ def cpp_ms(model, frame):
         subprocess.run(["cmake", *words], check=True, stdout=subprocess.DEVNULL)
     said = subprocess.check_output([build / "classify", model, photo, "--time"], text=True)
     return dict(
-        zip(("cpp_p10_ms", "cpp_median_ms"), map(float, re.findall(r"(\S+) ms", said)), strict=True)
+        zip(
+            ("cpp_p10_ms", "cpp_median_ms"), map(float, re.findall(r"(\S+) ms", said)), strict=False
+        )
     )
 
 

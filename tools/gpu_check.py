@@ -39,7 +39,7 @@ blocks = [
 """
 KEPT = {
     *("backends", "conditions", "environment", "error", "doubts", "supernet_top1", "top1"),
-    "exported_top1",
+    *("exported_top1", "paced_ms", "p90_ms", "layers"),
     *("parity_error", "predicted_ms", "measured_ms", "median_ms", "error_percent", "budget"),
 }
 LIBRARIES = ("densenas", "torch", "tensorrt", "onnx", "pycuda", "nvidia-cudnn", "nvidia-ml-py")
@@ -134,6 +134,10 @@ def check_all(check, card, python=None):
     engine = ["export", "trt", *export, "--gpu", card.index if card else 0, *there]
     no_engine = problems["tensorrt"]
     check.run("export trt", 60, *engine, skip=no_engine)
+
+    paced = ["latency", "measure", export[0], "--max-seconds", 6, "--fps", 30, "--layers"]
+    on_card = ["--backend", "tensorrt", "--gpu", card.index, *there] if card else []
+    check.run("measure, paced and by layer", 50, *paced, *on_card, skip=card and no_engine)
 
     for name, limit_s in backends.items():
         if f"build-lut, {name}" not in check.steps:

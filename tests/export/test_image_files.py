@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import runpy
 import shutil
 import subprocess
@@ -238,3 +239,13 @@ def test_a_large_image_is_never_held_in_floats_and_a_lack_of_memory_is_named(mon
     monkeypatch.setattr(ImageFile.ImageFile, "load", fail)
     with pytest.raises(DensenasError, match=r"not enough memory to decode sound\.png"):
         classify(save_model("m.safetensors", *MODELS["colour"]), "sound.png")
+
+
+def test_the_examples_time_themselves_at_a_pace_and_refuse_a_wrong_one(examples):
+    Image.fromarray(COLOUR).save("a.png")
+    commands = [[*map(str, command), "a.png", "--time"] for command in examples[0]]
+    paced = [subprocess.Popen([*c, "20"], stdout=subprocess.PIPE, text=True) for c in commands]
+    for command, process in zip(commands, paced, strict=True):
+        assert subprocess.run([*command, "0"], capture_output=True).returncode
+        times_ms = [*map(float, re.findall(r"(\S+) ms", process.communicate()[0]))]
+        assert len(times_ms) == 3 and times_ms == sorted(times_ms) and times_ms[1] < 50

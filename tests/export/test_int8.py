@@ -34,7 +34,7 @@ from densenas.data.loader import Loader
 from densenas.data.sources import load_data
 from densenas.latency import BackendSettings, Table, build_table
 from densenas.latency.backends import BACKENDS, open_backend
-from densenas.latency.measuring import measurement
+from densenas.latency.measuring.shipped import ShippedFile
 from densenas.latency.tables.op_harness import Framed
 from densenas.latency.tables.table import INT8_SPEED_UP
 from densenas.latency.timer import Timer
@@ -267,10 +267,8 @@ def test_measuring_a_run_times_its_int8_file_and_a_comparison_scores_in_int8(mon
     Path("tiny.toml").write_text(TINY_TOML)
     flags = ["--space", "tiny.toml", "--data", "sample", "--max-seconds", 0.3, "--margin", 0]
     result = cli("run", *flags, "--precision", "int8", "--search-epochs", 1, "--epochs", 1)
-    real, loaded = measurement.load_budgeted_file, []
-    monkeypatch.setattr(
-        measurement, "load_budgeted_file", lambda *a: loaded.append(a[0]) or real(*a)
-    )
+    real, loaded = ShippedFile.load, []
+    monkeypatch.setattr(ShippedFile, "load", lambda it, on: loaded.append(it.path) or real(it, on))
     assert cli("latency", "measure", "run")["predicted_ms"] == result["predicted_ms"]
     assert loaded == [Path("run/model.onnx")]
 

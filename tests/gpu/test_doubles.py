@@ -362,6 +362,7 @@ def test_the_gpu_check_goes_through_its_steps_on_a_doubled_card(machine, gpu_che
         "search run, on cpu",
         "search train, on cpu",
         "export trt",
+        "measure, paced and by layer",
         "export trt, INT8",
         "build-lut, tensorrt, INT8",
     ]
@@ -375,3 +376,12 @@ def test_the_gpu_check_goes_through_its_steps_on_a_doubled_card(machine, gpu_che
         steps["export trt"]["measured_ms"], rel=0.1
     )
     assert len(trt.builds) <= 84
+
+
+def test_a_card_is_timed_at_a_pace_and_its_profiler_is_read(machine):
+    machine(TITAN, "8.6.1")
+    table = cli(*BUILD, "--fps", 1000)
+    assert table["conditions"]["fps"] == 1000 and table["pace"]["tail_ratio"] >= 1
+    found = cli("latency", "measure", "arch.json", "--layers")
+    assert found["comparable"] and found["paced_fps"] == 1000
+    assert [one["share"] for one in found["layers"]] == pytest.approx([0.5, 0.5, 0, 0])

@@ -281,3 +281,11 @@ def test_ssh_understands_each_way_to_write_an_address(host, understood):
     """`ssh -G` prints its settings, and connects to nothing."""
     command = [sshd.SSH, "-G", "-Fnone", *agent_command(host, None)[1:]]
     assert understood <= set(subprocess.check_output(command, text=True).splitlines())
+
+
+def test_a_device_paces_and_profiles_by_itself(server):
+    NETWORK.save("arch.json")
+    flags = ["--fps", 200, "--layers", "--max-seconds", 0.2, *ON_BOARD]
+    found = cli("latency", "measure", "arch.json", *flags)
+    assert found["paced_fps"] == 200 and found["conditions"]["versions"]["onnxruntime"] == "1.19.2"
+    assert all(one["share"] > 0 for one in found["layers"]) and len(found["layers"]) == 4

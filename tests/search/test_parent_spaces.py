@@ -186,11 +186,11 @@ def test_a_measured_winner_leaves_headroom_for_the_next_measurement(monkeypatch)
     space = load_space(small_parent()).at_sizes([32]).adapt(classes=2)
     table = made_up_table(space)
 
-    def timed(network, table, max_seconds):
-        return predicted_only(table, ms := table.total_ms(network)).replace(measured_ms=ms)
+    def timed(table, load, ms, max_seconds):
+        return predicted_only(table, ms).replace(measured_ms=ms, uncorrected_ms=ms, median_ms=ms)
 
     monkeypatch.setattr(cost_model, "at_hand", lambda table: True)
-    monkeypatch.setattr(budget, "measure", timed)
+    monkeypatch.setattr(budget, "measure_under", timed)
     # The whole parent would just fit.
     target = 1.005 * table.total_ms(space.parent())
     found = search(

@@ -141,15 +141,16 @@ def search_on_a_device_off_by(factors, monkeypatch, median_ratio=1):
     """Searches for 0.45 ms. Each timing is the prediction times the next factor."""
     table, factors = made_up_table(tiny_space()), iter(factors)
 
-    def timed(network, table, max_seconds):
-        ms = table.total_ms(network)
+    def timed(table, load, ms, max_seconds):
         measured_ms = next(factors) * ms
         return predicted_only(table, ms).replace(
-            measured_ms=measured_ms, median_ms=median_ratio * measured_ms
+            measured_ms=measured_ms,
+            uncorrected_ms=measured_ms,
+            median_ms=median_ratio * measured_ms,
         )
 
     monkeypatch.setattr(cost_model, "at_hand", lambda table: True)
-    monkeypatch.setattr(budget, "measure", timed)
+    monkeypatch.setattr(budget, "measure_under", timed)
     return search(table, brightness_data(), SearchSettings(steps=10, target=0.45))
 
 

@@ -16,8 +16,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Each group's title, and the pattern of its flags' names. A flag goes into the first that fits.
 HELP_GROUPS = {
     "Reading the images": "class_depth|no_splits|.*_column|group_.*|exact_labels|pixel_range",
-    "What is timed": "python|backend|precision|int8_form|batch_size|threads|frame_size|cuda_graphs|"
-    "workspace_mb|optimization_level|layout|max_seconds|lut|no_measure",
+    "What is timed": "python|backend|precision|int8_form|batch_size|threads|frame_size|fps|"
+    "cuda_graphs|workspace_mb|optimization_level|layout|max_seconds|lut|no_measure",
     "The search": "space|input_size|channels|classes|margin|search_epochs|max_classes",
     "Training": "effort|epochs|preset|augment|mirror|crop_fraction|balance|seed|accumulate|"
     "train_batch_size|device|workers",
@@ -141,6 +141,7 @@ engine = bundle(
         type=Numbers("HxW", "[xX×]", int),
         help="The camera's frames. The budget then covers resizing one too.",
     ),
+    option("--fps", type=POSITIVE, help="The camera's pace. The budget then holds at it."),
     flag("--cuda-graphs", "Replay as CUDA graphs."),
     option("--workspace-mb", type=int, help="TensorRT's scratch memory. [default: 2048]"),
     option("--optimization-level", type=int, help="TensorRT's effort, 0 to 5. [default: 3]"),

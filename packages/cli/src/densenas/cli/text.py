@@ -56,11 +56,18 @@ def _times(result: Measurement) -> list[str]:
     raw = f"raw median {ms_text(result.median_ms)}, p90 {ms_text(result.p90_ms)}"
     note = raw if result.comparable else f"uncorrected; {raw}"
     lines.append(field("Measured", f"{ms_text(result.measured_ms)} ({note})"))
+    if result.paced_ms and not result.conditions.fps:
+        paced = f"{ms_text(result.paced_ms)} at {result.paced_fps:g} frames a second"
+        lines.append(field("Paced", f"{paced} (the median; p90 {ms_text(result.paced_p90_ms)})"))
     if result.error_percent is not None:
         lines.append(field("Error", f"{result.error_percent:+.1f}%"))
     elif result.differences:
         lines.append(field("Error", f"- (not comparable: {'; '.join(result.differences)})"))
     return lines
+
+
+def _tail(ratio: float) -> str:
+    return f"It predicts medians. Nine frames in ten took up to {ratio:.2f} times their median."
 
 
 def table(found: Table) -> list[str]:
@@ -80,6 +87,7 @@ def table(found: Table) -> list[str]:
         field("", listed or conditions.method),
         field("Entries", f"{len(found.entries)}{'' if found.complete else ' (unfinished)'}"),
         field("Error", stated),
+        *([field("Pace", _tail(found.pace.tail_ratio))] if found.pace else []),
         *(field("Unreliable", doubt) for doubt in found.doubts),
         *([field("Runtime", found.fallback_notice)] if found.fallback_notice else []),
         *([field("Launches", found.launch_notice)] if found.launch_notice else []),

@@ -34,12 +34,12 @@ def export_engine(
         origin = Origin(
             graph_sha256=sha256(graph),
             batch_range=batch_range,
-            built_for=backend.conditions.replace(system={}, frame_size=None),
+            built_for=backend.conditions.replace(system={}, frame_size=None, fps=None),
             compute_capability=backend.card.capability,
             platform=f"{backend.machine.system} {backend.machine.architecture}",
         )
         old = earlier_export(path, origin, force)
-        if old and exported.is_complete(old):
+        if old and exported.is_complete(old) and old.conditions.fps == settings.fps:
             return exported.judged(old.replace(path=str(path)))
         log.info("Building the engine with %s.", backend.conditions)
         engine = path.read_bytes() if old else backend.runtime.build_engine(graph, batch_range)

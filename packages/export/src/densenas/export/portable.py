@@ -42,7 +42,7 @@ def _settings_for(
             f"The {settings.backend} backend runs no {kind.name} files. Remove --backend."
         )
     name = next(name for name, one in BACKENDS.items() if kind.suffix in one.suffixes())
-    kept = settings.model_dump(include={"batch_size", "threads", "frame_size"})
+    kept = settings.model_dump(include={"batch_size", "threads", "frame_size", "fps"})
     precision = "int8" if settings.precision == "int8" else "fp32"
     return BackendSettings(**kept).replace(backend=name, precision=precision)
 

@@ -160,7 +160,9 @@ class ExportSource:
             log.info("The way from a frame is not timed. %s", error)
         seconds = self._max_seconds or seconds_for_measuring(None, self._target is not None)
         budgeted = path if path and covered else runner
-        measurement = measure_runner(backend, budgeted, self.table, self.predicted_ms, seconds)
+        measurement = measure_runner(
+            backend, budgeted, self.table, self.predicted_ms, seconds, ships=True
+        )
         if not (path and measurement.measured_ms):
             return measurement, {}
         file = usual[1] if usual and usual[0] == size and backend.host.has("cv2") else None

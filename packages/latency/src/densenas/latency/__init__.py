@@ -4,7 +4,8 @@ import densenas.core.openmp  # noqa: F401
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.doctor import BackendCheck, check_backends
 from densenas.latency.hosts import measuring_on
-from densenas.latency.measuring.measurement import Measurement, measure
+from densenas.latency.measuring.measurement import Measurement
+from densenas.latency.measuring.models import SideBySide, measure, measure_together
 from densenas.latency.measuring.validation import Validation, plot_validation, validate
 from densenas.latency.tables.authors_table import import_table
 from densenas.latency.tables.builder import build_table
@@ -17,6 +18,7 @@ __all__ = [
     "BackendSettings",
     "Measurement",
     "Prediction",
+    "SideBySide",
     "Table",
     "TableDiff",
     "Validation",
@@ -25,6 +27,7 @@ __all__ = [
     "diff_tables",
     "import_table",
     "measure",
+    "measure_together",
     "measuring_on",
     "plot_validation",
     "predict",

@@ -13,6 +13,8 @@ BackendName = Literal["torch", "onnxruntime", "tensorrt", "openvino", "litert"]
 Precision = Literal["fp32", "tf32", "fp16", "int8"]
 _FrameSide = Annotated[int, Field(ge=1, le=16384)]
 FrameSize = tuple[_FrameSide, _FrameSide]
+_Fps = Annotated[float, Field(ge=1, le=1000)]
+_OF_FRAMES = {"frame_size", "fps"}
 METHOD = "interleaved-bursts/quiet-10th-percentile/framed-ops/1"
 
 
@@ -41,9 +43,11 @@ class BackendSettings(Record):
     """How INT8 is rounded. The default is the backend's form that is right on any CPU."""
     frame_size: FrameSize | None = None
     """The height and width of the camera's frames. With it, times include resizing a frame."""
+    fps: _Fps | None = None
+    """Calls in a second. With it, networks are timed at that pace, and not back to back."""
 
     def for_runtime(self, exact_sums: bool) -> RuntimeSettings:
-        values = self.model_dump(exclude={"backend", "int8_form", "frame_size"})
+        values = self.model_dump(exclude={"backend", "int8_form", *_OF_FRAMES})
         return RuntimeSettings(**values, exact_sums=exact_sums, cache_folder=str(cache_folder()))
 
 
@@ -64,11 +68,13 @@ class Conditions(Record):
     method: str = METHOD
     system: dict[str, str] = added({})
     frame_size: FrameSize | None = added(None)
+    fps: _Fps | None = added(None)
 
     def __str__(self) -> str:
         threads = "" if self.on_gpu else f", {self.threads} thread{'s' * (self.threads > 1)}"
         frames = ", from frames of {}x{}".format(*self.frame_size) if self.frame_size else ""
-        batch = f"batch {self.batch_size}{threads}{frames}"
+        pace = f", at {self.fps:g} frames a second" if self.fps else ""
+        batch = f"batch {self.batch_size}{threads}{frames}{pace}"
         return f"{self.backend} on {self.device}, {self.precision}, {batch}"
 
     @property
@@ -87,15 +93,24 @@ class Conditions(Record):
         """In how networks are timed. What an earlier release did not record cannot differ."""
         known = {key: now.system.get(key) for key in self.system}
         device = self.device if self.is_of(now.device) else now.device
-        before, after = (each.portable.model_dump(exclude={"frame_size"}) for each in (self, now))
+        before, after = (each.portable.model_dump(exclude=_OF_FRAMES) for each in (self, now))
         return differences(
             before | {"system": self.system}, after | {"system": known, "device": device}
         )
 
     def frame_differences(self, now: "Conditions") -> list[str]:
-        """In what a time covers."""
-        old, new = ("x".join(map(str, c.frame_size or ["not given"])) for c in (self, now))
-        return [f"--frame-size was {old}, now {new}"] * (old != new)
+        """In what a time covers, and in the pace of the calls."""
+        old, new = self._frame_flags, now._frame_flags
+        return [
+            f"{flag} was {old[flag]}, now {new[flag]}" for flag in old if old[flag] != new[flag]
+        ]
+
+    @property
+    def _frame_flags(self) -> dict[str, str]:
+        return {
+            "--frame-size": "x".join(map(str, self.frame_size or ["not given"])),
+            "--fps": f"{self.fps:g}" if self.fps else "not given",
+        }
 
     def is_of(self, device: str) -> bool:
         """Earlier releases named a processor without its board."""

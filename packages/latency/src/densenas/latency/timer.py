@@ -12,11 +12,10 @@ from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
 
 from densenas.core.ops.layers import Segment, place
 from densenas.core.ops.primitives import Shape
-from densenas.core.storage.records import Record
+from densenas.core.storage.records import Record, added
 from densenas.latency.backends.base import Backend
 from densenas.latency.timing.runner import Runner
 from densenas.latency.timing.runtime import BURST_MS
@@ -33,9 +32,9 @@ _ALIKE_SHARE = 0.05
 
 
 class Scale(Record):
-    """What the gauge and the reference networks took when a table was made."""
+    """What the gauge and the reference networks took when a table was made. A pace has no gauge."""
 
-    gauge_ms: float = Field(gt=0)
+    gauge_ms: float | None = added(None, gt=0)
     references_ms: tuple[float, ...]
 
 
@@ -61,7 +60,7 @@ class Job:
 
 
 @dataclass
-class _Samples:
+class Samples:
     ms: list[float] = field(default_factory=list)
     gauge_ms: list[float] = field(default_factory=list)
     rounds: list[int] = field(default_factory=list)
@@ -78,7 +77,7 @@ def _spread(values: NDArray[np.float64]) -> float:
     return float(high - low)
 
 
-def _slowdown_at(ms: float, references_ms: NDArray[np.float64], slowdowns: list[float]) -> float:
+def slowdown_at(ms: float, references_ms: NDArray[np.float64], slowdowns: list[float]) -> float:
     """A disturbance slows small and large networks differently, so this follows the trend."""
     if not slowdowns:
         return 1.0
@@ -93,7 +92,7 @@ def _slowdown_at(ms: float, references_ms: NDArray[np.float64], slowdowns: list[
 
 
 def _rounds_alike(
-    samples: _Samples, usable: NDArray[np.bool_], reference_gauges_ms: NDArray[np.float64]
+    samples: Samples, usable: NDArray[np.bool_], reference_gauges_ms: NDArray[np.float64]
 ) -> NDArray[np.int_]:
     """For each usable sample, a round in which the reference met the same conditions.
 
@@ -117,8 +116,8 @@ class Timer:
         self._given_scale, self._group_bytes = scale, backend.host.group_bytes
         self._gauge, *runners = map(backend.load, (_GAUGE, *references))
         backend.runtime.warm([self._gauge, *runners])
-        self._references = [(runner, _Samples()) for runner in runners]
-        self._samples: dict[str, _Samples] = {}
+        self._references = [(runner, Samples()) for runner in runners]
+        self._samples: dict[str, Samples] = {}
         self._gauges_ms: list[float] = []
         self._round = 0
         self.loading_s, self._timed_layers = 0.0, 0
@@ -174,7 +173,7 @@ class Timer:
             del runners
             after_group()
         while left_s() > 0 and (pending := [j for j in jobs if not self._settled(j.key)]):
-            pending.sort(key=lambda job: self._quiet(self._samples[job.key]).sum())
+            pending.sort(key=lambda job: self._evidence(job.key))
             group = next(self._groups(pending))
             part = sum(job.burst_ms for job in group) / sum(job.burst_ms for job in pending)
             self._visit(self._load(group), 0, max(part, 0.25) * left_s() + 1e-3 * budget_s)
@@ -194,7 +193,7 @@ class Timer:
     def _visit(self, runners: dict[str, Runner], at_least_s: float, at_most_s: float) -> None:
         start_s, first, keys = self._sampling_s(), self._round, list(runners)
         while True:
-            self._run_rounds([(runners[k], self._samples.setdefault(k, _Samples())) for k in keys])
+            self._run_rounds([(runners[k], self._samples.setdefault(k, Samples())) for k in keys])
             if self._round - first < MIN_ROUNDS:
                 continue
             self.backend.monitor.sample()  # By now the clocks have risen from idle.
@@ -203,7 +202,7 @@ class Timer:
                 if not keys or elapsed_s >= at_most_s:
                     return
 
-    def _run_rounds(self, members: list[tuple[Runner, _Samples]]) -> None:
+    def _run_rounds(self, members: list[tuple[Runner, Samples]]) -> None:
         runners, kept = zip(*members, *self._references, strict=True)
         runtime, visit_s = self.backend.runtime, self.backend.host.visit_s
         for bursts in runtime.run_rounds(self._gauge, runners, self._round, visit_s):
@@ -230,11 +229,14 @@ class Timer:
 
     @property
     def _quiet_limit_ms(self) -> float:
-        known_ms = self._given_scale.gauge_ms if self._given_scale else math.inf
+        known_ms = (self._given_scale and self._given_scale.gauge_ms) or math.inf
         return QUIET_RATIO * min(self._gauge_floor_ms, known_ms)
 
-    def _quiet(self, samples: _Samples) -> NDArray[np.bool_]:
+    def _quiet(self, samples: Samples) -> NDArray[np.bool_]:
         return np.array(samples.gauge_ms) <= self._quiet_limit_ms
+
+    def _evidence(self, key: str) -> int:
+        return int(self._quiet(self._samples[key]).sum())
 
     def _settled(self, key: str) -> bool:
         samples = self._samples[key]
@@ -243,7 +245,7 @@ class Timer:
             return len(quiet_ms) >= MAX_QUIET_SAMPLES
         return _spread(quiet_ms) / math.sqrt(len(quiet_ms)) <= TARGET_ERROR * _statistic(quiet_ms)
 
-    def _usable_limit_ms(self, samples: _Samples) -> float:
+    def _usable_limit_ms(self, samples: Samples) -> float:
         """The gauge reading up to which samples count: the quiet ones, or else the quietest."""
         third_ms = sorted(samples.gauge_ms)[MIN_ROUNDS - 1]
         return self._quiet_limit_ms if third_ms <= self._quiet_limit_ms else 1.05 * third_ms
@@ -276,7 +278,7 @@ class Timer:
                 _statistic(ratios[_rounds_alike(samples, usable, gauges_ms)])
                 for ratios, gauges_ms in references
             ]
-            slowdown = _slowdown_at(_statistic(usable_ms), expected_ms, slowdowns)
+            slowdown = slowdown_at(_statistic(usable_ms), expected_ms, slowdowns)
             found[key] = Timing(
                 ms=_statistic(usable_ms) / slowdown,
                 uncorrected_ms=_statistic(usable_ms),

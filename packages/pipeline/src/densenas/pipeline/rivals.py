@@ -14,7 +14,7 @@ from densenas.core.storage.tensor_headers import stored_identity
 from densenas.core.storage.writing import StrPath
 from densenas.latency.backends.base import Backend
 from densenas.latency.measuring.measurement import measure_under
-from densenas.latency.measuring.shipped import load_file
+from densenas.latency.measuring.shipped import ShippedFile
 from densenas.latency.tables.table import table_of
 from densenas.latency.timing.runner import Runner
 from densenas.train.engine.distributed import Distributed
@@ -46,7 +46,7 @@ def _load(source: str, found: Classifier, backend: Backend) -> Runner:
         return backend.load_budgeted(network.whole, found.preprocessing)
     if backend.settings.frame_size:
         raise DensenasError("The way from a frame to someone else's file is not known.")
-    return load_file(Path(source), backend, found.preprocessing.input_size)
+    return ShippedFile(Path(source), found.preprocessing.input_size).load(backend)
 
 
 def add_rival(
@@ -63,9 +63,7 @@ def add_rival(
     measured_ms = None
     if measure and (table := table_of(folder)):
         try:
-            measured_ms = measure_under(
-                table, None, partial(_load, str(rival), found), None
-            ).measured_ms
+            measured_ms = measure_under(table, partial(_load, str(rival), found)).measured_ms
         except DensenasError as error:
             log.warning("%s is not timed. %s", rival, error)
     result = Rival(

@@ -22,6 +22,7 @@ from densenas.latency.backends import BACKENDS, open_backend
 from densenas.latency.hosts.link import LinkError
 from densenas.latency.measuring.devices import at_hand
 from densenas.latency.measuring.measurement import seconds_for_measuring
+from densenas.latency.measuring.verdict import check_pace
 from densenas.latency.tables.work import building_s
 from densenas.latency.timing.gpu.streams import release_training_memory
 from densenas.pipeline.plan import Announcer
@@ -134,6 +135,8 @@ def run(
     guide = models[teacher] if teacher else None
     searching, training = _recipes(whole, search_settings, train_settings, target_ms)
     recipes, announce = Recipes(searching, training), Announcer(began_s, deadline_s)
+    fps = (table.conditions if table else backend or BackendSettings()).fps
+    check_pace(fps, searching.target and searching.target[1])
     shape = {"input_size": input_size, "channels": channels, "classes": classes}
     if table:
         _refuse_clashes(table, [key for key, value in shape.items() if value], backend)
@@ -146,7 +149,7 @@ def run(
     if guide:
         teacher_for(guide, whole.data, chosen.channels)
     if ranks.leads and not announce.announced and (force or not _has_begun(whole.folder)):
-        announce(chosen.name, _forecast(whole, chosen, table, recipes))
+        announce(chosen.name, _forecast(whole, chosen, table, recipes, fps))
     if table is None:
         seconds = max_seconds or (_QUICK_TABLE_S if searching.effort == "quick" else None)
         table = ranks.decide(
@@ -191,10 +194,12 @@ def _has_begun(run: RunFolder) -> bool:
     return run.holds_search or RunFolder(run.teacher).holds_training
 
 
-def _forecast(run: Run, space: AnySpace, table: Table | None, recipes: Recipes) -> Forecast:
+def _forecast(
+    run: Run, space: AnySpace, table: Table | None, recipes: Recipes, fps: float | None
+) -> Forecast:
     if table:
         return method_for(table.space).forecast(run, recipes, table.total_ms)
-    return method_for(space).forecast(run, recipes, None).after(TABLE, building_s(space))
+    return method_for(space).forecast(run, recipes, None).after(TABLE, building_s(space, fps))
 
 
 def _recipes(

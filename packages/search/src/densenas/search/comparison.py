@@ -61,7 +61,7 @@ def in_int8(
             table.conditions.batch_size,
             int8=slowest.quantization,
         )
-        measured_ms = measure_under(table, None, lambda b: b.load_graph(graph), None).measured_ms
+        measured_ms = measure_under(table, lambda b: b.load_graph(graph)).measured_ms
         measured_ms = measured_ms and measured_ms + table.frame_cost_ms(
             one.architecture.input_shape
         )

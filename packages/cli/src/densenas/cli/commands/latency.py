@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from densenas.cli import next_steps, options, text
+from densenas.cli import next_steps, options, text, timing_text
 from densenas.cli.command import Group, Output
 from densenas.core.progress import ms_text
 
@@ -19,6 +19,7 @@ _SHOWN = {
     "error",
     "calibration",
     "cache_term",
+    "pace",
 }
 
 
@@ -100,22 +101,26 @@ def predict(arch: str, lut: str | None, input_size: tuple[int, int] | None) -> O
 
 
 @latency.command()
-@click.argument("arch")
+@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
+@click.option("--layers", is_flag=True, help="Also show where the time goes.")
 @options.lut
 @options.backend
 @options.input_size
 @options.budget
 @options.max_seconds
 @options.host
-def measure(arch: str, lut: str | None, **flags: Any) -> Output:
-    """Time an architecture, a run, an ONNX file or an engine under the table's conditions."""
+def measure(models: tuple[str, ...], lut: str | None, **flags: Any) -> Output:
+    """Time an ONNX or .tflite file, an engine, a run or an architecture. Several are compared."""
     from densenas.cli import resolving
-    from densenas.latency import measure
+    from densenas.latency import measure, measure_together
 
-    table = resolving.optional_table(lut, arch)
+    table = resolving.optional_table(lut, models[0])
     settings, _ = resolving.backend(flags, table)
-    result = measure(arch, table, settings, **flags)
-    return Output(result.to_dict(), text.measurement(result))
+    if models[1:]:
+        together = measure_together(models, table, settings, **flags)
+        return Output(together.model_dump(mode="json"), timing_text.side_by_side(together))
+    result = measure(models[0], table, settings, **flags)
+    return Output(result.to_dict(), [*timing_text.layers(result), *text.measurement(result)])
 
 
 @latency.command()

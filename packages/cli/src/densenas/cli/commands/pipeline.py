@@ -8,7 +8,7 @@ from densenas.cli import options, text
 from densenas.cli.command import Command, Output
 
 _DEMO_SEARCH_EPOCHS, _DEMO_TRAIN_EPOCHS = 10, 12
-_TIMES = "predicted_ms", "measured_ms", "median_ms", "p90_ms"
+_TIMES = "predicted_ms", "measured_ms", "median_ms", "p90_ms", "paced_ms"
 
 
 def _summary(result: Any) -> Output:

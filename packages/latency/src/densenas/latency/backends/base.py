@@ -18,6 +18,7 @@ from densenas.latency.conditions import BackendName, BackendSettings, Conditions
 from densenas.latency.hosts import current_host
 from densenas.latency.hosts.base import Host
 from densenas.latency.timing.frames import FramePath
+from densenas.latency.timing.nodes import NodeTime
 from densenas.latency.timing.runner import Runner
 
 
@@ -110,16 +111,24 @@ class Backend:
             precision=settings.precision,
             threads=settings.threads,
             frame_size=settings.frame_size,
+            fps=settings.fps,
             options={**options, **({"cuda_graphs": settings.cuda_graphs} if card else {})},
         )
 
-    def _load(self, segment: Segment, in_floats: bool, pixels: PixelInput | None) -> Runner:
+    @property
+    def period_s(self) -> float:
+        """From the start of one call to that of the next. At 0, they run back to back."""
+        return 1 / self.settings.fps if self.settings.fps else 0.0
+
+    def _graph(self, segment: Segment, in_floats: bool, pixels: PixelInput | None) -> bytes:
         int8 = Quantization(self.int8_form) if self.int8_form and not in_floats else None
         half, batch_size = self.settings.precision == "fp16", self.settings.batch_size
-        graph = self.FORMAT.write(
+        return self.FORMAT.write(
             segment, timing_weights, batch_size, half=half, int8=int8, pixels=pixels
         )
-        return self.runtime.load(graph, True)
+
+    def _load(self, segment: Segment, in_floats: bool, pixels: PixelInput | None) -> Runner:
+        return self.runtime.load(self._graph(segment, in_floats, pixels), True)
 
     def load(self, segment: Segment, in_floats: bool = False) -> Runner:
         """With random weights. `in_floats` leaves out INT8's rounding."""
@@ -148,10 +157,20 @@ class Backend:
     def load_each(self, loads: Iterable[Callable[[], Runner]]) -> list[Runner]:
         return [load() for load in loads]
 
-    def load_graph(self, graph: bytes | Path) -> Runner:
+    def _within_reach(self, graph: bytes | Path) -> bytes | Path:
         if isinstance(graph, Path) and not self.host.IS_THIS_PROCESS:
-            graph = self.FORMAT.read(graph)
-        return self.runtime.load(graph, False)
+            return self.FORMAT.read(graph)
+        return graph
+
+    def load_graph(self, graph: bytes | Path) -> Runner:
+        return self.runtime.load(self._within_reach(graph), False)
+
+    def profile_graph(self, graph: bytes | Path, frames: int) -> list[NodeTime]:
+        return self.runtime.profile(self._within_reach(graph), frames, self.period_s)
+
+    def profile_network(self, network: Segment, frames: int) -> list[NodeTime]:
+        """A node's name begins with the number of its layer."""
+        return self.profile_graph(self._graph(network, False, None), frames)
 
     def load_exported(self, graph: bytes, segment: Segment) -> Runner:
         """What is timed for a network that is exported as that graph."""

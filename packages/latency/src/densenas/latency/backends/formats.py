@@ -8,11 +8,31 @@ from typing import Any, ClassVar
 import onnx
 from google.protobuf.message import DecodeError
 
-from densenas.core.errors import DensenasError
 from densenas.core.graphs.onnx_writer import INPUT_NAME, build_graph
 from densenas.core.graphs.quantization import Quantization
 from densenas.core.graphs.weights import Floats, PixelInput, Weights
 from densenas.core.ops.layers import Segment
+
+_CHANNELS = 1, 3, 4
+
+
+def sized_dims(
+    dims: list[int], size: tuple[int, int], channels_last: bool = False
+) -> list[int] | None:
+    """An image input's shape at that size, or None if it has another. An open axis is below 1.
+
+    `channels_last` decides where the shape does not show the layout.
+    """
+    *batch, first, middle, last = dims
+    if (first in _CHANNELS) != (last in _CHANNELS):
+        channels_last = last in _CHANNELS
+    channels = last if channels_last else first
+    channels = channels if channels > 0 else 3
+    wanted = [*size, channels] if channels_last else [channels, *size]
+    clashes = any(
+        0 < given != want for given, want in zip((first, middle, last), wanted, strict=True)
+    )
+    return None if clashes else [*batch, *wanted]
 
 
 class GraphFormat(ABC):
@@ -41,9 +61,9 @@ class GraphFormat(ABC):
         """The graph with all that it needs, to be sent to a device."""
         return path.read_bytes()
 
-    def at_size(self, path: Path, size: tuple[int, int]) -> bytes | Path:
-        """The graph for images of that height and width."""
-        raise DensenasError(f"{path} has its input size built in. Remove --input-size.")
+    @abstractmethod
+    def at_size(self, path: Path, size: tuple[int, int]) -> bytes | None:
+        """The graph for images of that height and width. None if it has another size built in."""
 
     @abstractmethod
     def precisions_in(self, path: Path) -> set[str] | None:
@@ -69,19 +89,15 @@ class Onnx(GraphFormat):
         content: bytes = onnx.load(path, "protobuf").SerializeToString()
         return content
 
-    def at_size(self, path: Path, size: tuple[int, int]) -> bytes | Path:
+    def at_size(self, path: Path, size: tuple[int, int]) -> bytes | None:
         model = onnx.load(path, "protobuf")
         weights = {each.name for each in model.graph.initializer}
         shapes = (i.type.tensor_type.shape.dim for i in model.graph.input if i.name not in weights)
-        if not (dims := next((shape for shape in shapes if len(shape) == 4), None)):
-            return super().at_size(path, size)
-        sides = dims[2:] if dims[1].dim_value in (1, 3) else dims[1:3]
-        if tuple(side.dim_value for side in sides) == size:
-            return path
-        for side, wanted in zip(sides, size, strict=True):
-            if 0 < side.dim_value != wanted:
-                return super().at_size(path, size)
-            side.dim_value = wanted
+        dims = next((shape for shape in shapes if len(shape) in (3, 4)), None)
+        if not (dims and (sized := sized_dims([d.dim_value for d in dims], size))):
+            return None
+        for dim, value in zip(dims[-3:], sized[-3:], strict=True):
+            dim.dim_value = value
         content: bytes = model.SerializeToString()
         return content
 

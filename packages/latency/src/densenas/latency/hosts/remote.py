@@ -23,6 +23,7 @@ from densenas.latency.timing.gpu.sensors import Reading
 from densenas.latency.timing.gpu.streams import release_training_memory
 from densenas.latency.timing.install_advice import install_advice
 from densenas.latency.timing.machine import Machine, boot_id
+from densenas.latency.timing.nodes import NodeTime
 from densenas.latency.timing.runner import Runner
 from densenas.latency.timing.runtime import Burst, Runtime, RuntimeSettings
 
@@ -150,6 +151,27 @@ class RemoteRuntime(Runtime):
             raise DensenasError(f"The answer from {self._held.link.name} lacks some timings.")
         self._readings = [reading]
         return [[Burst(*burst) for burst in bursts] for bursts in rounds]
+
+    def run_paced(
+        self, runners: Sequence[Runner], frames: Sequence[int], number: int, period_s: float
+    ) -> list[list[float]]:
+        arguments = [*map(_named, runners)], [*frames], number, period_s
+        times_ms: list[list[float]] = self._held.ask(list[list[_Ms]], "run_paced", *arguments)
+        if [*map(len, times_ms)] != [*frames]:
+            raise DensenasError(f"The answer from {self._held.link.name} lacks some timings.")
+        return times_ms
+
+    def _nodes(self, method: str, *arguments: object) -> list[NodeTime]:
+        self._make_room()
+        return [
+            NodeTime(*n) for n in self._held.ask(list[tuple[str, str, _Ms]], method, *arguments)
+        ]
+
+    def profile(self, graph: bytes | Path, frames: int, period_s: float) -> list[NodeTime]:
+        return self._nodes("profile", graph, frames, period_s)
+
+    def profile_engine(self, engine: bytes, frames: int, period_s: float) -> list[NodeTime]:
+        return self._nodes("profile_engine", engine, frames, period_s)
 
 
 class RemoteHost(Host):

@@ -5,6 +5,7 @@ from densenas.latency.backends import open_backend
 from densenas.latency.backends.base import Backend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.hosts import current_host
+from densenas.latency.pace import network_timer
 from densenas.latency.tables.table import Table
 from densenas.latency.timer import Timer
 
@@ -60,6 +61,11 @@ def timer_for(backend: Backend, table: Table | None) -> Timer:
             "table's: %s. Build a table for these with `latency build-lut`.",
             "; ".join(changes),
         )
-    if table is None or changes or table.scale is None:
-        return Timer(backend)
-    return Timer(backend, [network.whole for network in table.references], table.scale)
+    if (
+        table is None
+        or changes
+        or table.scale is None
+        or table.conditions.fps != backend.settings.fps
+    ):
+        return network_timer(backend)
+    return network_timer(backend, [each.whole for each in table.references], table.network_scale)

@@ -1,79 +1,63 @@
 """Timing whole networks under a table's conditions, beside what the table predicts."""
 
+import math
 import time
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import ClassVar, Self
 
+import numpy as np
+
 from densenas.core.errors import DensenasError, log
-from densenas.core.sources.model_header import ModelHeader
-from densenas.core.sources.resolve import find_source
-from densenas.core.spaces.architecture import Architecture, InputSize
-from densenas.core.storage.records import Document
+from densenas.core.spaces.architecture import Architecture
+from densenas.core.storage.records import Document, added
 from densenas.core.storage.run_folder import RunFolder
-from densenas.core.storage.tensor_headers import load_header
-from densenas.core.storage.writing import StrPath
 from densenas.core.time_limits import MEASURING_SHARE
 from densenas.latency.backends.base import Backend
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.measuring.devices import AwayError, backend_for, timer_for
-from densenas.latency.measuring.shipped import (
-    check_whole,
-    is_exported,
-    load_budgeted_file,
-    shipped_int8,
-)
-from densenas.latency.measuring.steady_state import quiet_timing
-from densenas.latency.measuring.verdict import MAX_CORRECTION, Budget, Target, judge, target_of
+from densenas.latency.measuring.layers import LayerTime
+from densenas.latency.measuring.steady_state import paced_timing, quiet_timing
+from densenas.latency.measuring.verdict import MAX_CORRECTION, Budget, Target, Times, judge
+from densenas.latency.pace import USUAL_FPS, plain_loop_ms
 from densenas.latency.tables.prediction import predict
-from densenas.latency.tables.table import Table, size_for, table_of
+from densenas.latency.tables.table import Table, table_of
+from densenas.latency.timer import Timer, Timing
 from densenas.latency.timing.runner import Runner
 
 _DEFAULT_SECONDS = 30.0
 # For a verdict, a quiet spell is waited for this many times as long.
 _VERDICT_PATIENCE = 4
 _TURNED_OFF = ("measuring was turned off",)
-_STAND_IN = (
-    "The run holds no INT8 file for these conditions, so this is the time with every layer in "
-    "INT8. An exported file may keep some in FP32, and be slower: give that file to `latency "
-    "measure`."
-)
+# The frames of a paced loop: when it only informs, when it guides a search, and for a verdict.
+_SOME_FRAMES, _GUIDING_FRAMES, _VERDICT_FRAMES, _FEWEST_FRAMES = 45, 120, 400, 3
 
 
-class Measurement(Document):
-    """Milliseconds for one batch. Away from the table's device, only `predicted_ms` is set.
+class Measurement(Times, Document):
+    """Away from the table's device, only `predicted_ms` is set.
 
     `measured_ms` is on the table's scale when the two are `comparable`, and uncorrected otherwise.
     `differences` names what sets them apart. `budget` is the verdict on `target_ms`, and
-    `budget_note` gives the reason and what to do next. If the conditions have a `frame_size`, every
-    time is that of the whole path from a frame to an answer.
+    `budget_note` gives the reason and what to do next. `layers` are there if they were asked for.
     """
 
     FORMAT: ClassVar[str] = "densenas-measurement"
 
     predicted_ms: float | None = None
-    measured_ms: float | None = None
     error_percent: float | None = None
-    uncorrected_ms: float | None = None
-    median_ms: float | None = None
-    p90_ms: float | None = None
     batch_size: int
     comparable: bool = False
     differences: tuple[str, ...] = ()
-    conditions: Conditions
     target_ms: float | None = None
     budget: Budget | None = None
     budget_note: str | None = None
+    layers: tuple[LayerTime, ...] = added(())
 
     def judged(self, target: Target | None, table: Table | None) -> Self:
         """With the verdict on `target`. The table's doubts count if it corrected this figure."""
         if target is None:
             return self.replace(target_ms=None, budget=None, budget_note=None)
         doubts = table.doubts if table and self.comparable else []
-        budget, note = judge(
-            target, self.measured_ms, self.median_ms, self.uncorrected_ms, self.conditions, doubts
-        )
+        budget, note = judge(target, self, doubts)
         return self.replace(target_ms=target.ms, budget=budget, budget_note=note)
 
 
@@ -93,18 +77,11 @@ def seconds_for_measuring(deadline_s: float | None, for_verdict: bool = False) -
     return min(most_s, max(2.0, MEASURING_SHARE * (deadline_s - time.monotonic())))
 
 
-def measure_runner(
-    backend: Backend,
-    runner: Runner,
-    table: Table | None,
-    predicted_ms: float | None,
-    max_seconds: float | None = None,
+def measurement_of(
+    timer: Timer, timing: Timing, table: Table | None, predicted_ms: float | None
 ) -> Measurement:
-    timer = timer_for(backend, table)
-    timing = quiet_timing(timer, runner, max_seconds or _DEFAULT_SECONDS)
-    warn_of_drift(timing.ms / timing.uncorrected_ms - 1)
-    comparable = bool(timer.references)
-    if table and table.conditions.frame_differences(backend.conditions):
+    comparable, conditions = bool(timer.references), timer.backend.conditions
+    if table and table.conditions.frame_differences(conditions):
         predicted_ms = None
     return Measurement(
         predicted_ms=predicted_ms,
@@ -113,11 +90,61 @@ def measure_runner(
         uncorrected_ms=timing.uncorrected_ms,
         median_ms=timing.median_ms,
         p90_ms=timing.p90_ms,
-        batch_size=backend.settings.batch_size,
+        batch_size=conditions.batch_size,
         comparable=comparable,
-        differences=tuple(table.conditions.differences(backend.conditions) if table else ()),
-        conditions=backend.conditions,
+        differences=tuple(table.conditions.differences(conditions) if table else ()),
+        conditions=conditions,
     )
+
+
+def paced_frames(fps: float | None, max_seconds: float, ships: bool) -> int:
+    """How many the plain loop has. `fps` is that of the budget."""
+    if not (fps or ships):
+        return 0
+    wanted = _SOME_FRAMES if not fps else _VERDICT_FRAMES if ships else _GUIDING_FRAMES
+    return min(wanted, max(math.ceil(max_seconds * (fps or USUAL_FPS) / 2), _FEWEST_FRAMES))
+
+
+def with_pace(found: Measurement, times_ms: Sequence[float]) -> Measurement:
+    """With what a plain loop gave."""
+    if not times_ms:
+        return found
+    fps, (median_ms, p90_ms) = found.conditions.fps, np.quantile(times_ms, [0.5, 0.9])
+    found = found.replace(paced_ms=median_ms, paced_p90_ms=p90_ms, paced_fps=fps or USUAL_FPS)
+    if not fps:
+        return found
+    assured_ms = _assured_ms(times_ms)
+    return found.replace(
+        measured_ms=found.measured_ms if found.comparable else median_ms,
+        uncorrected_ms=found.uncorrected_ms if found.comparable else median_ms,
+        median_ms=median_ms,
+        p90_ms=p90_ms,
+        assured_ms=assured_ms,
+    )
+
+
+def _assured_ms(times_ms: Sequence[float]) -> float:
+    return float(np.quantile(times_ms, 0.95))
+
+
+def measure_runner(
+    backend: Backend,
+    runner: Runner,
+    table: Table | None,
+    predicted_ms: float | None,
+    max_seconds: float | None = None,
+    ships: bool = False,
+) -> Measurement:
+    """What `ships` is also timed at a camera's pace, even if its budget is not for one."""
+    timer, fps, seconds = (
+        timer_for(backend, table),
+        backend.settings.fps,
+        max_seconds or _DEFAULT_SECONDS,
+    )
+    timing = (paced_timing if fps else quiet_timing)(timer, runner, seconds)
+    warn_of_drift(timing.ms / timing.uncorrected_ms - 1)
+    loop_ms = plain_loop_ms(backend, runner, fps or USUAL_FPS, paced_frames(fps, seconds, ships))
+    return with_pace(measurement_of(timer, timing, table, predicted_ms), loop_ms)
 
 
 def predicted_if_priced(architecture: Architecture, table: Table | None) -> float | None:
@@ -144,78 +171,34 @@ def not_measured(
     )
 
 
-def measure_under(
+def measure_with(
     table: Table | None,
     settings: BackendSettings | None,
-    load: Callable[[Backend], Runner],
+    measure: Callable[[Backend], Measurement],
     predicted_ms: float | None,
-    max_seconds: float | None = None,
 ) -> Measurement:
-    """Time what `load` gives. Away from the table's device, the result is the prediction."""
+    """Away from the table's device, the result is the prediction."""
     try:
         with backend_for(table, settings) as backend:
-            return measure_runner(backend, load(backend), table, predicted_ms, max_seconds)
+            return measure(backend)
     except AwayError as away:
         assert table is not None
         log.info("Predicted only: %s", away)
         return predicted_only(table, predicted_ms, str(away))
 
 
-def measure(
-    source: StrPath | Architecture,
-    table: Table | None = None,
-    settings: BackendSettings | None = None,
-    *,
+def measure_under(
+    table: Table | None,
+    load: Callable[[Backend], Runner],
+    predicted_ms: float | None = None,
     max_seconds: float | None = None,
-    input_size: InputSize = None,
-    target_ms: float | None = None,
 ) -> Measurement:
-    """Time a whole network, or only predict it away from the table's device. A run stores this.
+    """Time what `load` gives, under the table's conditions."""
 
-    For a run in INT8, its exported file is timed, since that may keep some layers in FP32. Raises
-    `DensenasError` if the source is unknown or damaged, or the backend does not run here.
+    def measure(backend: Backend) -> Measurement:
+        return measure_runner(backend, load(backend), table, predicted_ms, max_seconds)
 
-    Args:
-        source: An ONNX file, an engine, or whatever `load_architecture` takes.
-        table: The table that predicts, and whose conditions are used. By default, a run's own.
-        settings: Conditions to use instead of the table's.
-        max_seconds: The longest wait for a quiet spell. By default 30, or 120 with a budget.
-        input_size: One side, or (height, width), in place of the network's own.
-        target_ms: A budget to judge the measurement against. By default, that of the run.
-    """
-    target = target_of(source, target_ms)
-    max_seconds = max_seconds or seconds_for_measuring(None, target is not None)
-    if not isinstance(source, Architecture) and is_exported(Path(source)):
-        if not Path(source).is_file():
-            raise DensenasError(f"No file {source}. Check the path.")
-        check_whole(Path(source))
-        load = partial(load_budgeted_file, Path(source), input_size=input_size)
-        return measure_under(table, settings, load, None, max_seconds).judged(target, table)
-    found = size_for(find_source(source), table, input_size)
-    network, run = found.architecture, found.run
-    table = table or table_of(found.home)
-    predicted_ms = predicted_if_priced(network, table)
-    wanted = settings or (table.conditions if table else BackendSettings())
-    is_int8_model = wanted.precision == "int8" and found.model_path and not found.resized
-    home = found.home if is_int8_model else None
-    shipped = home and shipped_int8(home, wanted.backend, wanted.batch_size)
-
-    def load_network(backend: Backend) -> Runner:
-        if shipped:
-            return load_budgeted_file(shipped, backend)
-        how = None
-        if found.model_path and not found.pretrained:
-            header = load_header(found.model_path, ModelHeader)
-            how = header.preprocessing.replace(input_size=network.input_size)
-        return backend.load_budgeted(network.whole, how)
-
-    result = measure_under(table, settings, load_network, predicted_ms, max_seconds)
-    result = result.judged(target, table)
-    if home and not shipped and any(home.path.glob("int8-*.safetensors")):
-        log.warning("%s", _STAND_IN)
-        return result.replace(budget="not confirmed", budget_note=_STAND_IN) if target else result
-    add_to_run(run, table, result)
-    return result
+    return measure_with(table, None, measure, predicted_ms)
 
 
 def add_to_run(run: RunFolder | None, table: Table | None, result: Measurement) -> None:
@@ -226,4 +209,4 @@ def add_to_run(run: RunFolder | None, table: Table | None, result: Measurement) 
     if own and own.conditions.frame_differences(result.conditions):
         return
     if own is None or (table and own.content_hash == table.content_hash and result.comparable):
-        result.save(run.measurement)
+        result.replace(layers=()).save(run.measurement)

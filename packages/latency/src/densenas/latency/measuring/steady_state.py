@@ -7,6 +7,7 @@ from densenas.core.errors import log
 from densenas.core.progress import duration
 from densenas.latency.backends.base import Backend
 from densenas.latency.measuring.verdict import MAX_MEDIAN_RATIO
+from densenas.latency.pace import network_timer
 from densenas.latency.timer import MIN_QUIET_SAMPLES, Job, Timer, Timing
 from densenas.latency.timing.runner import Runner
 
@@ -16,6 +17,7 @@ _UNGAUGED_SPELL_S = 9.0
 _QUIET_CORRECTION = 0.04
 _PATIENCE_S = 6.0
 _FRAME_TIMING_S = 2.0
+_PACED_FRAMES = 120
 
 
 def _unrest(timing: Timing) -> float:
@@ -48,6 +50,14 @@ def quiet_timing(timer: Timer, runner: Runner, max_seconds: float) -> Timing:
     return min(spells, key=_unrest)
 
 
+def paced_timing(timer: Timer, runner: Runner, max_seconds: float) -> Timing:
+    """At a pace there are no quiet spells to pick. The references only put it on their scale."""
+    frames = _PACED_FRAMES if timer.references else 1
+    seconds = min(frames * timer.backend.period_s, max_seconds / 2)
+    timer.time([Job("paced", lambda: runner)], seconds, at_least=1)
+    return timer.timings(["paced"])["paced"]
+
+
 class FrameTimes(NamedTuple):
     network_ms: float
     frame_ms: float
@@ -66,7 +76,7 @@ def frame_times(
     jobs = [Job("network", lambda: network), Job("path", lambda: path)]
     if file:
         jobs.append(Job("decode", lambda: backend.runtime.load_decoding(file)))
-    timer = Timer(backend)
+    timer = network_timer(backend)
     timer.time(jobs, min(_FRAME_TIMING_S, max_seconds), at_least=1)
     ms = {key: timing.ms for key, timing in timer.timings(job.key for job in jobs).items()}
     unit = ms["path" if backend.settings.frame_size else "network"]

@@ -1,5 +1,6 @@
 """Building a table: measure what it lacks, save as it goes, calibrate."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
@@ -17,14 +18,15 @@ from densenas.core.storage.writing import StrPath
 from densenas.latency.backends import open_backend, preferred_backend
 from densenas.latency.backends.base import Backend
 from densenas.latency.conditions import BackendSettings
+from densenas.latency.pace import PacedTimer
 from densenas.latency.tables.calibration import calibrate, fit_to_sizes
 from densenas.latency.tables.multi_gpu import check_identical, time_on_cards
 from densenas.latency.tables.table import (
     INT8_SPEED_UP,
     LACKED_TENSORRT,
     LAUNCH_BOUND,
+    Pace,
     Table,
-    TimedNetwork,
 )
 from densenas.latency.tables.work import Work, reference_networks
 from densenas.latency.timer import Job, Scale, Timer, Timing
@@ -64,6 +66,7 @@ def build_table(
             layout=settings.layout or kept.layout,
             int8_form=settings.int8_form or kept.int8_form,
             frame_size=settings.frame_size or kept.frame_size,
+            fps=settings.fps or kept.fps,
         )
     with open_backend(settings) as backend, exclusive(path):
         check_identical(backend, more_gpus)
@@ -132,7 +135,7 @@ def _fill(
     draft: Path,
 ) -> Table:
     table, work = start, Work(start)
-    ops, networks, graphs = work.ops, work.networks, work.graphs
+    ops, graphs = work.ops, work.graphs
     timer = Timer(backend, [network.whole for network in start.references], start.scale)
     began_s = backend.now_s()
     with Progress("Measuring the table", len(graphs), "graphs") as bar:
@@ -140,11 +143,6 @@ def _fill(
         def save(scale: Scale, timings: Mapping[str, Timing]) -> None:
             nonlocal table
             entries = {op.key: e for op, framed in ops.items() if (e := framed.entry(timings))}
-            timed = [
-                TimedNetwork(architecture=network, ms=timings[whole.key].ms, held_out=held_out)
-                for network, (whole, held_out) in networks.items()
-                if whole.key in timings
-            ]
             bound = [
                 timings[f.graph.key].launch_bound for op, f in ops.items() if op.key in entries
             ]
@@ -152,7 +150,7 @@ def _fill(
             table = start.replace(
                 scale=scale,
                 entries=start.entries | entries,
-                networks=(*start.networks, *timed),
+                networks=(*start.networks, *work.timed_networks(timings)),
                 environment=start.environment | backend.monitor.readings | launches,
                 warnings=tuple(dict.fromkeys((*start.warnings, *backend.warnings))),
             )
@@ -160,9 +158,7 @@ def _fill(
             sampling_s = backend.now_s() - began_s - timer.loading_s
             bar.update(len(timings) - bar.done, work.left_s(timings, timer.loading_s, sampling_s))
 
-        budget_s = max_seconds or timer.default_budget_s(graphs)
-        if deadline_s is not None:
-            budget_s = min(budget_s, max(deadline_s - time.monotonic(), 1.0))
+        budget_s = _budget_s(timer, graphs, max_seconds, deadline_s)
         if more_gpus:
             time_on_cards(timer, graphs, more_gpus, budget_s, save)
         else:
@@ -171,9 +167,33 @@ def _fill(
         table = table.replace(
             environment={**table.environment, INT8_SPEED_UP: _int8_speed_up(timer)}
         )
+    if backend.settings.fps:
+        timer = PacedTimer(backend, timer.references, start.pace.scale if start.pace else None)
+        table = _with_paced_networks(table, work, timer, max_seconds, deadline_s)
     if backend.settings.frame_size:
         table = table.replace(resizing_ms=_resizing_ms(timer, table.space) | table.resizing_ms)
     return calibrate(table.replace(complete=True))
+
+
+def _budget_s(
+    timer: Timer, graphs: Sequence[Segment], max_seconds: float | None, deadline_s: float | None
+) -> float:
+    left_s = max(deadline_s - time.monotonic(), 1.0) if deadline_s else math.inf
+    return min(max_seconds or timer.default_budget_s(graphs), left_s)
+
+
+def _with_paced_networks(
+    table: Table, work: Work, timer: PacedTimer, max_seconds: float | None, deadline_s: float | None
+) -> Table:
+    """Ops are timed back to back. The calibration on these networks makes their sum a paced one."""
+    if not (graphs := [whole for whole, _ in work.networks.values()]):
+        return table
+    log.info("Timing %d whole networks at %g frames a second.", len(graphs), table.conditions.fps)
+    budget_s = _budget_s(timer, graphs, max_seconds, deadline_s)
+    timer.time([*map(timer.job, graphs)], budget_s, at_least=1)
+    timed = work.timed_networks(timer.timings(graph.key for graph in graphs))
+    pace = table.pace or Pace(scale=timer.scale, tail_ratio=timer.tail_ratio())
+    return table.replace(networks=(*table.networks, *timed), pace=pace)
 
 
 def _resizing_ms(timer: Timer, space: AnySpace) -> dict[str, float]:

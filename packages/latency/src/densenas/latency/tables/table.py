@@ -36,6 +36,8 @@ INT8_SPEED_UP = "int8_speed_up"
 LACKED_TENSORRT = "lacked_tensorrt"
 _LEAST_INT8_SPEED_UP = 1.05
 _HEADROOM_RANGE = 0.03, 0.1
+# The slowest frames differ far more from one minute to the next than the fastest do.
+_PACED_HEADROOM, _MAX_TAIL_SHARE = 0.15, 0.35
 
 
 class Entry(Record):
@@ -92,6 +94,16 @@ class StatedError(Record):
     bound_percent: float = Field(ge=0)
 
 
+class Pace(Record):
+    """Of a table with `fps`, whose `networks` hold medians at that pace.
+
+    Nine of their frames in ten took at most `tail_ratio` times that median.
+    """
+
+    scale: Scale
+    tail_ratio: float = Field(ge=1)
+
+
 class Table(Document):
     FORMAT: ClassVar[str] = "densenas-table"
 
@@ -108,6 +120,7 @@ class Table(Document):
     # With a frame size: for each input size, as HxW, what the way from a frame adds to a network.
     resizing_ms: dict[str, float] = added({})
     scale: Scale | None = None
+    pace: Pace | None = added(None)
     references: tuple[Architecture, ...] = ()
     networks: tuple[TimedNetwork, ...] = ()
     entries: dict[str, Entry]
@@ -172,7 +185,18 @@ class Table(Document):
         spreads = [entry.spread_ms / entry.ms for entry in self.entries.values() if entry.ms]
         error = self.error.mean_percent / 100 if self.error else 0.0
         least, most = _HEADROOM_RANGE
+        if self.pace:
+            return 1 - (1 - self.tail_share) * (1 - _PACED_HEADROOM)
         return min(max(2 * error + statistics.median(spreads or [0.0]), least), most)
+
+    @property
+    def tail_share(self) -> float:
+        """The share of a budget that lies between the predicted median and nine frames in ten."""
+        return min(1 - 1 / self.pace.tail_ratio, _MAX_TAIL_SHARE) if self.pace else 0.0
+
+    @property
+    def network_scale(self) -> Scale | None:
+        return self.pace.scale if self.pace else self.scale
 
     @property
     def fallback_notice(self) -> str | None:

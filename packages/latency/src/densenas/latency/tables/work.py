@@ -1,6 +1,6 @@
 """What a table still has to time: ops in their frames, and whole networks."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 import numpy as np
 
@@ -10,10 +10,12 @@ from densenas.core.spaces.distribution import Distribution, spread_networks
 from densenas.core.spaces.encoding import Array, Costs, Encoding
 from densenas.core.spaces.kinds import AnySpace
 from densenas.latency.tables.op_harness import Framed
-from densenas.latency.tables.table import Table
+from densenas.latency.tables.table import Table, TimedNetwork
+from densenas.latency.timer import Timing
 
 # Networks to fit and to hold out: in a new table, and added when its space is widened.
 _NEW_NETWORKS, _ADDED_NETWORKS = (28, 16), (6, 6)
+_PACED_FRAMES = 1100
 _FEW_OPS = 16  # So small a space needs no more than those.
 # Where in the range of sizes the reference networks lie, on a logarithmic scale.
 _REFERENCE_SHARES = (0.03, 0.2, 0.4, 0.6, 0.82)
@@ -67,7 +69,10 @@ def reference_networks(space: AnySpace) -> tuple[Architecture, ...]:
 
 
 class Work:
-    """`networks` gives each one's graph, and whether it is held out. `graphs` is all, in order."""
+    """`networks` gives each one's graph, and whether it is held out.
+
+    `graphs` is all that is timed back to back, in order.
+    """
 
     def __init__(self, table: Table) -> None:
         self.ops = {
@@ -79,9 +84,16 @@ class Work:
         frames = [frame for framed in self.ops.values() for frame in framed.empty_frames]
         # Shuffled, so that what is left of any drift is noise and not a bias between blocks.
         rest = [framed.graph for framed in self.ops.values()]
-        rest += [whole for whole, _ in self.networks.values()]
+        rest += [] if table.conditions.fps else [whole for whole, _ in self.networks.values()]
         order = np.random.default_rng(_SEED).permutation(len(rest))
         self.graphs = list(dict.fromkeys(frames + [rest[index] for index in order]))
+
+    def timed_networks(self, timings: Mapping[str, Timing]) -> list[TimedNetwork]:
+        return [
+            TimedNetwork(architecture=network, ms=timings[whole.key].ms, held_out=held_out)
+            for network, (whole, held_out) in self.networks.items()
+            if whole.key in timings
+        ]
 
     def left_s(self, timed: Container[str], loading_s: float, sampling_s: float) -> float | None:
         """From the time spent so far. Building an engine takes about as long as it has layers."""
@@ -100,6 +112,9 @@ def layers_to_load(space: AnySpace) -> int:
     return 3 * len(segments) + (networks + len(_REFERENCE_SHARES)) * len(largest.segments)
 
 
-def building_s(space: AnySpace, loading_s_per_layer: float = 0.003, slowest_ms: float = 0) -> float:
+def building_s(
+    space: AnySpace, fps: float | None, loading_s_per_layer: float = 0.003, slowest_ms: float = 0
+) -> float:
     """Roughly, for a new table. The default is what a runtime on a CPU takes to load a layer."""
-    return layers_to_load(space) * loading_s_per_layer + 25 + 3 * slowest_ms
+    paced_s = _PACED_FRAMES / fps if fps else 0
+    return layers_to_load(space) * loading_s_per_layer + 25 + 3 * slowest_ms + paced_s

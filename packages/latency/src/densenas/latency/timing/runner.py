@@ -50,3 +50,17 @@ class Runner(ABC):
         """Several whole batches in one call, since a call may have to cross a slow link."""
         starts = range(0, len(images), batch_size)
         return np.concatenate([self.infer(images[at : at + batch_size]) for at in starts])
+
+
+def tried(runner: Runner) -> Runner:
+    """Someone else's graph may load, and then fail on its input."""
+    try:
+        runner.time_ms()
+    except DensenasError:
+        raise
+    except Exception as error:  # The runtimes' errors share no narrower base class.
+        raise DensenasError(
+            f"The model loads, but fails on its input: {error} If it takes any size, try another "
+            "--input-size: many detectors need multiples of 32."
+        ) from None
+    return runner

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ from densenas.latency.timing.frames import DecodingRunner, FramePath, FrameRunne
 from densenas.latency.timing.gpu.sensors import CardSensors, Reading
 from densenas.latency.timing.gpu.streams import Stream
 from densenas.latency.timing.machine import board_name, system_settings
+from densenas.latency.timing.nodes import NodeTime, medians
 from densenas.latency.timing.runner import Runner
 
 BURST_MS = 4.0
@@ -125,6 +126,42 @@ class Runtime(ABC):
         while time.perf_counter() < end_s:
             rounds.append(self._round(gauge, runners, number + len(rounds)))
         return rounds
+
+    def run_paced(
+        self, runners: Sequence[Runner], frames: Sequence[int], number: int, period_s: float
+    ) -> list[list[float]]:
+        """Round `number`, in which each runner is called for so many frames, one in each period."""
+        times_ms: list[list[float]] = [[] for _ in runners]
+        for index in np.random.default_rng(number).permutation(len(runners)).tolist():
+            runner, began_s = runners[index], time.perf_counter()
+            runner.time_ms()  # A program's last call was to the same network.
+            for _ in range(frames[index]):
+                self.pause(max(0.0, began_s + period_s - time.perf_counter()))
+                began_s = time.perf_counter()
+                times_ms[index].append(runner.time_ms())
+        return times_ms
+
+    def pause(self, seconds: float) -> None:
+        if seconds:
+            time.sleep(seconds)
+
+    def profile(self, graph: bytes | Path, frames: int, period_s: float) -> list[NodeTime]:
+        """What the runtime's own profiler says of each node, in running order."""
+        raise DensenasError("This backend cannot say where a network's time goes.")
+
+    def profile_engine(self, engine: bytes, frames: int, period_s: float) -> list[NodeTime]:
+        raise DensenasError("This backend runs no engines.")
+
+    def _profiled(
+        self, runner: Runner, read: Callable[[], list[NodeTime]], frames: int, period_s: float
+    ) -> list[NodeTime]:
+        """For a profiler from which the last call can be `read`."""
+        self.warm([runner])
+        calls = []
+        for _ in range(frames):
+            self.run_paced([runner], [1], 0, period_s)
+            calls.append(read())
+        return medians(calls)
 
     def run_and_sense(self, *rounds: Any) -> tuple[list[list[Burst]], Reading | None]:
         return self.run_rounds(*rounds), self.sense()

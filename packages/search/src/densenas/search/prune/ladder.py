@@ -24,7 +24,8 @@ _REACH = 1.5
 
 def _budgets(cost_model: CostModel, target: tuple[float, float]) -> list[float]:
     """The target and its halves, down to the low end of a range."""
-    low, high = (_USED_SHARE * end for end in target)
+    paced = cost_model.table if cost_model.table and cost_model.table.pace else None
+    low, high = ((1 - paced.headroom if paced else _USED_SHARE) * end for end in target)
     top = max(min(high, 1.001 * cost_model.highest), min(1.001 * cost_model.lowest, target[1]))
     halves = (high / 2**count for count in range(1, 32))
     lower = [each for each in halves if 1.05 * cost_model.lowest <= each <= 0.8 * top]

@@ -199,7 +199,7 @@ class Pruning(Method[ParentSpace]):
         write_atomic(run.folder.supernet, tensor_bytes(header, parts.state_dict()))
         if problem.measuring:  # So that a report can show what the budget cost.
             whole, seconds = tuned.architecture.whole, seconds_for_measuring(run.deadline_s) / 5
-            timed = measure_under(table, None, lambda b: b.load_budgeted(whole), None, seconds)
+            timed = measure_under(table, lambda b: b.load_budgeted(whole), None, seconds)
             timed.save(RunFolder(run.folder.teacher).measurement)
         return _candidates(problem, parts, header, tuned)
 

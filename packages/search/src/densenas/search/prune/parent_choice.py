@@ -9,8 +9,8 @@ from densenas.core.spaces.parent import ParentSpace
 from densenas.core.spaces.sizes import shaped_like
 from densenas.data.images import usual_size
 from densenas.latency.backends import open_backend
+from densenas.latency.pace import network_timer
 from densenas.latency.tables.work import building_s
-from densenas.latency.timer import Timer
 from densenas.search.forecast import TABLE, Forecast
 from densenas.search.method import Sizing
 from densenas.search.prune.features import probe_features
@@ -44,7 +44,9 @@ def _option(run: Run, space: ParentSpace, reach_px: int, sizer: Sizer) -> _Optio
 
 def _announce(option: _Option, space: ParentSpace, sizer: Sizer) -> None:
     slowest_ms = sizer.whole_ms(space, space.input_size)
-    table_s = building_s(space, sizer.timer.loading_s_per_layer, slowest_ms)
+    table_s = building_s(
+        space, sizer.sizing.backend.fps, sizer.timer.loading_s_per_layer, slowest_ms
+    )
     sizer.sizing.announce(space.name, option.forecast.after(TABLE, table_s))
 
 
@@ -98,7 +100,7 @@ def choose_parent(run: Run, first: ParentSpace, sizing: Sizing) -> ParentSpace:
     """`first`, or one of the others that there is room and time for, and that suits the data."""
     log.info("Choosing the parent and its input sizes.")
     with open_backend(sizing.backend) as backend:
-        sizer = Sizer(Timer(backend), usual_size(run.data.train), sizing)
+        sizer = Sizer(network_timer(backend), usual_size(run.data.train), sizing)
         options = _options(run, first, sizer)
         best = _best(run, options) if options[1:] else options[0]
         space = sizer.worth_measuring(best.space, run.deadline_s)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from densenas.core.errors import log
 from densenas.core.networks.model import Model
 from densenas.core.spaces.encoding import Choice
-from densenas.latency.measuring.measurement import Measurement, measure, seconds_for_measuring
+from densenas.latency.measuring.measurement import Measurement, measure_under, seconds_for_measuring
 from densenas.latency.measuring.verdict import MAX_MEDIAN_RATIO
+from densenas.latency.tables.table import Table
 from densenas.search.records import Derived
 from densenas.search.select.candidates import Candidates
 from densenas.search.select.cost_model import CostModel
@@ -42,6 +43,18 @@ class Winner:
     derived: Derived
     inherited: Model | None
     scores: Evaluation | None
+
+
+def _held_to_aim_ms(found: Measurement, table: Table) -> float:
+    """A verdict needs more than `measured_ms`, which the headroom only partly allows for."""
+    if not (found.measured_ms and found.median_ms and found.uncorrected_ms):
+        return 0.0
+    # A busy machine's slow calls say nothing of the network.
+    if found.assured_ms:
+        assured_ms = found.assured_ms * found.measured_ms / found.uncorrected_ms
+        return max(found.measured_ms, (1 - table.headroom) * assured_ms)
+    median_ms = min(found.median_ms, MAX_MEDIAN_RATIO * found.measured_ms)
+    return max(found.measured_ms, (1 - table.headroom / 2) * median_ms)
 
 
 @dataclass
@@ -96,15 +109,14 @@ class Selection:
         choice = self.candidates.ranker.best(found)
         architecture = cost_model.encoding.architecture(choice)
         measurement, ms = None, 0.0
-        if self.measuring:
-            seconds = seconds_for_measuring(self.deadline_s)
-            measurement = measure(architecture, cost_model.table, max_seconds=seconds)
-            ms = measurement.measured_ms or 0.0
-            if measurement.median_ms and cost_model.table:
-                # A verdict needs the median too, which the headroom only partly allows for. A busy
-                # machine's median says nothing of the network.
-                median_ms = min(measurement.median_ms, MAX_MEDIAN_RATIO * ms)
-                ms = max(ms, (1 - cost_model.table.headroom / 2) * median_ms)
+        if self.measuring and (table := cost_model.table):
+            measurement = measure_under(
+                table,
+                lambda backend: backend.load_budgeted(architecture.whole),
+                table.total_ms(architecture),
+                seconds_for_measuring(self.deadline_s),
+            )
+            ms = _held_to_aim_ms(measurement, table)
         cost = cost_model.of(choice)
         return _Attempt(choice, cost, margin_percent, len(found), measurement, warnings, ms)
 

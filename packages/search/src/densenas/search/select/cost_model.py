@@ -7,6 +7,7 @@ from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Choice, Costs, Encoding
 from densenas.latency.hosts.link import LinkError
 from densenas.latency.measuring.devices import at_hand
+from densenas.latency.measuring.verdict import check_pace
 from densenas.latency.tables.table import Table
 from densenas.search.select.viterbi import WINDOW, Limits
 
@@ -46,6 +47,7 @@ class CostModel:
         return [(line, high) for line in self._lines if line is not costs]
 
     def check_target(self, target: float, margin_percent: float = 0.0) -> None:
+        check_pace(self.table.conditions.fps if self.table else None, target)
         lowest = self.lowest / (1 - margin_percent / 100)
         highest = math.inf if self.encoding.space.OPEN_ENDED else self.highest / WINDOW
         if not lowest <= target <= highest:
@@ -61,7 +63,10 @@ class CostModel:
         """By default none before a measurement, and the table's stated error without one."""
         if given is None:
             error = self.table.error if self.table and not measuring else None
-            return min(error.bound_percent, _MAX_MARGIN_PERCENT) if error else 0.0
+            if not (error and self.table):
+                return 0.0
+            free = 100 - (100 - error.bound_percent) * (1 - self.table.tail_share)
+            return min(free, _MAX_MARGIN_PERCENT)
         if not 0 <= given <= _MAX_MARGIN_PERCENT:
             raise DensenasError(f"Give a --margin from 0 to {_MAX_MARGIN_PERCENT:g} percent.")
         return given

@@ -12,6 +12,7 @@ from densenas.core.spaces.encoding import Encoding
 from densenas.core.spaces.sizes import largest_that_fits, shaped_like, side_of
 from densenas.latency.backends import open_backend
 from densenas.latency.conditions import BackendSettings
+from densenas.latency.pace import network_timer
 from densenas.latency.timer import Timer
 
 _SIDES_PX = (448, 384, 320, 256, 224, 192, 160, 128, 112, 96, 80, 64, 56, 48, 40, 32, 24, 16)
@@ -60,7 +61,7 @@ def size_for_budget(
     network would meet the budget. `fallback` is a lighter space, for when the smallest is too slow.
     """
     with open_backend(settings) as backend:
-        range_ms, chosen = cache(partial(_range_ms, timer=Timer(backend))), space
+        range_ms, chosen = cache(partial(_range_ms, timer=network_timer(backend))), space
 
         def least_budget_ms(one: Space) -> float:
             low, high = range_ms(one)

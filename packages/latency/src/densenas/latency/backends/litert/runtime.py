@@ -10,7 +10,7 @@ import numpy as np
 
 from densenas.core.errors import DensenasError, log, require
 from densenas.latency.timing.machine import is_installed
-from densenas.latency.timing.runner import Runner, fixed_dims, timing_input
+from densenas.latency.timing.runner import Runner, fixed_dims, timing_input, tried
 from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class LiteRTRuntime(Runtime):
             log.warning(
                 "LiteRT runs these outside XNNPACK, and so slowly: %s.", ", ".join(sorted(slow))
             )
-        return _LiteRTRunner(loaded)
+        return _LiteRTRunner(loaded) if for_timing else tried(_LiteRTRunner(loaded))
 
 
 class _LiteRTRunner(Runner):

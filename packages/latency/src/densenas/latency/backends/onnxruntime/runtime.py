@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import sys
+import tempfile
 import time
 from contextlib import redirect_stdout
 from functools import lru_cache
@@ -17,7 +19,8 @@ from densenas.core.errors import DensenasError, UnavailableError, require
 from densenas.latency.timing.gpu.streams import Stream, device_errors, open_stream
 from densenas.latency.timing.install_advice import install_advice
 from densenas.latency.timing.machine import this_machine
-from densenas.latency.timing.runner import Runner, fixed_dims, timing_input
+from densenas.latency.timing.nodes import NodeTime, medians
+from densenas.latency.timing.runner import Runner, fixed_dims, timing_input, tried
 from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
 if TYPE_CHECKING:
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_KERNEL = "_kernel_time"
+_CONTAINERS = "If", "Loop", "Scan"  # The nodes inside them are timed too.
 
 
 @lru_cache(maxsize=None)
@@ -61,7 +66,29 @@ class OnnxRuntime(Runtime):
         return {"onnxruntime": self.ort.__version__}, options
 
     def load(self, graph: bytes | Path, for_timing: bool) -> Runner:
-        session = self._session(graph)
+        runner = self._runner(self._session(graph))
+        return runner if for_timing else tried(runner)
+
+    def profile(self, graph: bytes | Path, frames: int, period_s: float) -> list[NodeTime]:
+        if self.card:
+            raise DensenasError(
+                "On a GPU, ONNX Runtime's profiler times the launches and not the work. Give "
+                "--backend tensorrt, or leave out --layers."
+            )
+        with tempfile.TemporaryDirectory() as folder:
+            session = self._session(graph, profile_in=Path(folder))
+            self.run_paced([self._runner(session)], [frames], 0, period_s)
+            events = json.loads(Path(session.end_profiling()).read_bytes())
+        calls: list[list[NodeTime]] = [[]]
+        for event in events:
+            if event["name"] == "model_run":  # It is written when the call has ended.
+                calls.append([])
+            elif event["name"].endswith(_KERNEL) and event["args"]["op_name"] not in _CONTAINERS:
+                name = event["name"][: -len(_KERNEL)]
+                calls[-1].append(NodeTime(name, event["args"]["op_name"], event["dur"] / 1e3))
+        return medians(calls[1:-1])
+
+    def _runner(self, session: Any) -> Runner:
         feeds = {
             item.name: timing_input(
                 fixed_dims(item.name, item.shape, self.settings.batch_size), _dtype(item.type)
@@ -73,8 +100,10 @@ class OnnxRuntime(Runtime):
                 return _CudaRunner(self.ort, session, feeds, self.stream)
             return _CpuRunner(session, feeds)
 
-    def _session(self, model: bytes | Path) -> Any:
+    def _session(self, model: bytes | Path, profile_in: Path | None = None) -> Any:
         options = self.ort.SessionOptions()
+        if profile_in:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile_in / "nodes")
         options.intra_op_num_threads = self.settings.threads
         options.log_severity_level = 3
         # Idle threads of one graph would otherwise spin while the next is timed.

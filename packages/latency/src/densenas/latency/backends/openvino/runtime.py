@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from densenas.core.errors import DensenasError, require
-from densenas.latency.timing.runner import Runner, fixed_dims, timing_input
+from densenas.latency.timing.nodes import NodeTime
+from densenas.latency.timing.runner import Runner, fixed_dims, timing_input, tried
 from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
 if TYPE_CHECKING:
@@ -55,14 +56,27 @@ class OpenVinoRuntime(Runtime):
         return {"openvino": self.ov.__version__}, options
 
     def load(self, graph: bytes | Path, for_timing: bool) -> Runner:
+        runner = _OpenVinoRunner(self._request(graph))
+        return runner if for_timing else tried(runner)
+
+    def profile(self, graph: bytes | Path, frames: int, period_s: float) -> list[NodeTime]:
+        """Its counters are means over all calls so far."""
+        request = self._request(graph, PERF_COUNT=True)
+        self.run_paced([_OpenVinoRunner(request)], [frames], 0, period_s)
+        return [
+            NodeTime(node.node_name, node.node_type, node.real_time.total_seconds() * 1e3)
+            for node in request.profiling_info
+            if node.real_time
+        ]
+
+    def _request(self, graph: bytes | Path, **options: bool) -> Any:
         try:
             model, batch_size = self._core.read_model(graph), self.settings.batch_size
             for port in model.inputs:
                 dims = [d.get_length() if d.is_static else None for d in port.partial_shape]
                 model.reshape({port: fixed_dims(port.any_name, dims, batch_size)})
-            config = {**self._config, "INFERENCE_NUM_THREADS": self.settings.threads}
-            compiled = self._core.compile_model(model, "CPU", config)
-            return _OpenVinoRunner(compiled.create_infer_request())
+            config = {**self._config, **options, "INFERENCE_NUM_THREADS": self.settings.threads}
+            return self._core.compile_model(model, "CPU", config).create_infer_request()
         except RuntimeError as error:
             raise DensenasError(
                 f"OpenVINO cannot load the graph: {error} Check that it is a whole, valid ONNX "

@@ -17,6 +17,7 @@ from densenas.latency.backends.tensorrt.messages import SKIPPED_TACTICS
 from densenas.latency.timing.gpu.streams import Buffer, Stream, device_errors, open_stream
 from densenas.latency.timing.install_advice import install_advice
 from densenas.latency.timing.machine import this_machine
+from densenas.latency.timing.nodes import NodeTime
 from densenas.latency.timing.runner import Runner, fixed_dims, timing_input
 from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
@@ -92,9 +93,29 @@ class TensorRTRuntime(Runtime):
         with device_errors():
             return _EngineRunner(self.engines, self.engines.load(engine), self.stream)
 
+    def profile(self, graph: bytes | Path, frames: int, period_s: float) -> list[NodeTime]:
+        return self.profile_engine(self.engines.build(graph), frames, period_s)
+
+    def profile_engine(self, engine: bytes, frames: int, period_s: float) -> list[NodeTime]:
+        reported: list[NodeTime] = []
+        base: Any = self.engines.trt.IProfiler
+
+        class Profiler(base):  # type: ignore[misc]
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                reported.append(NodeTime(layer_name, "", ms))
+
+        def last_call() -> list[NodeTime]:
+            found = [*{node.name: node for node in reported}.values()]
+            reported.clear()
+            return found
+
+        with device_errors():
+            runner = _EngineRunner(self.engines, self.engines.load(engine), self.stream, Profiler())
+            return self._profiled(runner, last_call, frames, period_s)
+
 
 class _EngineRunner(Runner):
-    def __init__(self, engines: Engines, engine: Any, stream: Stream) -> None:
+    def __init__(self, engines: Engines, engine: Any, stream: Stream, profiler: Any = None) -> None:
         self._checked, self._stream = engines.checked, stream
         self._context = context = self._checked(engine.create_execution_context(), "make a context")
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
@@ -119,7 +140,10 @@ class _EngineRunner(Runner):
             self._checked(context.set_tensor_address(name, buffer.address), f"bind '{name}'")
             self._tensors[name] = buffer, dims, values.dtype
         self._input, self._output = inputs[0], next(name for name in names if name not in inputs)
-        self._replay = stream.capture(self._launch) if engines.settings.cuda_graphs else None
+        if profiler:  # It waits for the card in each call, which a CUDA graph cannot do.
+            context.profiler = self._profiler = profiler
+        as_graph = engines.settings.cuda_graphs and not profiler
+        self._replay = stream.capture(self._launch) if as_graph else None
 
     def _launch(self) -> None:
         self._checked(self._context.execute_async_v3(self._stream.handle), "run the engine")

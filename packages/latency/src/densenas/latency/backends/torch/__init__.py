@@ -6,6 +6,7 @@ from densenas.core.errors import UnavailableError
 from densenas.core.ops.layers import Segment
 from densenas.core.sources.model_header import Preprocessing
 from densenas.latency.backends.base import Backend
+from densenas.latency.timing.nodes import NodeTime
 from densenas.latency.timing.runner import Runner
 
 if TYPE_CHECKING:
@@ -20,6 +21,9 @@ class TorchBackend(Backend):
 
     def load(self, segment: Segment, in_floats: bool = False) -> Runner:
         return cast("TorchRuntime", self.runtime).load_layers(segment)
+
+    def profile_network(self, network: Segment, frames: int) -> list[NodeTime]:
+        return cast("TorchRuntime", self.runtime).profile_layers(network, frames, self.period_s)
 
     def from_frames(
         self, network: Runner, how: Preprocessing, frame_size: tuple[int, int], takes_pixels: bool

@@ -1,6 +1,7 @@
 """Eager torch, in inference mode."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ from densenas.core.networks.modules import build_layers, to_device
 from densenas.core.ops.layers import Segment
 from densenas.latency.timing.gpu.streams import device_errors
 from densenas.latency.timing.gpu.torch_stream import TorchStream
+from densenas.latency.timing.nodes import NodeTime
 from densenas.latency.timing.runner import Runner, timing_input
 from densenas.latency.timing.runtime import Runtime, RuntimeSettings
 
@@ -58,7 +60,16 @@ class TorchRuntime(Runtime):
             "or tensorrt."
         )
 
+    def profile_layers(self, segment: Segment, frames: int, period_s: float) -> list[NodeTime]:
+        """Eager torch runs one layer after another, so each is simply timed in its turn."""
+        runner = _LayerRunner(*self._placed(segment), self.stream, graphs=False)
+        return self._profiled(runner, lambda: runner.nodes, frames, period_s)
+
     def load_layers(self, segment: Segment) -> Runner:
+        with device_errors():
+            return _TorchRunner(*self._placed(segment), self.stream, self.settings.cuda_graphs)
+
+    def _placed(self, segment: Segment) -> tuple[nn.Module, torch.Tensor]:
         with torch.random.fork_rng(devices=[]):
             module = build_layers(segment.layers).eval().requires_grad_(False)
         for norm in module.modules():
@@ -73,7 +84,7 @@ class TorchRuntime(Runtime):
             placed = torch.from_numpy(images).to(
                 self._device, self._dtype, memory_format=memory_format
             )
-            return _TorchRunner(module, placed, self.stream, self.settings.cuda_graphs)
+            return module, placed
 
 
 class _TorchRunner(Runner):
@@ -88,14 +99,29 @@ class _TorchRunner(Runner):
         output: torch.Tensor = self._module(self._images)
         return output
 
-    def time_ms(self) -> float:
+    def _time_ms(self, work: Callable[[], object]) -> float:
         if self._stream:
             with device_errors():
-                return self._stream.time_ms(self._replay or self._forward)
+                return self._stream.time_ms(work)
         start = time.perf_counter()
-        self._forward()
+        work()
         return (time.perf_counter() - start) * 1e3
+
+    def time_ms(self) -> float:
+        return self._time_ms(self._replay or self._forward)
 
     def infer(self, images: Floats) -> Floats:
         self._images.copy_(torch.from_numpy(images))
         return self._forward().float().cpu().numpy()
+
+
+class _LayerRunner(_TorchRunner):
+    nodes: list[NodeTime]
+
+    @torch.inference_mode()
+    def time_ms(self) -> float:
+        maps, self.nodes = [self._images], []
+        for index, layer in enumerate(self._module.children()):
+            ms = self._time_ms(lambda: maps.append(layer(maps.pop())))  # noqa: B023
+            self.nodes.append(NodeTime(f"{index}.layer", "", ms))
+        return sum(node.ms for node in self.nodes)

@@ -8,6 +8,7 @@ from densenas.core.errors import UnavailableError
 from densenas.core.graphs.weights import Floats
 from densenas.latency.backends.formats import GraphFormat
 from densenas.latency.backends.litert.runtime import INSTALL
+from densenas.latency.backends.litert.tflite.editing import with_input_size
 from densenas.latency.backends.litert.tflite.file import schema
 from densenas.latency.backends.litert.tflite.writer import write_tflite
 
@@ -16,6 +17,9 @@ class Tflite(GraphFormat):
     name, suffix, command = "LiteRT", ".tflite", "litert"
     EXAMPLES = ("classify_litert.py",)
     write = staticmethod(write_tflite)
+
+    def at_size(self, path: Path, size: tuple[int, int]) -> bytes | None:
+        return with_input_size(path.read_bytes(), size)
 
     def precisions_in(self, path: Path) -> set[str] | None:
         content, kinds = path.read_bytes(), schema().TensorType
