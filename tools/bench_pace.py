@@ -1,4 +1,4 @@
-"""Tables, verdicts and searches at 30 frames a second, inside MobileNetV3-Large. Run nothing else.
+"""Tables, verdicts and searches at 30 frames a second, inside MobileNetV3-Small. Run nothing else.
 
 One short search on flowers serves both tables. Networks are exported with the weights that they
 inherit, since training does not change a latency. A plain loop then times each file.
@@ -16,7 +16,7 @@ from densenas.latency import BackendSettings, Table, build_table, measure_togeth
 from densenas.search import derive
 
 FOLDER, FPS = WORK / "pace", 30
-PARENT, SIZES_PX = "timm/mobilenetv3_large_100.ra_in1k", (48, 96, 144, 224)
+PARENT, SIZES_PX = "timm/mobilenetv3_small_100.lamb_in1k", (64, 128, 224, 352)
 BUDGETS_MS = [round(float(ms), 2) for ms in np.geomspace(1, 10, 10)]
 
 
@@ -90,7 +90,7 @@ def main():
             results.record(f"{name} table", table_row(path, FPS if name == "paced" else None))
     paced, plain = map(Table.load, paths.values())
     if arguments.parts and not (run / "search.json").exists():
-        flags = ["--target-ms", f"{BUDGETS_MS[0]}:{BUDGETS_MS[-1]}", "--steps", 100, "--no-measure"]
+        flags = ["--target-ms", f"{BUDGETS_MS[0]}:{BUDGETS_MS[-1]}", "--steps", 48, "--no-measure"]
         flags += ["--augment", "photo", "--lut", paths["paced"], "--out", run]
         densenas("search", "run", "--data", PHOTOS["flowers"], *flags)
     for budget_ms in BUDGETS_MS if "budgets" in arguments.parts else ():

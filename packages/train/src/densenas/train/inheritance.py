@@ -14,7 +14,9 @@ from densenas.train.records import TrainPlan, TrainSettings
 from densenas.train.run import Run
 
 _LENGTH = {"epochs", "steps"}
-_NEVER_KEPT = {"seed", "max_minutes"}
+_NEVER_KEPT = {"seed", "max_minutes", "lr_share"}
+# At its full rate, a second schedule would first undo what the first has learnt.
+_GOING_ON_LR_SHARE = 1 / 3
 _FINE_TUNING = {*TrainSettings.PRESETS["fine-tune"]}
 
 
@@ -51,7 +53,7 @@ def _frozen_as_in_teacher(start: Start) -> dict[str, int]:
 
 
 def settings_for(
-    run: Run, start: Start, begun: TrainPlan | None, given: TrainSettings, is_taught: bool
+    run: Run, start: Start, begun: TrainPlan | None, given: TrainSettings, names_teacher: bool
 ) -> TrainSettings:
     """What is not `given` comes from the training that has `begun`, the home, or a preset."""
     # A pretrained network as it came has no recipe, unless a search left it for this training.
@@ -65,14 +67,16 @@ def settings_for(
     if start.donor and start.tuned:
         earlier.setdefault("crop_fraction", start.donor.preprocessing.crop_fraction or 0)
     if start.parent:
-        preset = "distil" if is_taught else "pretrained"
+        preset = "distil" if names_teacher or start.teacher else "pretrained"
     else:
         preset = "fine-tune" if start.is_init else "default"
-    settled = {*SETTLED_ONCE, "frozen_reduction", "feature_weight"}
+    settled = {*SETTLED_ONCE, "frozen_reduction", "feature_weight", "lr_share"}
     settled |= names | (_FINE_TUNING if start.is_init else set())
     kept = begun.settings.values_of(settled) if begun else None
     if photos := suitable_space(run.data) != "small":
         earlier |= _frozen_as_in_teacher(start)
+    if start.is_its_teacher and not (names_teacher or given.given.keys() & {"lr", "optimizer"}):
+        earlier["lr_share"] = _GOING_ON_LR_SHARE
     return given.resolved(kept, earlier, preset, photos, run.ranks.is_one_cpu)
 
 

@@ -56,6 +56,12 @@ class Start:
     def parent(self) -> Parent | None:
         return self.donor.parent if self.donor else None
 
+    @property
+    def is_its_teacher(self) -> bool:
+        """Whether the search left the whole fine-tuned parent as it was."""
+        theirs = load_header(self.teacher, ModelHeader).architecture if self.teacher else None
+        return theirs == self.source.architecture
+
     def weights(self, task: Task, class_names: tuple[str, ...]) -> dict[str, Tensor]:
         if self.donor is None:
             return {}

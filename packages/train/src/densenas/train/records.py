@@ -45,6 +45,11 @@ class TrainSettings(Recipe):
     """How far the teacher's and the student's logits are softened."""
     feature_weight: float = added(0.0, ge=0)
     """The weight of a further loss, on the features that the teacher's head reads."""
+    lr_share: float = added(1.0, gt=0, le=1)
+    """The share of the learning rate that is used. A parent that goes on learning gets a third."""
+
+    def lr_at(self, step: int, total_steps: int) -> float:
+        return self.lr_share * super().lr_at(step, total_steps)
 
 
 class TrainPlan(Plan):

@@ -102,8 +102,7 @@ def train_network(
     begun = ranks.decide(lambda: TrainPlan.load(folder.train_settings) if continues else None)
     data, record = data_to_train_on(run, start, begun)
     run, start = replace(run, data=data), _sized_for(start, data, begun)
-    is_taught = bool(teacher or start.teacher)
-    settings = ranks.decide(lambda: settings_for(run, start, begun, given, is_taught))
+    settings = ranks.decide(lambda: settings_for(run, start, begun, given, bool(teacher)))
     guide = _teacher(run, start, teacher, begun) if settings.teacher_weight else None
     with run.held():
         replaces = _make_room(run, start, begun, settings)
@@ -231,8 +230,9 @@ def _teacher(
     if own and own.class_names != run.data.class_names:
         log.info("The search's teacher knows other classes, so this trains on the labels alone.")
         return None
-    is_itself = own and own.architecture == start.source.architecture
-    if is_itself and not (begun and begun.teacher_identity):  # It would only stay as it is.
+    if start.is_its_teacher and not (
+        begun and begun.teacher_identity
+    ):  # It would only stay as it is.
         log.info("This is the whole fine-tuned parent, so it goes on learning from the labels.")
         return None
     return own

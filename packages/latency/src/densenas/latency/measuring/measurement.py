@@ -30,6 +30,8 @@ _VERDICT_PATIENCE = 4
 _TURNED_OFF = ("measuring was turned off",)
 # The frames of a paced loop: when it only informs, when it guides a search, and for a verdict.
 _SOME_FRAMES, _GUIDING_FRAMES, _VERDICT_FRAMES, _FEWEST_FRAMES = 45, 120, 400, 3
+# Another loop's 90th percentile is up to so many times this one's.
+_LATER_LOOPS, _FRAMES_OF_A_PART = 1.1, 100
 
 
 class Measurement(Times, Document):
@@ -124,7 +126,10 @@ def with_pace(found: Measurement, times_ms: Sequence[float]) -> Measurement:
 
 
 def _assured_ms(times_ms: Sequence[float]) -> float:
-    return float(np.quantile(times_ms, 0.95))
+    """The 90th percentile of the worst part of the loop, and never close to that of all."""
+    parts = np.array_split(times_ms, max(len(times_ms) // _FRAMES_OF_A_PART, 1))
+    worst_ms = max(float(np.quantile(part, 0.9)) for part in parts)
+    return max(worst_ms, _LATER_LOOPS * float(np.quantile(times_ms, 0.9)))
 
 
 def measure_runner(

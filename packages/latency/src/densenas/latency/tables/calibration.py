@@ -62,12 +62,14 @@ def _held_out_errors(table: Table) -> Array:
 
 
 def _best_fit(table: Table, networks: list[TimedNetwork]) -> Table:
+    terms = None if table.pace else Calibration.WARM_TERMS
+
     def features(part: Segment) -> Array:
         first = table.space.begins_with(part)
-        return np.array(Calibration.features(part, table.raw_ms(part), first))
+        return np.array(Calibration.features(part, table.raw_ms(part), first)[:terms])
 
     def calibration(weights: Array) -> Calibration:
-        return Calibration(**dict(zip(Calibration.model_fields, weights, strict=True)))
+        return Calibration(**dict(zip(Calibration.model_fields, weights, strict=False)))
 
     rows = np.array([sum(map(features, n.architecture.segments)) / n.ms for n in networks])
     # Times the weights, these give each entry's calibrated time over its raw one.

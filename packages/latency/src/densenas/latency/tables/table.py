@@ -56,7 +56,13 @@ class TimedNetwork(Record):
 
 
 class Calibration(Record):
-    """An entry costs the sum of its features, each times its coefficient here."""
+    """An entry costs the sum of its features, each times its coefficient here.
+
+    The last two are only fitted at a pace. A cold start fetches each node's code again, and costs
+    small maps more for their size than large ones, which never fitted into the cache.
+    """
+
+    WARM_TERMS: ClassVar[int] = 7
 
     raw: float = 1.0
     per_network_ms: float = 0.0
@@ -65,11 +71,14 @@ class Calibration(Record):
     per_mac_ms: float = 0.0
     per_activation_ms: float = 0.0
     per_output_ms: float = 0.0
+    per_node_ms: float = added(0.0)
+    per_root_activation_ms: float = added(0.0)
 
     @staticmethod
     def features(segment: Segment, raw_ms: float, first: bool) -> list[float]:
         counts = [segment.params, segment.macs, segment.activations, math.prod(segment.output)]
-        return [raw_ms, first, len(segment.layers), *counts]
+        cold = sum(len(layer.nodes) for layer in segment.layers), math.sqrt(segment.activations)
+        return [raw_ms, first, len(segment.layers), *counts, *cold]
 
     def apply(self, segment: Segment, raw_ms: float, first: bool) -> float:
         terms = zip(self.features(segment, raw_ms, first), dict(self).values(), strict=True)

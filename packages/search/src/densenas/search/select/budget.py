@@ -17,6 +17,7 @@ from densenas.train.tasks.scores import Evaluation
 _WIDENINGS = 3
 _NARROWINGS = 3
 _USED_SHARE = 0.9
+_NEXT_LOOP = 1.05  # The verdict comes from another loop, which may be this much slower.
 
 
 @dataclass
@@ -52,7 +53,7 @@ def _held_to_aim_ms(found: Measurement, table: Table) -> float:
     # A busy machine's slow calls say nothing of the network.
     if found.assured_ms:
         assured_ms = found.assured_ms * found.measured_ms / found.uncorrected_ms
-        return max(found.measured_ms, (1 - table.headroom) * assured_ms)
+        return max(found.measured_ms, (1 - table.headroom) * _NEXT_LOOP * assured_ms)
     median_ms = min(found.median_ms, MAX_MEDIAN_RATIO * found.measured_ms)
     return max(found.measured_ms, (1 - table.headroom / 2) * median_ms)
 

@@ -33,7 +33,7 @@ class LiteRTBackend(Backend):
             for number in range(-(-frames // _FRAMES_IN_TURN))
         ]
         # Within a round, the machine is as slow for one as for another.
-        times_ms = np.median(rounds, axis=2)
+        times_ms = np.quantile(rounds, 0.5 if self.period_s else 0, axis=2)
         shares = np.median(times_ms / times_ms.sum(1, keepdims=True), axis=0)
         totals_ms = isotonic_regression(shares).x * np.median(times_ms.sum(1))
         added_ms = np.diff(totals_ms, prepend=0).tolist()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from densenas.core.graphs.onnx_writer import OUTPUT_NAME
 from densenas.latency.backends.formats import sized_dims
 from densenas.latency.backends.litert.tflite.file import schema
 from densenas.latency.timing.nodes import layer_number
@@ -64,7 +65,7 @@ def beginnings(content: bytes) -> Iterator[Beginning]:
     ]
     ends = [*range(step := math.ceil(total / _MOST_PARTS), total, step)]
     if model.Description() == b"densenas":
-        layers = [*map(layer_number, names)]
+        layers = [-1 if name.startswith(OUTPUT_NAME) else layer_number(name) for name in names]
         ends = [n for n in range(1, total) if layers[n] not in (None, layers[n - 1])]
     # An operator that only unpacks weights may run once, when the graph is loaded.
     ends = [n for n in ends if ops[n - 1] not in ("DEQUANTIZE", "DENSIFY")]
