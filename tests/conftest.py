@@ -41,6 +41,7 @@ def alone(tmp_path, monkeypatch, request):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     if request.path.parent.name not in ("latency", "gpu"):  # Only those judge a table's fit.
         monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
+        monkeypatch.setattr("densenas.latency.tables.work._REFERENCE_SHARES", (0.1, 0.6))
         monkeypatch.setattr("densenas.latency.timing.runtime.BURST_MS", 0.5)
         monkeypatch.setattr("densenas.latency.tables.builder._EXTRA_SECONDS", 0.1)
     torch.set_num_threads(1)

@@ -135,7 +135,7 @@ def check_all(check, card, python=None):
     no_engine = problems["tensorrt"]
     check.run("export trt", 60, *engine, skip=no_engine)
 
-    paced = ["latency", "measure", export[0], "--max-seconds", 6, "--fps", 30, "--layers"]
+    paced = ["latency", "measure", export[0], "--max-seconds", 3, "--fps", 30, "--layers"]
     on_card = ["--backend", "tensorrt", "--gpu", card.index, *there] if card else []
     check.run("measure, paced and by layer", 50, *paced, *on_card, skip=card and no_engine)
 

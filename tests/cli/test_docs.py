@@ -24,6 +24,7 @@ from densenas.core.sources.spaces import PARENTS
 from densenas.core.spaces import dense
 from densenas.data.readers.named import NAMED
 from densenas.export import export_onnx
+from densenas.latency.pace import PacedTimer
 from densenas.latency.timer import Timer
 from densenas.search import method as contenders
 from densenas.search.select.cost_model import CostModel
@@ -46,7 +47,9 @@ def tiny(monkeypatch, request):
     for name in ("sample", "fashion-mnist"):
         monkeypatch.setitem(NAMED, name, lambda: brightness_data(60))
     monkeypatch.setattr(Recipe, "total_steps", lambda *_: 2)
-    monkeypatch.setattr(Timer, "default_budget_s", lambda *_: 0.1)
+    for timer in (Timer, PacedTimer):
+        monkeypatch.setattr(timer, "default_budget_s", lambda *_: 0.1)
+    monkeypatch.setattr("densenas.latency.timing.runtime.Runtime.pause", lambda *_: None)
     monkeypatch.setattr(contenders, "_MEASURE_SECONDS", 0.01)
     monkeypatch.setattr(CostModel, "check_target", lambda *_: None)
     # A narrow network stands in for the hub's, as a folder of that name.

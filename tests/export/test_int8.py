@@ -209,7 +209,9 @@ def test_a_parent_is_searched_with_relu_and_no_gates_for_int8():
     assert parent["architecture"]["tail_op"].endswith("hswish")
 
 
-def test_a_parent_keeps_its_activations_and_gates_for_openvino():
+def test_a_parent_keeps_its_activations_and_gates_for_openvino(monkeypatch):
+    monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (1, 1))
+    monkeypatch.setattr("densenas.latency.tables.work._REFERENCE_SHARES", (0.5,))
     space = load_space(small_parent()).at_sizes([32]).replace(whole_layers=True)
     settings = BackendSettings(backend="openvino", precision="int8")
     build_table(space, settings=settings, max_seconds=0.1)

@@ -5,7 +5,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import TINY_TOML, brightness_data, cli, invoke, made_up_table, refused, tiny_space
+from helpers import (
+    TINY_TOML,
+    brightness_data,
+    cli,
+    invoke,
+    made_up_table,
+    refused,
+    tiny_space,
+    write_folders,
+)
 from simulation import CALL_MS, Simulated, cold_ms, true_ms
 
 from densenas.core import DensenasError
@@ -114,7 +123,15 @@ def test_calls_start_one_period_apart_and_a_slow_network_gets_no_pause():
 
 def test_a_whole_run_at_a_pace_says_so_everywhere():
     Path("tiny.toml").write_text(TINY_TOML)
-    flags = ["run", "--data", "sample", "--space", "tiny.toml", "--max-seconds", 0.2]
+    flags = [
+        "run",
+        "--data",
+        write_folders(Path("pets")),
+        "--space",
+        "tiny.toml",
+        "--max-seconds",
+        0.2,
+    ]
     flags += ["--search-epochs", 1, "--epochs", 1, "--fps", 1000]
     assert "would fall behind" in refused(*flags, "--target-ms", 5) and not Path("run").exists()
     result = cli(*flags)
@@ -122,3 +139,5 @@ def test_a_whole_run_at_a_pace_says_so_everywhere():
     assert "at 1000 frames a second" in invoke("latency", "show", "run/lut.json").stdout
     assert "a pace of 1000 frames a second" in Path("run/report.html").read_text()
     assert "--fps was 1000, now 500" in refused(*flags[:-1], 500)
+    tiny_space().architecture([]).save("arch.json")
+    assert "one --fps for all" in refused("latency", "measure", "arch.json", "run")

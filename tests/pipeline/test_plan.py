@@ -52,11 +52,12 @@ def test_work_that_says_nothing_gets_a_sign_of_life_and_work_that_talks_does_not
 @pytest.fixture
 def flags():
     """For a budget that the whole parent meets with room to spare."""
-    write_folders(Path("pets"), each=60, size=(70, 80))
+    write_folders(Path("pets"), each=40, size=(70, 80))
     space = load_space(small_parent()).at_sizes([16, 32]).adapt(classes=2)
     (table := made_up_table(space, lambda part: part.macs / 1e5)).save("table.json")
     target = 1.3 * table.total_ms(space.parent(32))
-    return ["run", "--data", "pets", "--lut", "table.json", "--target-ms", target, "--no-measure"]
+    command = ["run", "--data", "pets", "--lut", "table.json", "--target-ms", target]
+    return [*command, "--no-measure", "--augment", "none"]
 
 
 def test_a_run_that_would_take_too_long_shortens_its_search_unless_it_is_told(flags, monkeypatch):
@@ -109,17 +110,3 @@ def test_a_rung_is_as_good_only_if_both_its_loss_and_its_accuracy_are_within_noi
     assert limits.as_good(rung(88, 0.002), top)
     assert not limits.as_good(rung(86, 0.002), top)
     assert not limits.as_good(rung(90, 0.05), top)
-
-
-def test_the_whole_parent_goes_on_at_a_third_of_the_rate_and_hands_that_to_no_other(
-    flags, monkeypatch
-):
-    monkeypatch.setattr("densenas.search.prune.teacher._LEAST_SIDE_PX", 1)
-    monkeypatch.setattr(Trials, "_expected_loss", lambda self, trial: -trial.choice.edges[0])
-    assert "goes on learning" in invoke(*flags, "--search-epochs", 1, "--epochs", 1).stderr
-    thinner = cli("search", "derive", "run", "--target-ms", flags[6] / 3, "--no-measure")["path"]
-    cli("search", "train", thinner, "--steps", 2, "--out", "thinner")
-    first, second = (
-        TrainPlan.load(f"{r}/train-settings.json").settings for r in ("run", "thinner")
-    )
-    assert second.lr_at(10, 100) == pytest.approx(3 * first.lr_at(10, 100)) == second.lr

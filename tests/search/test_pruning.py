@@ -28,7 +28,7 @@ from densenas.core.spaces.sizes import shaped_like
 from densenas.core.storage.run_folder import RunFolder
 from densenas.latency import BackendSettings
 from densenas.latency.timer import Timer
-from densenas.search import SearchSettings, TrainSettings, compare, load_data, search, train
+from densenas.search import SearchSettings, TrainSettings, compare, derive, load_data, search, train
 from densenas.search.forecast import Recipes, step_s_per_image
 from densenas.search.method import Sizing
 from densenas.search.prune import forecast, parent_choice
@@ -267,3 +267,9 @@ def test_the_whole_parent_is_not_taught_by_itself(share, is_taught):
     table, settings = inside_a_parent()
     search(table, "pets", settings.replace(target=share * table.total_ms(table.space.parent())))
     assert (train("run", settings=TrainSettings(steps=2)).teacher_top1 is not None) == is_taught
+    used = TrainPlan.load("run/train-settings.json").settings
+    assert used.lr_at(10, 100) == pytest.approx(used.lr * (1 if is_taught else 1 / 3))
+    if not is_taught:  # A part of it has much to mend, and needs the full rate.
+        part = derive("run", 0.7 * table.total_ms(table.space.parent())).path
+        train(part, settings=TrainSettings(steps=2), out="part")
+        assert TrainPlan.load("part/train-settings.json").settings.lr_share == 1

@@ -96,6 +96,8 @@ def _timers(subjects: Sequence[Subject], stack: ExitStack) -> list[Timer]:
                 )
         except AwayError as away:
             raise DensenasError(f"Cannot time them here: {away}. Or give --backend.") from None
+    if len({timer.backend.settings.fps for timer in timers.values()}) > 1:
+        raise DensenasError("These models are meant for different paces. Give one --fps for all.")
     return [timers[key] for key in keys]
 
 

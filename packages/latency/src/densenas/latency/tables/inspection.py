@@ -29,6 +29,7 @@ class TableDiff(Record):
 
 def diff_tables(old: Table, new: Table) -> TableDiff:
     """What changed between two tables: in the conditions, the space and each op."""
+    before, after = old.conditions, new.conditions
     changes = [
         EntryChange(
             key=key,
@@ -40,7 +41,7 @@ def diff_tables(old: Table, new: Table) -> TableDiff:
         if key in new.entries
     ]
     return TableDiff(
-        conditions=tuple(old.conditions.differences(new.conditions)),
+        conditions=(*before.differences(after), *before.frame_differences(after)),
         space=tuple(differences(old.space.model_dump(), new.space.model_dump())),
         median_change_percent=median(c.change_percent for c in changes) if changes else None,
         entries=tuple(sorted(changes, key=lambda change: -abs(change.change_percent))),

@@ -65,7 +65,7 @@ class CostModel:
             error = self.table.error if self.table and not measuring else None
             if not (error and self.table):
                 return 0.0
-            free = 100 - (100 - error.bound_percent) * (1 - self.table.tail_share)
+            free = error.bound_percent + (100 - error.bound_percent) * self.table.tail_share
             return min(free, _MAX_MARGIN_PERCENT)
         if not 0 <= given <= _MAX_MARGIN_PERCENT:
             raise DensenasError(f"Give a --margin from 0 to {_MAX_MARGIN_PERCENT:g} percent.")

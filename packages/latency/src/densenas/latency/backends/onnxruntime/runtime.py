@@ -73,7 +73,7 @@ class OnnxRuntime(Runtime):
         if self.card:
             raise DensenasError(
                 "On a GPU, ONNX Runtime's profiler times the launches and not the work. Give "
-                "--backend tensorrt, or leave out --layers."
+                "`latency measure` --backend tensorrt, or leave out --layers."
             )
         with tempfile.TemporaryDirectory() as folder:
             session = self._session(graph, profile_in=Path(folder))
