@@ -156,6 +156,9 @@ def test_a_heavier_parent_is_tried_at_the_size_that_a_search_inside_it_can_affor
 def test_only_what_can_win_and_can_be_loaded_in_time_is_measured(choose, monkeypatch):
     parent = load_space(small_parent())
     monkeypatch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (28, 16))
+    monkeypatch.setattr(
+        "densenas.latency.tables.work._REFERENCE_SHARES", (0.03, 0.2, 0.4, 0.6, 0.82)
+    )
     monkeypatch.setattr(Timer, "loading_s_per_layer", 0.3)
     assert choose(parent, 640).whole_layers
     counts = []
