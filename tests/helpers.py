@@ -8,6 +8,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -214,3 +215,15 @@ def assert_the_reports_commands_repeat(*inputs):
             cli(*shlex.split(command.removeprefix("densenas ")))
     models = (Path(folder, "run/model.safetensors").read_bytes() for folder in (".", "again"))
     assert len(set(models)) == 1
+
+
+def build_example(folder, name="classify"):
+    """The C++ example, or None if it cannot be built here."""
+    libraries = ROOT / ".venv/cpp"
+    if not (libraries.exists() and shutil.which("cmake") and Path("/usr/include/opencv4").exists()):
+        return None
+    how = [f"-DCMAKE_PREFIX_PATH={libraries}", "-DCMAKE_BUILD_TYPE=None"]
+    how.append("-DCMAKE_CXX_FLAGS=-Wall -Werror")
+    subprocess.run(["cmake", "-S", folder, "-B", folder / "build", *how], check=True)
+    subprocess.run(["cmake", "--build", folder / "build"], check=True)
+    return folder / "build" / name

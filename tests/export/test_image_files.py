@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, cli, invoke, refused, tiny_space
+from helpers import ROOT, build_example, cli, invoke, refused, tiny_space
 from image_kinds import COLOUR, GREY, deep_png, tiff, write_kinds
 from PIL import Image, ImageFile
 
@@ -55,18 +55,6 @@ def save_model(name, names, changes):
     network = space.architecture([(2, ["mbconv_k5_t2"])]).replace(classes=len(names))
     Model(network, names, how, random_network(network), temperature=len(names) / 4).save(name)
     return name
-
-
-def build_example(folder):
-    """The C++ example, or None if it cannot be built here."""
-    libraries = ROOT / ".venv/cpp"
-    if not (libraries.exists() and shutil.which("cmake") and Path("/usr/include/opencv4").exists()):
-        return None
-    how = [f"-DCMAKE_PREFIX_PATH={libraries}", "-DCMAKE_BUILD_TYPE=None"]
-    how.append("-DCMAKE_CXX_FLAGS=-Wall -Werror")
-    subprocess.run(["cmake", "-S", folder, "-B", folder / "build", *how], check=True)
-    subprocess.run(["cmake", "--build", folder / "build"], check=True)
-    return folder / "build/classify"
 
 
 @pytest.fixture(scope="module")

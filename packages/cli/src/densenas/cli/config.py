@@ -9,7 +9,7 @@ import click
 CONFIG = Path("densenas.toml")
 _SHARED = (
     *("data", "lut", "gpu", "class-depth", "no-splits"),
-    *("label-column", "split-column", "exact-labels", "pixel-range"),
+    *("label-column", "split-column", "labels", "exact-labels", "pixel-range"),
     *("group-column", "group-pattern", "host", "python"),
 )
 

@@ -15,7 +15,7 @@ from click import option
 F = TypeVar("F", bound=Callable[..., Any])
 # Each group's title, and the pattern of its flags' names. A flag goes into the first that fits.
 HELP_GROUPS = {
-    "Reading the images": "class_depth|no_splits|.*_column|group_.*|exact_labels|pixel_range",
+    "Reading the images": "class_depth|no_splits|.*_column|group_.*|(exact_)?labels|pixel_range",
     "What is timed": "python|backend|precision|int8_form|batch_size|threads|frame_size|fps|"
     "cuda_graphs|workspace_mb|optimization_level|layout|max_seconds|lut|no_measure",
     "The search": "space|input_size|channels|classes|margin|search_epochs|max_classes",
@@ -216,6 +216,7 @@ _READING: dict[str, dict[str, Any]] = {
     "split_column": {"metavar": "NAME", "help": "A sheet's column of splits."},
     "group_column": {"metavar": "NAME", "help": "A sheet's column that says which part is shown."},
     "group_pattern": {"metavar": "REGEX", "help": "The part that is shown, found in the path."},
+    "labels": {"type": click.Choice(["classes", "boxes"]), "help": "Where images have both."},
     "exact_labels": {"is_flag": True, "help": "Keep labels apart that look alike."},
     "pixel_range": {
         "type": Numbers("LO:HI", ":", float, least=-math.inf),

@@ -15,9 +15,8 @@ if TYPE_CHECKING:
     from densenas.latency.tables.table import Table
     from densenas.search import Data, DataCheck
     from densenas.search.records import Derived, Rung
-    from densenas.train.tasks.scores import Evaluation
 
-_LISTED_CLASSES, _CHECKED_CLASSES, _LISTED_FILES = 20, 50, 20
+_CHECKED_CLASSES, _LISTED_FILES = 50, 20
 
 
 def columns(rows: Iterable[Sequence[object]]) -> list[str]:
@@ -100,17 +99,20 @@ def parent(name: str | None) -> list[str]:
     return [field("Parent", name)] if name else []
 
 
-def searched(top1: float | None) -> list[str]:
-    if top1 is None:
+def searched(found: Derived) -> list[str]:
+    if (percent := found.figure("supernet_{}")) is None:
         return []
-    return [field("Searched", f"{top1:.1f}% on validation images, before training")]
+    said = f"{found.metric} {percent:.1f}% on validation images, before training"
+    return [field("Searched", said)]
 
 
 def ladder(rungs: Sequence[Rung]) -> list[str]:
     if len(rungs) < 2:
         return []
-    rows = [[ms_text(r.cost), f"{pixels(r.input_size)} px", f"{r.top1:.1f}%"] for r in rungs]
-    title = f"on validation images, after only {rungs[0].steps} steps of training:"
+    rows = [[ms_text(r.cost), f"{pixels(r.input_size)} px", f"{r.figure():.1f}%"] for r in rungs]
+    title = (
+        f"{rungs[0].metric} on validation images, after only {rungs[0].steps} steps of training:"
+    )
     return [field("Trade-off", title), *(field("", line) for line in columns(rows))]
 
 
@@ -127,50 +129,18 @@ def derived(result: Derived) -> list[str]:
     elif result.predicted_ms:
         only = f"{ms_text(result.predicted_ms)} at batch {result.batch_size} (predicted only)"
         lines.append(field("Predicted", only))
-    if result.inherited_top1 is None:
+    if (percent := result.figure("inherited_{}")) is None:
         return lines
-    inherited = f"{result.inherited_top1:.1f}% on validation images, with inherited weights"
+    inherited = f"{result.metric} {percent:.1f}% on validation images, with inherited weights"
     return [*lines, field("Accuracy", inherited)]
 
 
-def accuracy(result: Evaluation) -> list[str]:
-    top5 = f", top-5 {result.top5:.2f}%" if len(result.recall) > 5 else ""
-    scores = f"top-1 {result.top1:.2f}%{top5}, balanced {result.balanced_top1:.2f}%"
-    left_out = f" ({result.unreadable_images} unreadable)" if result.unreadable_images else ""
-    lines = [field("Accuracy", f"{scores} on {result.images} test images{left_out}")]
-    if interval := result.top1_interval:
-        grouped = result.groups and result.groups < result.images
-        counted = f" It allows for the {result.groups:,} groups that they form." if grouped else ""
-        said = "The 95% interval of top-1 is {:.1f}% to {:.1f}%.".format(*interval)
-        lines.append(field("", said + counted))
-    return lines
-
-
-def evaluation(result: Evaluation) -> list[str]:
-    """With recall and the confusion matrix, or for many classes the worst recalls."""
-    recall = {
-        name: "-" if value is None else f"{value:.1f}%" for name, value in result.recall.items()
-    }
-    for name, (low, high) in result.recall_intervals.items():
-        recall[name] += f" ({low:.0f}% to {high:.0f}%)"
-    if result.confusion is None or len(recall) > _LISTED_CLASSES:
-        worst = sorted((v, name) for name, v in result.recall.items() if v is not None)[:5]
-        lowest = ", ".join(f"{name} {recall[name]}" for _, name in worst)
-        return [*accuracy(result), field("Worst", lowest)]
-    head = ["", "True class", "Recall (95% interval)", "Taken for:", *range(len(recall))]
-    rows = [
-        [number, name, recall[name], "", *result.confusion[number]]
-        for number, name in enumerate(recall)
-    ]
-    return [*accuracy(result), *columns([head, *rows])]
-
-
 def exported_accuracy(result: Export) -> list[str]:
-    if result.exported_top1 is None:
+    if (percent := result.figure("exported_{}")) is None:
         return []
     on = result.scored_on
     images = f", on {on.images:,} {'test' if on.own else 'other'} images" if on else ""
-    return [field("Exported", f"top-1 {result.exported_top1:.2f}% in {result.scored_with}{images}")]
+    return [field("Exported", f"{result.metric} {percent:.2f}% in {result.scored_with}{images}")]
 
 
 def frames(result: Export) -> list[str]:
@@ -207,12 +177,19 @@ def named_data(data: str | Data | None) -> list[str]:
 def data_check(result: DataCheck) -> list[str]:
     by_size = sorted(result.counts.items(), key=lambda item: item[1][0])
     many = len(by_size) > _CHECKED_CLASSES
-    rows = [[name, *counts] for name, counts in (by_size[:10] if many else result.counts.items())]
+    listed = by_size[:10] if many else result.counts.items()
+    rows = [[name, *counts, *result.box_sizes.get(name, ())] for name, counts in listed]
+    head = ["Smallest classes" if many else "Class", "Train", "Test"]
+    head += ["Under 32 px", "Under 96 px", "Larger"] if result.boxes else []
     held = " (held out from the rest)" if result.test_held_out else ""
     sizes = ", ".join(f"{size} ({count})" for size, count in result.sizes.items())
     lines = [
         *result.layout,
-        *columns([["Smallest classes" if many else "Class", "Train", "Test"], *rows]),
+        *columns([head, *rows]),
+        *[field("Boxes", f"{result.boxes}, and {len(result.bad_labels)} bad ones")]
+        * bool(result.boxes),
+        *(field("", problem) for problem in result.bad_labels[:_LISTED_FILES]),
+        *[field("", "--json lists them all.")] * (len(result.bad_labels) > _LISTED_FILES),
         field("Classes", f"{result.classes}; the largest is {result.largest_class_percent:.1f}%"),
         field("Images", f"{result.train_images} train, {result.test_images} test{held}"),
         field("Sizes", f"{result.distinct_sizes} different; the commonest: {sizes or 'none'}"),
@@ -230,6 +207,6 @@ def data_check(result: DataCheck) -> list[str]:
         harm = ", in both splits" * copies.across_splits
         harm += ", under several labels" * (len(copies.labels) > 1)
         lines.append(field("", f"{' = '.join(copies.images)} ({kind}{harm})"))
-    if by_size[-1][1][0] > 3 * by_size[0][1][0]:
+    if by_size[-1][1][0] > 3 * by_size[0][1][0] and not result.boxes:
         lines.append("The classes are unbalanced: consider --balance.")
     return lines

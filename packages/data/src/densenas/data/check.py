@@ -8,10 +8,10 @@ from PIL import Image
 
 from densenas.core.errors import DensenasError
 from densenas.core.progress import Progress
-from densenas.core.storage.records import Record
+from densenas.core.storage.records import Record, added
 from densenas.core.storage.writing import StrPath
 from densenas.data.copies import is_copy
-from densenas.data.dataset import Data
+from densenas.data.dataset import Data, together
 from densenas.data.depth import FULL_16_BITS, PixelRange, describe_range
 from densenas.data.image_files import UnreadableImageError
 from densenas.data.images import Images, copies_in
@@ -35,12 +35,16 @@ class Copies(Record):
 
 
 class DataCheck(Record):
-    """`counts` is each class's training and test images. `sizes` are the commonest, as HxW.
+    """`counts` is each class's training and test examples. `sizes` are the commonest, as HxW.
 
     `duplicates` holds up to 1,000 groups, the harmful ones first. `problem` says why the data
     cannot be trained on. `similar_images` counts the test images that no accuracy will count,
     since a copy, a near twin or their group is trained on.
     `test_groups` counts the test images' groups: those that were named, or else those of twins.
+
+    Where the labels are boxes, `boxes` counts them, and `box_sizes` has each class's small, medium
+    and large ones, as COCO has it: under 32 pixels a side, under 96, and the rest. `bad_labels`
+    names those that are left out.
     """
 
     classes: int
@@ -62,6 +66,10 @@ class DataCheck(Record):
     problem: str | None = None
     similar_images: int = 0
     test_groups: int | None = None
+    boxes: int | None = added(None)
+    box_sizes: dict[str, tuple[int, int, int]] = added({})
+    background_images: int | None = added(None)
+    bad_labels: tuple[str, ...] = added(())
 
 
 def _readable(images: Images) -> Images:
@@ -117,7 +125,7 @@ def _duplicates(data: Data) -> list[Copies]:
             ),
             exact=len({s.digests[at] for s, at in group}) == 1,
             across_splits=len({s is train for s, _ in group}) > 1,
-            labels=tuple(sorted({data.class_names[s.labels[at]] for s, at in group})),
+            labels=tuple(sorted({s.label_of(at, data.class_names) for s, at in group})),
         )
         for group in members
     ]
@@ -130,7 +138,8 @@ def _warnings(data: Data, duplicates: list[Copies], lost: list[str], similar: in
     ours = data.test_held_out and data.test.named_groups is None
     if ours and (twins := twins_warning(len(data.test), data.test.group_count)):
         yield twins
-    if untested := np.setdiff1d(data.train.labels, data.test.labels).tolist():
+    trained, tested = (s.class_counts(len(data.class_names)) for s in (data.train, data.test))
+    if untested := np.flatnonzero((trained > 0) & (tested == 0)).tolist():
         cause = ", as each shows only one part" * data.test_held_out
         names = some(data.class_names[label] for label in untested)
         yield f"These classes have no test images{cause}: {names}. Add images of other parts."
@@ -163,8 +172,8 @@ def check_data(source: StrPath | Data) -> DataCheck:
     sizes = Counter(
         f"{h}x{w}" for images in (train, test) for w, h in images.survey["size"].tolist()
     )
-    counts = np.array([np.bincount(s.labels, minlength=len(names)) for s in sets])
-    usable, duplicates = np.bincount(train.labels, minlength=len(names)), _duplicates(data)
+    counts = np.array([s.class_counts(len(names)) for s in sets])
+    usable, duplicates = train.class_counts(len(names)), _duplicates(data)
     lost = [name for name, count in zip(names, usable, strict=True) if not count]
     deep = not np.isnan(train.survey["range"]).all()
     problem, seen = None, Seen.of(data.train)
@@ -173,7 +182,7 @@ def check_data(source: StrPath | Data) -> DataCheck:
         seen.new_among(data.test, "are trained on")
     except DensenasError as error:
         problem = str(error)
-    if np.count_nonzero(usable) < 2 or not len(test):
+    if np.count_nonzero(usable) < min(2, len(names)) or not len(test):
         problem = (
             "Too few images can be read: training needs two classes, and a test image. Replace the "
             "unreadable files, or correct their paths."
@@ -198,4 +207,6 @@ def check_data(source: StrPath | Data) -> DataCheck:
         problem=problem,
         similar_images=similar,
         test_groups=data.test.group_count,
+        bad_labels=data.bad_labels,
+        **together(train, test).census(names),
     )

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from PIL import Image
 
-from densenas.core.errors import DensenasError
 from densenas.core.storage.records import Record, added, what_changed
 from densenas.data.depth import FULL_16_BITS, PixelRange, range_for
 from densenas.data.images import Images
@@ -51,12 +50,13 @@ def _groups(images: Images) -> Digests:
 def together(first: Images, second: Images) -> Images:
     """Their classes must have the same numbers."""
     named = first.named_groups is not None or second.named_groups is not None
-    return Images(
+    joined = Images(
         _Interleaved((first.store, second.store), first.store.encoded and second.store.encoded),
         np.concatenate([2 * first.indices, 2 * second.indices + 1]),
         np.concatenate([first.labels, second.labels]),
         np.concatenate([_groups(first), _groups(second)]) if named else None,
     )
+    return first.beside(second, joined)
 
 
 class DataRecord(Record):
@@ -110,12 +110,13 @@ class Data:
     reading: ReadingSettings = field(default_factory=ReadingSettings)
     layout: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    # The labels that were left out, each with its file and its line.
+    bad_labels: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, train: Images, test: Images | None, class_names: Sequence[str]) -> "Data":
         """Without test images, the same ones are held out whatever a run's seed."""
-        if len(np.unique(train.labels)) < 2:
-            raise DensenasError("The training images must be of at least two classes. Add some.")
+        train.check_learnable()
         if test is None or not len(test):
             sides = train.parted(train.for_testing(HELD_OUT_FRACTION))
             return cls(*sides, tuple(class_names), None, True, train)
@@ -156,15 +157,15 @@ class Data:
     def with_lacking_classes_from(self, earlier: "Data") -> "Data":
         """With the `earlier` images of the classes that have none here, each on its own side."""
         earlier = earlier.with_classes_of(self.class_names)
-        lacking = np.setdiff1d(np.arange(len(self.class_names)), self.train.labels)
+        lacking = np.flatnonzero(self.train.class_counts(len(self.class_names)) == 0)
         train, test = (
-            together(ours, theirs.where(np.isin(theirs.labels, lacking)))
+            together(ours, theirs.showing(lacking))
             for ours, theirs in ((self.train, earlier.train), (self.test, earlier.test))
         )
         return replace(self, train=train, test=test, unsplit=None)
 
     def first_classes(self, count: int) -> "Data":
-        train, test = (s.where(s.labels < count) for s in (self.train, self.test))
+        train, test = (s.of_first_classes(count) for s in (self.train, self.test))
         return replace(
             self, train=train, test=test, class_names=self.class_names[:count], unsplit=None
         )

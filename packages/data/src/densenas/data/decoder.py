@@ -14,17 +14,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import get_all_start_methods, get_start_method
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from densenas.core.resize import opencv, resize
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.storage.files import cache_folder
-from densenas.data.augmentation import LEAST_AREA, random_crop
+from densenas.data.augmentation import LEAST_AREA, Augmentation, augment_batch, random_crop
 from densenas.data.image_files import UnreadableImageError, as_frame, resized
 from densenas.data.images import Images
 from densenas.data.stores import Indices, Pixels
@@ -130,17 +131,19 @@ class Order(NamedTuple):
 class Decoder(Dataset[Decoded]):
     """A batch is the same with the `cache` and without it."""
 
+    # Whether whole batches can be augmented, so that small images need decoding only once.
+    MAY_WAIT_ON_DEVICE: ClassVar[bool] = True
+
     def __init__(
         self,
         images: Images,
         preprocessing: Preprocessing,
-        least_area: float | None,
+        augment: Augmentation,
         varies_filters: bool,
     ) -> None:
-        """With a `least_area`, it makes random crops."""
-        self.images, self.preprocessing = images, preprocessing
-        self._least_area, self._varies_filters = least_area, varies_filters
-        self._keeps_frames = bool(least_area or varies_filters)
+        self.images, self.preprocessing, self._augment = images, preprocessing, augment
+        self._least_area, self._varies_filters = augment.least_area, varies_filters
+        self._keeps_frames = bool(self._least_area or varies_filters)
         self.cache: ImageCache | None = None
 
     def _prepared(self, index: int) -> Pixels:
@@ -172,32 +175,50 @@ class Decoder(Dataset[Decoded]):
         if sizes and np.mean(sizes) * len(self.images) <= cache.capacity_bytes:
             self.cache = cache
 
-    def _pixels(self, index: int, rng: np.random.Generator | None, crops: bool) -> Pixels:
+    def _cached(self, index: int) -> Pixels:
         if (pixels := self.cache.get(index) if self.cache else None) is None:
             pixels = self._prepared(index)
             if self.cache:
                 self.cache.put(index, pixels)
+        return pixels
+
+    def _filter(self, rng: np.random.Generator | None) -> str | None:
+        return _FILTERS[rng.integers(len(_FILTERS))] if rng and self._varies_filters else None
+
+    def _pixels(self, index: int, rng: np.random.Generator | None, crops: bool) -> Pixels:
+        pixels = self._cached(index)
         if not self._keeps_frames:
             return pixels
         box = self.preprocessing.box_in(*pixels.shape[:2])
         if self._least_area:
             aspect = (box[3] - box[1]) / (box[2] - box[0])
             box = random_crop(aspect, self._least_area, rng) if rng and crops else (0, 0, 1, 1)
-        varied = _FILTERS[rng.integers(len(_FILTERS))] if rng and self._varies_filters else None
-        return resized(pixels, self.preprocessing, box, varied)
+        return resized(pixels, self.preprocessing, box, self._filter(rng))
+
+    def _example(
+        self, position: int, rng: np.random.Generator | None, crops: bool
+    ) -> tuple[Pixels, NDArray[np.generic]]:
+        return self._pixels(self.images.indices[position], rng, crops), self.images.labels[position]
+
+    def _labels(self, found: list[NDArray[np.generic] | None], varied: bool) -> NDArray[np.generic]:
+        return np.array([UNREADABLE if label is None else label for label in found], np.int64)
+
+    def augmented(self, images: Tensor, rng: np.random.Generator, cropped: bool) -> Tensor:
+        """With what is left to do once a batch is on the device."""
+        return augment_batch(images, self._augment, rng, cropped)
 
     def __getitem__(self, order: Order) -> Decoded:
         (positions, seed, crops), settings = order, self.preprocessing
         rng = np.random.default_rng(seed) if seed else None
         pixels = np.zeros((len(positions), *settings.input_size, len(settings.mean)), np.uint8)
-        labels, problems = self.images.labels[positions], []
-        for slot, index in enumerate(self.images.indices[positions]):
+        labels: list[NDArray[np.generic] | None] = [None] * len(positions)
+        problems = []
+        for slot, position in enumerate(positions):
             try:
-                pixels[slot] = self._pixels(index, rng, crops)
+                pixels[slot], labels[slot] = self._example(position, rng, crops)
             except UnreadableImageError as error:
-                labels[slot] = UNREADABLE
                 problems.append(type(error)(str(error)))  # Its traceback holds the image.
-        batch = torch.from_numpy(pixels), torch.from_numpy(labels)
+        batch = torch.from_numpy(pixels), torch.from_numpy(self._labels(labels, bool(seed)))
         if get_worker_info():
             # The queue would do this in a thread whose failure nobody hears of.
             for tensor in batch:

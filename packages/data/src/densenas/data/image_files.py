@@ -50,6 +50,21 @@ def reads_heic() -> bool:
     return found is not None
 
 
+def stored_layout(path: Path) -> tuple[tuple[int, int], int] | None:
+    """A file's width and height as its pixels are stored, and its EXIF orientation."""
+    reads_heic()
+    try:
+        quiet = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
+        with quiet, Image.open(path) as image:
+            turn = image.getexif().get(_ORIENTATION, 1)
+            turn = turn if turn in range(1, 9) else 1
+            # Pillow gives a TIFF's size upright.
+            width, height = image.size[:: -1 if image.format == "TIFF" and turn > 4 else 1]
+            return (width, height), turn
+    except Exception:  # `decode` says why.
+        return None
+
+
 def decode(
     file: Path | IO[bytes],
     name: str,

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from densenas.core.errors import DensenasError
+from densenas.core.spaces.kinds import AnySpace
 from densenas.data.copies import copy_groups, exact_groups, merged
 from densenas.data.depth import PixelRange
 from densenas.data.image_files import UnreadableImageError
@@ -34,6 +35,9 @@ class Images:
 
     # What a run stores to say that it was split by these rules.
     RULES: ClassVar[dict[str, Any]] = {"by_groups": True, "grouping": 2}
+    # What is labelled, and how, for messages.
+    EXAMPLES: ClassVar[str] = "images"
+    LABELS: ClassVar[str] = "one class each"
 
     store: Store
     indices: Indices
@@ -49,7 +53,9 @@ class Images:
 
     def take(self, positions: Indices) -> "Images":
         named = None if self.named_groups is None else self.named_groups[positions]
-        part = type(self)(self.store, self.indices[positions], self.labels[positions], named)
+        part = replace(
+            self, indices=self.indices[positions], labels=self.labels[positions], named_groups=named
+        )
         vars(part).update({key: vars(self)[key][positions] for key in vars(self).keys() & _CACHED})
         return part
 
@@ -73,6 +79,53 @@ class Images:
         other = replace(self, labels=numbers[self.labels])
         vars(other).update({key: vars(self)[key] for key in vars(self).keys() & _CACHED})
         return other
+
+    def check_learnable(self) -> None:
+        if len(np.unique(self.labels)) < 2:
+            raise DensenasError("The training images must be of at least two classes. Add some.")
+
+    def class_counts(self, classes: int) -> Indices:
+        """How many examples each class has."""
+        return np.bincount(self.labels, minlength=classes)
+
+    def label_of(self, position: int, class_names: Sequence[str]) -> str:
+        return class_names[int(self.labels[position])]
+
+    def census(self, class_names: Sequence[str]) -> dict[str, Any]:
+        """The fields of a `DataCheck` that only this kind of label has."""
+        return {}
+
+    def showing(self, classes: Indices) -> "Images":
+        return self.where(np.isin(self.labels, classes))
+
+    def of_first_classes(self, count: int) -> "Images":
+        return self.where(self.labels < count)
+
+    def as_classified(self) -> "Images":
+        """Pictures with one class each, which stand for these in a quick trial of features."""
+        return self
+
+    def beside(self, other: "Images", together: "Images") -> "Images":
+        """`together` has these at its store's even numbers, and the `other` at its odd ones."""
+        return together
+
+    def fitted(self, space: AnySpace) -> AnySpace:
+        """With the ending that these labels need."""
+        if space.finds_boxes:
+            raise DensenasError(
+                f"{space.name} finds boxes, and these images have one class each. Give images with "
+                "boxes, or another --space."
+            )
+        return space
+
+    @property
+    def least_side_px(self) -> float:
+        """That of a square input in which what is labelled can still be seen."""
+        return 0
+
+    @property
+    def label_bytes(self) -> bytes:
+        return self.labels.tobytes()
 
     def split_like(self, kind: type["Images"]) -> "Images":
         """The same images, under another release's rules."""
@@ -181,7 +234,7 @@ class Images:
 
     @cached_property
     def fingerprint(self) -> str:
-        total = hashlib.sha256(self.labels.tobytes())
+        total = hashlib.sha256(self.label_bytes)
         for index in self.indices:
             total.update(self.store.identity(index))
         return total.hexdigest()[:16]

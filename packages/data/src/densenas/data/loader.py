@@ -14,7 +14,9 @@ from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
 from densenas.core.ops.primitives import Shape
 from densenas.core.sources.model_header import Interpolation, Preprocessing, plain_preprocessing
-from densenas.data.augmentation import Augmentation, augment_batch
+from densenas.data.augmentation import Augmentation
+from densenas.data.box_decoder import BoxDecoder
+from densenas.data.boxes import BoxedImages
 from densenas.data.decoder import Decoder, Order, Shard
 from densenas.data.depth import PixelRange
 from densenas.data.image_files import OffScaleError, resized
@@ -22,6 +24,7 @@ from densenas.data.images import Images, usual_size
 from densenas.data.stores import ArrayStore, Indices
 
 Batch = tuple[Tensor, Tensor]
+_DECODERS: dict[type[Images], type[Decoder]] = {BoxedImages: BoxDecoder}
 _BATCH_PIXELS, _LEAST_BATCH = 2**17, 16
 _SMALL_PIXELS = 64 * 64
 _MAX_CACHED_BYTES = 256 * 2**20
@@ -109,7 +112,9 @@ class Loader(Generic[ShardT]):
                 or math.prod(usual_size(images)) > 2 * math.prod(preprocessing.input_size)
             )
         )
-        self._decoder = Decoder(images, preprocessing, self.augment.least_area, self.varies_filters)
+        self._decoder = _DECODERS.get(type(images), Decoder)(
+            images, preprocessing, self.augment, self.varies_filters
+        )
         # For a whole row of pixels, since a CPU is slow to broadcast over three values.
         width = preprocessing.input_size[1]
         self._mean = (255 * torch.tensor(preprocessing.mean).repeat(width, 1)).to(ranks.device)
@@ -122,6 +127,8 @@ class Loader(Generic[ShardT]):
         if height * width > _SMALL_PIXELS or len(images) * np.prod(shape) > _MAX_CACHED_BYTES:
             return None
         if self.augment.kind == "photo" or self.varies_filters:  # These need more pixels.
+            return None
+        if not self._decoder.MAY_WAIT_ON_DEVICE:
             return None
         store = images.store
         uncropped = preprocessing.crop_fraction is None or self.augment.least_area
@@ -194,8 +201,7 @@ class Loader(Generic[ShardT]):
         for step, (images, labels) in enumerate(batches, start):
             rng = np.random.default_rng([seed, 3, step, self.ranks.rank])
             cropped = self._cache is None or not crops
-            images = augment_batch(images, self.augment, rng, cropped)
-            yield self._laid_out(images), labels
+            yield self._laid_out(self._decoder.augmented(images, rng, cropped)), labels
 
     @property
     def positions(self) -> Indices:

@@ -98,7 +98,7 @@ def _under(kind: type[Images], data: Data, by_position: bool = False) -> Data:
     if data.unsplit is None:
         return replace(data, train=data.train.split_like(kind), test=data.test.split_like(kind))
     images = data.unsplit.split_like(kind)
-    if by_position:
+    if by_position and type(images) is kind:
         held = _by_position(images.labels, np.arange(len(images)), HELD_OUT_FRACTION, 0)
     else:
         held = images.for_testing(HELD_OUT_FRACTION)
@@ -114,7 +114,7 @@ def split_by_position(data: Data) -> Data:
 def splits_like(record: DataRecord, data: Data) -> Iterator[Data]:
     """The splits that the release which stored this record may have made."""
     if record.grouping == Images.RULES["grouping"]:
-        yield data if type(data.train) is Images else _under(Images, data)
+        yield data if data.train.RULES == Images.RULES else _under(Images, data)
     elif record.by_groups:
         yield _under(_Release3, data)
     elif data.train.named_groups is None:

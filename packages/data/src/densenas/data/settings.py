@@ -1,7 +1,7 @@
 """The choices that settle an ambiguous layout."""
 
 import re
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -27,6 +27,8 @@ class ReadingSettings(Record):
     """A sheet's column that says which part, video or patient an image shows."""
     group_pattern: str | None = added(None)
     """A regular expression that finds the same in an image's path: in its brackets, if any."""
+    labels: Literal["classes", "boxes"] | None = added(None)
+    """Which to take, where images have both. By default, the layout decides."""
 
     @property
     def names_groups(self) -> bool:

@@ -1,6 +1,7 @@
 """What `--data` names, and the shape that it gives a space."""
 
 import shlex
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from densenas.core.storage.writing import StrPath
 from densenas.data.dataset import Data
 from densenas.data.images import usual_size
 from densenas.data.readers.benchmark_files import holds_cifar, holds_idx, read_cifar, read_idx
+from densenas.data.readers.boxes import FILE_SUFFIXES, NAMES, boxes_in, boxes_of
+from densenas.data.readers.boxes.listing import read_boxes
 from densenas.data.readers.folders import NoLabelsError, read_folders
 from densenas.data.readers.named import NAMED
 from densenas.data.readers.npz import read_npz
@@ -25,9 +28,9 @@ from densenas.data.settings import ReadingSettings
 def load_data(source: StrPath | Data, reading: ReadingSettings | None = None) -> Data:
     """Find labelled images, and split them into training and test images. Warnings are logged.
 
-    `source` is a known name, class folders, a list of paths and labels, Parquet, `.npz`, IDX or
-    CIFAR. `reading` settles an ambiguous layout. Raises `DensenasError` if the data cannot be found
-    or understood.
+    `source` is a known name, class folders, a list of paths and labels, Parquet, `.npz`, IDX,
+    CIFAR, or an export of boxes. `reading` settles an ambiguous layout. Raises `DensenasError` if
+    the data cannot be found or understood.
     """
     if isinstance(source, Data):
         return source
@@ -84,17 +87,39 @@ def _read(path: Path, reader: Reader) -> Data:
         return read_idx(path) if holds_idx(path) else _read_folder(Folder(path), reader)
     if (suffix := path.suffix.lower()) in LIST_SUFFIXES:
         return read_lists(path.parent, {path: "train"}, reader)
+    if suffix in FILE_SUFFIXES:
+        return read_boxes(boxes_of(path, reader))
     if suffix == ".parquet":
         return read_parquet([path], reader)
     if suffix == ".npz":
         return read_npz(path, reader)
     raise DensenasError(
         f"{path} is not a kind of data that can be read. Give a folder (unpack an archive first), "
-        "or a .csv (save a spreadsheet as one), .txt, .parquet or .npz file."
+        "or a .csv (save a spreadsheet as one), .txt, .parquet, .npz, .json or .yaml file."
     )
 
 
 def _read_folder(root: Folder, reader: Reader) -> Data:
+    """Classes win over boxes that merely lie beside the images."""
+    wanted = reader.settings.labels
+    if not (boxes := wanted != "classes" and boxes_in(root, reader)):
+        if wanted == "boxes":
+            raise DensenasError(f"{root.path} holds no boxes in the format of {NAMES}. Check it.")
+        return _read_classes(root, reader)
+    if not (wanted or boxes.has_own_layout):
+        with suppress(DensenasError):
+            data = _read_classes(root, trial := Reader(reader.settings))
+            reader.layout += trial.layout
+            reader.warnings += [
+                *trial.warnings,
+                f"These images are classified. For their boxes in {boxes.NAME}'s format, give "
+                "--labels boxes.",
+            ]
+            return data
+    return read_boxes(boxes)
+
+
+def _read_classes(root: Folder, reader: Reader) -> Data:
     """Class folders win over sheets and Parquet files, unless a sheet's column is asked for."""
     settings, wrappers = reader.settings, root.wrappers()
     try:
@@ -120,14 +145,16 @@ def _read_folder(root: Folder, reader: Reader) -> Data:
 
 
 def fit_space(space: AnySpace, data: Data) -> AnySpace:
-    """The space with the data's classes and channels, and its size if that is uniform and small.
+    """The space with the data's classes, channels and kind of labels.
 
+    It takes the images' size if that is uniform and small.
     Otherwise the square input of a preset or a pretrained space takes the images' proportions.
     """
     sizes, modes = zip(*(((i.height, i.width), i.mode) for i in data.train.probe()), strict=True)
     uniform = len(set(sizes)) == 1
     frame = sizes[0] if uniform else usual_size(data.train)
-    return space.for_images(frame, uniform, {*modes} == {"L"}).adapt(classes=len(data.class_names))
+    fitted = data.train.fitted(space.for_images(frame, uniform, {*modes} == {"L"}))
+    return fitted.adapt(classes=len(data.class_names))
 
 
 def suitable_space(data: Data) -> str:

@@ -1,7 +1,7 @@
 """What an exported file takes and gives, and how that maps onto the network's own floats."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -20,7 +20,7 @@ _LEAST_LOG_PROBABILITY = -60.0
 
 
 class Interface:
-    """Normalised floats in, and logits out."""
+    """Normalised floats in, and logits or boxes out."""
 
     input_type: InputType = "float"
     bgr = False
@@ -51,10 +51,9 @@ class Interface:
 
 @dataclass
 class PixelInterface(Interface):
-    """A resized uint8 image in, and calibrated probabilities out."""
+    """A resized uint8 image in."""
 
     how: Preprocessing
-    temperature: float
     bgr: bool
     input_type = "uint8"
 
@@ -65,7 +64,7 @@ class PixelInterface(Interface):
     @property
     def pixels(self) -> PixelInput:
         how, order = self.how, self._order
-        return PixelInput(how.frame_channels, how.mean[order], how.std[order], self.temperature)
+        return PixelInput(how.frame_channels, how.mean[order], how.std[order])
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -97,14 +96,27 @@ class PixelInterface(Interface):
         mean, std = (torch.tensor(v).view(-1, 1, 1) for v in (self.how.mean, self.how.std))
         return (self._levels(images) / 255 - mean) / std
 
+    def adapted(self, infer: Infer) -> Infer:
+        def answers(images: Floats) -> Floats:
+            pixels = self._levels(torch.from_numpy(images)).byte().permute(0, 2, 3, 1).numpy()
+            return infer(np.ascontiguousarray(pixels[..., self._order]))
+
+        return answers
+
+
+@dataclass
+class SoftmaxInterface(PixelInterface):
+    """A resized uint8 image in, and calibrated probabilities out."""
+
+    temperature: float = 1.0
+
+    @property
+    def pixels(self) -> PixelInput:
+        return replace(super().pixels, temperature=self.temperature)
+
     def comparable(self, logits: Tensor) -> Tensor:
         return (logits / self.temperature).log_softmax(1).clamp_min(_LEAST_LOG_PROBABILITY)
 
     def adapted(self, infer: Infer) -> Infer:
-        def logits(images: Floats) -> Floats:
-            pixels = self._levels(torch.from_numpy(images)).byte().permute(0, 2, 3, 1).numpy()
-            shares = infer(np.ascontiguousarray(pixels[..., self._order]))
-            found: Floats = np.log(shares.clip(np.exp(np.float32(_LEAST_LOG_PROBABILITY))))
-            return found
-
-        return logits
+        shares, least = super().adapted(infer), np.exp(np.float32(_LEAST_LOG_PROBABILITY))
+        return lambda images: np.log(shares(images).clip(least))

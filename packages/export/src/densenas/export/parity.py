@@ -2,10 +2,11 @@
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from densenas.core.errors import DensenasError
 from densenas.core.graphs.weights import Floats
+from densenas.core.networks.peaks import corners_of, logits_of, pick_boxes
 from densenas.core.networks.probes import probe_images
 from densenas.core.spaces.architecture import Architecture
 from densenas.export.interface import Infer, Interface
@@ -31,12 +32,10 @@ def check_parity(
     batches = -(-_IMAGES // batch_size)
     images = interface.possible(probe_images(architecture, batches * batch_size, seed=1))
     with torch.no_grad():
-        expected = interface.comparable(torch.cat([*map(network, images.split(_IMAGES))])).numpy()
+        expected = interface.comparable(torch.cat([*map(network, images.split(_IMAGES))]))
     through_file = interface.adapted(infer)
     found = np.concatenate([through_file(batch.numpy()) for batch in images.chunk(batches)])
-    # The floor keeps a constant network from failing on rounding alone.
-    variation = max(_rms(expected - expected.mean(0)), 1e-2 * _rms(expected), 1e-12)
-    error = _rms(found - expected) / variation
+    error = (_of_boxes if architecture.finds_boxes else _of_logits)(found, expected)
     if not error <= TOLERANCE[precision]:
         fix = "Please report this." if precision == "fp32" else "Use --precision fp32."
         raise DensenasError(
@@ -44,6 +43,28 @@ def check_parity(
             f"where {precision} allows {TOLERANCE[precision]:g}. Nothing was written. {fix}"
         )
     return error
+
+
+def _of_logits(found: Floats, logits: Tensor) -> float:
+    expected = logits.numpy()
+    # The floor keeps a constant network from failing on rounding alone.
+    variation = max(_rms(expected - expected.mean(0)), 1e-2 * _rms(expected), 1e-12)
+    return _rms(found - expected) / variation
+
+
+def _of_boxes(found: Floats, maps: Tensor) -> float:
+    """Rounding may change which of two equal cells is a peak, so a box may be any cell's.
+
+    Each is set against the cell that is most like it, and the scores against the highest peaks.
+    """
+    cells, logits = corners_of(maps).flatten(1, 2).clamp(0, 1), logits_of(maps).flatten(2)
+    rows, spread = torch.tensor(found), max(float(logits.std()), 1e-2)
+    ours, theirs = (each[..., 4].logit(1e-6) for each in (rows, pick_boxes(maps)))
+    own = logits.take_along_dim(rows[..., 5:].long().clamp(0, logits.shape[1] - 1), 1)
+    # A cell is the unit of a box's error.
+    apart = torch.cdist(rows[..., :4], cells, p=1) * min(maps.shape[2:]) / 4
+    apart = (apart + (own.sigmoid().logit(1e-6) - ours[..., None]).abs() / spread).amin(2)
+    return float(max(apart[rows[..., 4] > 0].mean(), (ours - theirs).abs().median() / spread))
 
 
 def _rms(values: Floats) -> float:

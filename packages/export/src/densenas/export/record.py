@@ -13,6 +13,7 @@ from densenas.export.interface import InputType
 from densenas.latency.conditions import Conditions
 from densenas.latency.measuring.measurement import Measurement
 from densenas.train.run_images import ScoredOn
+from densenas.train.tasks.results import Figures
 
 
 class Origin(Record):
@@ -25,11 +26,13 @@ class Origin(Record):
     platform: str | None = None
 
 
-class Export(Measurement):
+class Export(Measurement, Figures):
     """`parity_error` is the RMS difference from torch, over the logits' variation.
 
-    `exported_top1` is the file's own test accuracy, in the runtime `scored_with`, on the images
-    `scored_on`. `frame_ms` is the time from a decoded frame of `frame_size` to an answer, and
+    `exported_top1` or `exported_map50` is the file's own test score, in the runtime `scored_with`,
+    on the images `scored_on`.
+
+    `frame_ms` is the time from a decoded frame of `frame_size` to an answer, and
     `network_ms` the file's part of that. Decoding such a frame from JPEG takes `decode_ms` more.
     """
 
@@ -44,6 +47,7 @@ class Export(Measurement):
     class_names: tuple[str, ...] | None
     preprocessing: Preprocessing | None
     exported_top1: float | None = None
+    exported_map50: float | None = added(None)
     scored_with: str | None = None
     model_identity: str | None = None
     scored_on: ScoredOn | None = added(None)

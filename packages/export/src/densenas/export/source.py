@@ -21,7 +21,7 @@ from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.storage.run_folder import record_path, set_aside_stale_exports
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.core.storage.writing import StrPath, write_atomic
-from densenas.export.interface import InputType, Interface, PixelInterface
+from densenas.export.interface import InputType, Interface, PixelInterface, SoftmaxInterface
 from densenas.export.parity import check_parity
 from densenas.export.record import Export, Origin, sha256
 from densenas.latency.backends.base import Backend
@@ -108,8 +108,11 @@ class ExportSource:
             self._stem = self.default_path(f".{kind}{'-bgr' * bgr}")
         if kind == "float":
             return Interface()
-        temperature = self.model.temperature if self.model else 1.0
-        return PixelInterface(self.preprocessing, temperature, bgr)
+        if self.architecture.finds_boxes:
+            return PixelInterface(self.preprocessing, bgr)
+        return SoftmaxInterface(
+            self.preprocessing, bgr, self.model.temperature if self.model else 1
+        )
 
     def default_path(self, suffix: str) -> Path:
         return self._stem.with_name(self._stem.name + suffix)
@@ -139,11 +142,13 @@ class ExportSource:
         network, interface = self.network, self.interface
         error = check_parity(self.architecture, network, interface, infer, batch_size, precision)
         at_once = batch_size * -(-_SCORED_AT_ONCE // batch_size)
-        top1 = None
+        found: Findings = {"parity_error": error}
         if self._images and self.model:
-            top1 = self._images.top1(self.model, interface.adapted(infer), at_once)
-        scores = {"exported_top1": top1, "scored_with": runtime, "scored_on": self._scored_on}
-        return {"parity_error": error, **({} if top1 is None else scores)}
+            scores = self._images.scores(self.model, interface.adapted(infer), at_once)
+            if scores:
+                found |= {"scored_with": runtime, "scored_on": self._scored_on}
+                found |= scores.keyed("exported_{}")
+        return found
 
     def timed(self, backend: Backend, runner: Runner) -> tuple[Measurement, Findings]:
         """What the budget covers, and beside it the whole way from a frame."""
@@ -181,7 +186,9 @@ class ExportSource:
         """Whether exporting the same file again would add nothing to its record."""
         # The run's own figure stays when its images have gone. No figure stands for other images.
         stays = not self._scored_on and not (self._images and self._images.data)
-        scored = old.scored_on == self._scored_on and (self._scored_on or old.exported_top1 is None)
+        scored = old.scored_on == self._scored_on and (
+            self._scored_on or old.figure("exported_{}") is None
+        )
         scored = bool(scored) or (stays and (old.scored_on is None or old.scored_on.own))
         is_timed = bool(old.measured_ms) or not self.measure
         return scored and is_timed and old.table_hash == self.table_hash
@@ -198,6 +205,8 @@ class ExportSource:
                 metadata["resize"] = RESIZE_RECIPE
             if self.model.temperature != 1 and not self.interface.pixels:
                 metadata["temperature"] = json.dumps(self.model.temperature)
+            if self.model.threshold is not None:
+                metadata["threshold"] = json.dumps(self.model.threshold)
             if self.model.parent:
                 metadata["parent"] = self.model.parent.model_dump_json()
         else:

@@ -8,7 +8,7 @@ from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model_files import load_model
 from densenas.core.sources.resolve import load_architecture
 from densenas.core.spaces.architecture import Size
-from densenas.core.storage.records import Document
+from densenas.core.storage.records import Document, added
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.core.storage.writing import StrPath
@@ -22,12 +22,13 @@ from densenas.train.engine.plans import data_for
 from densenas.train.evaluation.evaluate import score_on
 from densenas.train.evaluation.test_images import ScoredImages
 from densenas.train.run import Run
+from densenas.train.tasks.results import Figures
 from densenas.train.teachers.classifier import Classifier
 from densenas.train.teachers.distillation import load_vetted
 from densenas.train.teachers.onnx_network import OnnxFile
 
 
-class Rival(Document):
+class Rival(Document, Figures):
     """It stands beside the model of that identity. `measured_ms` covers what the budget does."""
 
     FORMAT: ClassVar[str] = "densenas-rival"
@@ -35,7 +36,8 @@ class Rival(Document):
     name: str
     model_identity: str
     input_size: Size
-    top1: float
+    top1: float | None = added(None)
+    map50: float | None = added(None)
     measured_ms: float | None
     foreign_sources: tuple[str, ...]
 
@@ -59,7 +61,7 @@ def add_rival(
         raise DensenasError(
             f"The images are no longer those of {folder.path}, so nothing can be compared."
         )
-    top1 = score_on(found, scored.for_other(found), run.ranks.alone).top1
+    scores = score_on(found, scored.for_other(found), run.ranks.alone)
     measured_ms = None
     if measure and (table := table_of(folder)):
         try:
@@ -70,7 +72,7 @@ def add_rival(
         name=Path(str(rival)).name,
         model_identity=stored_identity(folder.model),
         input_size=found.preprocessing.input_size,
-        top1=top1,
+        **scores.keyed(),
         measured_ms=measured_ms,
         foreign_sources=found.foreign_sources,
     )

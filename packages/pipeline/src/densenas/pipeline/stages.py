@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
@@ -39,7 +40,7 @@ from densenas.search.settings import SearchSettings
 from densenas.search.stage import Request, find_network
 from densenas.train.engine.distributed import Distributed
 from densenas.train.initial_weights import Start, find_start
-from densenas.train.records import TrainResult, TrainSettings
+from densenas.train.records import TrainSettings
 from densenas.train.run import Run
 from densenas.train.run_images import RunImages
 from densenas.train.stage import train_network
@@ -58,7 +59,7 @@ class PipelineResult(Record):
     """
 
     search: SearchResult
-    train: TrainResult
+    train: Any  # A `TrainResult`, or a `DetectorResult`.
     export: Export
     files: tuple[str, ...]
     warnings: tuple[str, ...] = ()
@@ -163,7 +164,7 @@ def run(
     request = Request(chosen, table, searching, measure, margin_percent, may_skip=True)
     found, inherited = find_network(stages.within(share), request)
     if max_minutes:
-        share = 1 if found.supernet_top1 is None else 1 - DENSE_SEARCH_SHARE
+        share = 1 if found.figure("supernet_{}") is None else 1 - DENSE_SEARCH_SHARE
         training = training.replace(max_minutes=share * max_minutes)
     paced = replace(stages, deadline_s=stages.deadline_s or announce.end_of_training_s())
     trained = train_network(paced, _start(whole, found, inherited), training, guide)

@@ -48,9 +48,7 @@ def in_int8(
         networks.append(network := images.quantized(model := Model.load(path), form))
         loader = Loader(seen_by(model).new_among(data.test), model.preprocessing, ranks)
         scores.append(task_for(data).evaluate(ranks.place(network), loader, model.class_names))
-    one = one.replace(
-        top1=[s.top1 for s in scores], balanced_top1=[s.balanced_top1 for s in scores]
-    )
+    one = one.scored(scores)
     if not (slowest := max(networks, key=lambda network: len(network.floats))).floats:
         return one
     measured_ms = None
@@ -174,14 +172,17 @@ def compare(
             # With every setting given, no network keeps those of the run that it is from.
             preset = "distil" if teacher else "pretrained"
             recipe = TrainSettings(
-                **dict(recipe.resolved(None, None, preset, photos, ranks.is_one_cpu))
+                **dict(
+                    recipe.resolved(
+                        None, None, preset, photos, ranks.is_one_cpu, task_for(data).RECIPES
+                    )
+                )
             )
             out = _folder_from(work, one, start, settings.replace(seed=seed), recipe)
             results.append(
                 how(settings=recipe, init=start, input_size=size, teacher=teacher, out=out)
             )
-        top1, balanced = [r.top1 for r in results], [r.balanced_top1 for r in results]
-        one = one.replace(top1=top1, balanced_top1=balanced)
+        one = one.scored(results)
         if cost_model.table and cost_model.table.conditions.int8_form:
             models = [result.model for result in results]
             one = ranks.decide(partial(in_int8, one, models, data, cost_model.table, ranks.alone))

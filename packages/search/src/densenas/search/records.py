@@ -1,5 +1,6 @@
 """What is stored about a search, its networks and their comparison."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -11,12 +12,13 @@ from densenas.core.spaces.architecture import Architecture, Size
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
 from densenas.core.spaces.kinds import AnySpace
-from densenas.core.storage.records import Document, Record, added
+from densenas.core.storage.records import Document, added
 from densenas.core.storage.run_folder import RunFolder
 from densenas.latency.measuring.measurement import Measurement
 from densenas.search.settings import SearchSettings
 from densenas.train.engine.plans import Plan
 from densenas.train.records import TrainSettings
+from densenas.train.tasks.results import Figures, Scores
 
 
 class SearchPlan(Plan):
@@ -37,7 +39,7 @@ def refuse_unsearched(run: RunFolder) -> None:
         )
 
 
-class Rung(Record):
+class Rung(Figures):
     """The best part of a parent within one `budget`, and how it did after `steps` of training.
 
     `edges` and `ops` are its `Choice`. `losses` has one for each batch of validation images.
@@ -49,7 +51,8 @@ class Rung(Record):
     ops: tuple[tuple[int, int], ...]
     input_size: Size
     steps: int
-    top1: float
+    top1: float | None = added(None)
+    map50: float | None = added(None)
     images: int
     losses: tuple[float, ...]
 
@@ -72,7 +75,7 @@ class SupernetHeader(Document):
         return Distribution(encoding, np.array(self.alpha), np.array(self.beta))
 
 
-class Derived(Record):
+class Derived(Figures):
     """One derived network. `inherited_top1` is on the validation split, with supernet weights.
 
     `target` is in milliseconds, or in millions of MACs without a table. `blocks` are the numbers,
@@ -86,7 +89,8 @@ class Derived(Record):
     target: float | None
     margin_percent: float
     candidates: int
-    inherited_top1: float | None
+    inherited_top1: float | None = None
+    inherited_map50: float | None = added(None)
     batch_size: int | None
     predicted_ms: float | None
     measured_ms: float | None
@@ -111,7 +115,8 @@ class SearchResult(Derived, Document):
 
     FORMAT: ClassVar[str] = "densenas-search-result"
 
-    supernet_top1: float | None
+    supernet_top1: float | None = None
+    supernet_map50: float | None = added(None)
     history: tuple[dict[str, float], ...]
 
     def save_in(self, run: RunFolder) -> None:
@@ -139,7 +144,7 @@ class Front(Document):
 Kind = Literal["found", "random", "mobilenet-v2", "parent", "distilled-parent"]
 
 
-class Contender(Record):
+class Contender(Figures):
     """`top1` holds the test accuracy for each training seed. The table cannot price MobileNetV2:
     where that is not measured, its `predicted_ms` is a rough estimate from its size.
     """
@@ -155,6 +160,11 @@ class Contender(Record):
     start: str | None = added(None)
     top1: tuple[float, ...] = ()
     balanced_top1: tuple[float, ...] = ()
+    map50: tuple[float, ...] = added(())
+    map: tuple[float, ...] = added(())
+
+    def scored(self, seeds: Sequence[Scores]) -> "Contender":
+        return self.replace(**{key: [getattr(s, key) for s in seeds] for key in seeds[0].COMPARED})
 
 
 class Comparison(Document):

@@ -12,7 +12,7 @@ from torch.nn import functional
 from densenas.core.networks.convolution import convolve
 from densenas.core.networks.modules import build_network, run_nodes
 from densenas.core.ops.channels import tied_channels
-from densenas.core.ops.layers import Layer
+from densenas.core.ops.layers import Laterals, Layer
 from densenas.core.ops.names import parse_op
 from densenas.core.ops.primitives import INPUT, Conv, Linear, Node
 from densenas.core.spaces.architecture import Architecture
@@ -22,6 +22,8 @@ from densenas.core.spaces.encoding import Choice, Encoding
 @cache
 def _outer_nodes(layer: Layer) -> frozenset[str]:
     """The nodes whose channels are those of the layer's input or output."""
+    if layer.lateral_count:
+        return frozenset(name for node in layer.nodes for name in (node.name, *node.inputs))
     ends = {INPUT, f"0.{layer.nodes[-1].name}"}
     outer = (tied.values for tied in tied_channels([layer]) if ends & tied.values.keys())
     return frozenset(path.removeprefix("0.") for values in outer for path in values)
@@ -91,8 +93,18 @@ class SharedWeights(nn.Module):
             x = functional.batch_norm(x, None, None, scale, bias, training=True, eps=self.eps)
         return x
 
-    def forward(self, x: Tensor, layer: Layer) -> Tensor:
-        return run_nodes(layer.nodes, x, partial(self.run_node, layer))
+    def forward(self, x: Tensor, layer: Layer, *laterals: Tensor) -> Tensor:
+        return run_nodes(layer.nodes, x, partial(self.run_node, layer), laterals)
+
+
+def run_shared(
+    uses: Iterable[tuple[SharedWeights, Layer]], x: Tensor, laterals: Laterals[Tensor] | None = None
+) -> Tensor:
+    """`laterals` are those of any layers before these, and are added to."""
+    laterals = laterals or Laterals()
+    for weights, layer in uses:
+        x = weights(x, layer, *laterals.read_by(layer, x))
+    return x
 
 
 def paired_tensors(

@@ -34,11 +34,10 @@ from densenas.train.engine.plans import data_records, has_more_time, set_aside
 from densenas.train.engine.recipe import SETTLED_ONCE
 from densenas.train.records import TrainPlan, TrainSettings
 from densenas.train.run import Run
-from densenas.train.tasks.scores import Evaluation
+from densenas.train.tasks.results import Scores
 from densenas.train.trainer import Trainer
 from densenas.train.trial.augmentation import settle_preprocessing
 
-_CHANCE_MARGIN = 0.1
 _SKIPPED = (
     "There was too little time to search, so all of it went to training the largest network that "
     "fits the budget. Repeat the command with more --max-minutes to search."
@@ -128,7 +127,9 @@ def find_network(run: Run, request: Request) -> tuple[SearchResult, Model | None
     earlier = begun or taught
     kept = earlier.settings.values_of(SETTLED_ONCE) if earlier else None
     photos = suitable_space(data) != "small"
-    settings = request.settings.resolved(kept, None, method.PRESET, photos, ranks.is_one_cpu)
+    settings = request.settings.resolved(
+        kept, None, method.PRESET, photos, ranks.is_one_cpu, run.task.RECIPES
+    )
     parent = method.parent(run)
     with run.held():
         was_starved = any(plan.cut_short for plan in (begun, taught) if plan)
@@ -188,6 +189,11 @@ def _checked_data(
         data = split_as(next(splits_like(taught.data, data), data), data_records(run.folder))
     else:
         Seen.of(data.train).new_among(data.test, "would be trained on")
+    if data.train.fitted(request.space) != request.space:
+        raise DensenasError(
+            f"These images have {data.train.LABELS}, and the space '{request.space.name}' is for "
+            "classifiers. Give them to `latency build-lut --data` for a table of their own."
+        )
     if table := request.table:
         table.check_fits(request.space.adapt(classes=len(data.class_names)))
         if table.int8_notice:
@@ -251,7 +257,7 @@ def _is_too_short(method: Method[Any], problem: Problem, margin_percent: float) 
     largest = Selection(unweighted, problem.cost_model, False).select(
         problem.target[1], margin_percent
     )
-    network = run.task.with_head(largest.derived.architecture, run.data.class_names)
+    network = run.task.with_head(largest.derived.architecture, run.data)
     shared = problem.settings.values_of(["epochs", "steps", "batch_size", "accumulate"])
     trainer = partial(
         Trainer, run.task, network, loader, TrainSettings.preset("pretrained", **shared)
@@ -285,18 +291,13 @@ def _finished(
     return result, None
 
 
-def _near_chance(scores: Evaluation, balanced: bool) -> list[str]:
-    """Within a tenth of the way from always naming one class to being always right."""
-    accuracy, chance = scores.top1, scores.largest_class_percent
-    if balanced:
-        classes = sum(value is not None for value in scores.recall.values())
-        accuracy, chance = scores.balanced_top1, 100 / classes
-    warning = (
-        f"The search's networks are near chance ({scores.top1:.1f}% on validation images, where "
-        f"the largest class is {scores.largest_class_percent:.1f}%), so this architecture means "
-        "nothing. Search for more epochs, and check the labels."
-    )
-    return [warning] if accuracy < chance + _CHANCE_MARGIN * (100 - chance) else []
+def _near_chance(scores: Scores, balanced: bool) -> list[str]:
+    if not (figures := scores.near_chance(balanced)):
+        return []
+    return [
+        f"The search's networks are near chance ({figures}), so this architecture means nothing. "
+        "Search for more epochs, and check the labels."
+    ]
 
 
 def _select(
@@ -314,7 +315,7 @@ def _select(
     result = SearchResult(
         **dict(winner.derived)
         | {"warnings": (*doubts, *candidates.warnings, *winner.derived.warnings)},
-        supernet_top1=scores.top1 if scores else None,
+        **(scores.keyed("supernet_{}") if scores else {}),
         history=tuple(candidates.history),
     )
     if winner.inherited:

@@ -12,6 +12,7 @@ from densenas.train.engine.recipe import IMAGE_SETTINGS, SETTLED_ONCE, Recipe
 from densenas.train.initial_weights import Start
 from densenas.train.records import TrainPlan, TrainSettings
 from densenas.train.run import Run
+from densenas.train.tasks import task_of
 
 _LENGTH = {"epochs", "steps"}
 _NEVER_KEPT = {"seed", "max_minutes", "lr_share"}
@@ -30,6 +31,8 @@ def recipe_of(run: RunFolder) -> Recipe | None:
 def _kept_names(start: Start, earlier: TrainPlan, given: TrainSettings) -> set[str]:
     """A recipe only suits the kind of start that it was for."""
     optimizer = given.given.get("optimizer", earlier.settings.optimizer)
+    if earlier.architecture.finds_boxes != start.source.architecture.finds_boxes:
+        return set()
     if (
         bool(earlier.parent) != bool(start.parent)
         or optimizer != earlier.settings.optimizer
@@ -64,7 +67,7 @@ def settings_for(
         earlier = plan.settings.values_of(names)
     elif home and home.search_settings.exists():
         earlier = SearchedWith.load(home.search_settings).settings.values_of(names)
-    if start.donor and start.tuned:
+    if start.donor and start.tuned and names:
         earlier.setdefault("crop_fraction", start.donor.preprocessing.crop_fraction or 0)
     if start.parent:
         preset = "distil" if names_teacher or start.teacher else "pretrained"
@@ -77,7 +80,7 @@ def settings_for(
         earlier |= _frozen_as_in_teacher(start)
     if start.is_its_teacher and not (names_teacher or given.given.keys() & {"lr", "optimizer"}):
         earlier["lr_share"] = _GOING_ON_LR_SHARE
-    return given.resolved(kept, earlier, preset, photos, run.ranks.is_one_cpu)
+    return given.resolved(kept, earlier, preset, photos, run.ranks.is_one_cpu, run.task.RECIPES)
 
 
 def _split_for(run: Run, start: Start) -> Data:
@@ -104,7 +107,9 @@ def _split_for(run: Run, start: Start) -> Data:
 def data_to_train_on(run: Run, start: Start, begun: TrainPlan | None) -> tuple[Data, DataRecord]:
     """A donor's classes keep their numbers and get images, unless this is another task."""
     record = (data := _split_for(run, start)).record()
-    known = start.donor.class_names if start.donor and start.tuned else ()
+    donor = start.donor if start.tuned else None
+    same_task = donor and type(task_of(donor.architecture)) is type(run.task)
+    known = donor.class_names if donor and same_task else ()
     if not {*known} & {*data.class_names} or (begun and begun.class_names is None):
         return data, record
     data = data.with_classes_of(known)

@@ -14,7 +14,7 @@ from densenas.core.networks.modules import body_of
 from densenas.core.ops.names import parse_op
 from densenas.core.sources.model_header import ModelHeader, Parent
 from densenas.core.sources.resolve import Source, find_source
-from densenas.core.spaces.architecture import Architecture, InputSize
+from densenas.core.spaces.architecture import Architecture, FixedParts, InputSize
 from densenas.core.storage.files import read_json
 from densenas.core.storage.run_folder import RunFolder, place_in_run
 from densenas.core.storage.tensor_headers import load_header
@@ -61,6 +61,14 @@ class Start:
         """Whether the search left the whole fine-tuned parent as it was."""
         theirs = load_header(self.teacher, ModelHeader).architecture if self.teacher else None
         return theirs == self.source.architecture
+
+    def with_tail_of(self, other: FixedParts) -> "Start":
+        """Where that is of another kind, as a neck on a classifier's layers is."""
+        own = self.source.architecture
+        if own.finds_boxes == other.finds_boxes:
+            return self
+        ended = own.replace(tail_op=other.tail_op, tail_width=other.tail_width)
+        return replace(self, source=replace(self.source, architecture=ended))
 
     def weights(self, task: Task, class_names: tuple[str, ...]) -> dict[str, Tensor]:
         if self.donor is None:

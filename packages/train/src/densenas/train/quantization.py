@@ -19,7 +19,6 @@ from densenas.core.progress import Progress
 from densenas.core.storage.records import Document
 from densenas.core.storage.writing import write_atomic
 from densenas.data.dataset import Data
-from densenas.data.decoder import UNREADABLE
 from densenas.data.loader import Loader
 from densenas.data.validation import TELLING_GROUPS, split_for_training
 from densenas.train.engine.distributed import Distributed, RankLoader
@@ -63,23 +62,6 @@ _MAX_LOSS_POINTS, _RECOVERABLE_POINTS = 1.0, 5.0
 # Folded weights differ widely in size, so each tensor's rate is this share of its own.
 _RELATIVE_LR = 1e-3
 _STAND_IN_IMAGES = 256
-
-
-@torch.no_grad()
-def points_lost(floats: nn.Module, rounded: nn.Module, validation: RankLoader) -> float:
-    """In top-1, or in the mean probability of the right class if that falls further.
-
-    A hundred images cannot show a loss of one point in their top-1.
-    """
-    lost, count = torch.zeros(2), 0
-    for images, labels in validation.once(_BATCH):
-        images, labels = images[labels != UNREADABLE], labels[labels != UNREADABLE]
-        count += len(labels)
-        for sign, network in ((1, floats), (-1, rounded)):
-            shares = network(images).softmax(1)
-            right = shares.gather(1, labels[:, None]).sum(), (shares.argmax(1) == labels).sum()
-            lost += sign * torch.stack(right).cpu()
-    return 100 * float(lost.max()) / max(count, 1)
 
 
 def _fine_tune(task: Task, rounded: Int8Network, floats: nn.Module, loader: RankLoader) -> None:
@@ -131,20 +113,20 @@ def quantize(
     rounded.calibrate(batches)
 
     def keep_floats(network: Int8Network, most_points: float) -> float:
-        lost = points_lost(floats, network, validation)
+        lost = task.points_lost(floats, network, validation)
         # The last one stays in INT8, or the file would be no INT8 file.
         for index in (
             _by_sensitivity(network, floats, batches[0])[:-1] if lost > most_points else ()
         ):
             network.floats |= {index}
-            if (lost := points_lost(floats, network, validation)) <= most_points:
+            if (lost := task.points_lost(floats, network, validation)) <= most_points:
                 break
         return lost
 
     if (lost := keep_floats(rounded, _RECOVERABLE_POINTS)) > _MAX_LOSS_POINTS:
         log.info("INT8 may lose over a point, so it is fine-tuned.")
         _fine_tune(task, tuned := copy.deepcopy(rounded), floats, training)
-        rounded = tuned if points_lost(floats, tuned, validation) < lost else rounded
+        rounded = tuned if task.points_lost(floats, tuned, validation) < lost else rounded
         lost = keep_floats(rounded, _MAX_LOSS_POINTS)
     if rounded.floats:
         log.warning(
@@ -159,7 +141,7 @@ def quantize_on(
     model: Model, form: Int8Form, data: Data, recipe: Recipe | None, ranks: Distributed
 ) -> Int8Network:
     """On the data's training images, cropped as in the `recipe` that the model was trained with."""
-    known, how = data.train.where(data.train.labels < len(model.class_names)), model.preprocessing
+    known, how = data.train.of_first_classes(len(model.class_names)), model.preprocessing
     training, validation = split_for_training(known, None, model.trained_on)
     stand_ins = training.take(np.arange(len(training))[:: 1 + len(training) // _STAND_IN_IMAGES])
     crops = recipe.augmentation if recipe and recipe.augmentation.least_area else None

@@ -1,15 +1,14 @@
-"""The settings of a training, and what it stores about them and its result."""
+"""The settings of a training, and what it stores about them."""
 
 from typing import ClassVar
 
 from pydantic import Field
 
 from densenas.core.sources.model_header import Parent
-from densenas.core.spaces.architecture import Architecture, Size
-from densenas.core.storage.records import Document, added
+from densenas.core.spaces.architecture import Architecture
+from densenas.core.storage.records import added
 from densenas.train.engine.plans import Plan
 from densenas.train.engine.recipe import PAPER_OPTIMIZER, PRETRAINED_OPTIMIZER, Recipe
-from densenas.train.tasks.scores import Evaluation
 
 _PRETRAINED = {**PRETRAINED_OPTIMIZER, "usual_length": (600, 4, 30)}
 
@@ -64,30 +63,3 @@ class TrainPlan(Plan):
     teacher_identity: str | None = added(None)
     class_names: tuple[str, ...] | None = added(None)
     keeps_images_back: bool = added(True)
-
-
-class TrainResult(Evaluation, Document):
-    """Accuracy on the test images, which are looked at once, after the last step.
-
-    `temperature` was fitted on `validation_images`, unless their `validation_groups` are too few.
-    `copied_images` counts the scored images with a copy among the training images, which only
-    earlier releases scored. `training_top1` is on a sample of the training images.
-    """
-
-    FORMAT: ClassVar[str] = "densenas-train-result"
-
-    model: str
-    history: tuple[dict[str, float], ...]
-    parent: str | None = None
-    input_size: Size | None = None
-    temperature: float | None = None
-    validation_images: int = 0
-    validation_groups: int | None = added(None)
-    copied_images: int | None = None
-    # Each class's training and test images.
-    counts: dict[str, tuple[int, int]] | None = None
-    data_warnings: tuple[str, ...] = ()
-    teacher_top1: float | None = added(None)
-    teacher_input_size: Size | None = added(None)
-    training_top1: float | None = added(None)
-    top1_with_slips: dict[str, float] = added({})

@@ -27,6 +27,7 @@ from densenas.train.evaluation.test_images import ScoredImages
 from densenas.train.inheritance import recipe_of
 from densenas.train.quantization import load_int8, quantize_on, save_int8
 from densenas.train.tasks import task_for
+from densenas.train.tasks.results import Scores
 
 
 class ScoredOn(Record):
@@ -101,9 +102,9 @@ class RunImages:
             save_int8(kept, model, network)
         return network
 
-    def top1(
+    def scores(
         self, model: Model, infer: Callable[[Floats], Floats], batch_size: int
-    ) -> float | None:
+    ) -> Scores | None:
         if self.data is None and home_of(self.source) is None:
             return None
         if isinstance(found := self._images(model), DensenasError) or found.problem:
@@ -114,7 +115,7 @@ class RunImages:
         if found.left_out:
             log.warning("%s", left_out_notice(found.left_out, found.left_out + len(found.test)))
 
-        def logits(images: Tensor) -> Tensor:
+        def answers(images: Tensor) -> Tensor:
             shape = -(-len(images) // batch_size), batch_size, *images.shape[1:]
             outputs = [*map(infer, np.resize(images.numpy(), shape))]
             return torch.from_numpy(np.concatenate(outputs)[: len(images)])
@@ -123,4 +124,4 @@ class RunImages:
             found.test, model.preprocessing, Distributed(torch.device("cpu"), workers=self.workers)
         )
         with explained_failures():
-            return task_for(found.data).evaluate(logits, loader, found.data.class_names).top1
+            return task_for(found.data).evaluate(answers, loader, found.data.class_names)

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
 from densenas.core.spaces.architecture import Architecture, InputSize
-from densenas.core.spaces.sizes import shaped_like
-from densenas.core.storage.run_folder import RunFolder, set_aside_stale_exports
+from densenas.core.spaces.sizes import shaped_like, side_of
+from densenas.core.storage.run_folder import set_aside_stale_exports
 from densenas.core.storage.writing import StrPath
 from densenas.data.dataset import Data, DataRecord
 from densenas.data.images import usual_size
@@ -26,8 +27,10 @@ from densenas.train.evaluation.final import conclude
 from densenas.train.evaluation.test_images import seen_by, warn_of_seen
 from densenas.train.inheritance import data_to_train_on, settings_for
 from densenas.train.initial_weights import Start, find_start
-from densenas.train.records import TrainPlan, TrainResult, TrainSettings
+from densenas.train.records import TrainPlan, TrainSettings
 from densenas.train.run import Run
+from densenas.train.tasks import task_for
+from densenas.train.tasks.results import Trained
 from densenas.train.teachers.classifier import Classifier, load_classifier
 from densenas.train.teachers.distillation import Teacher, load_vetted, teacher_for
 from densenas.train.teachers.onnx_network import OnnxFile
@@ -50,8 +53,8 @@ def train(
     force: bool = False,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     deadline_s: float | None = None,
-) -> TrainResult:
-    """Train a network on the classes of the data. The same call continues an interrupted training.
+) -> Any:
+    """Train a network on the labels of the data. The same call continues an interrupted training.
 
     Args:
         source: A run, a model, an architecture or its file, or a published or pretrained network.
@@ -73,7 +76,8 @@ def train(
         deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
 
     Returns:
-        The accuracy on the test images, and the model's file.
+        The scores on the test images, and the model's file: a `TrainResult` for classes, and a
+        `DetectorResult` for boxes.
 
     Raises:
         DensenasError: `out` holds another network, or was started with different settings.
@@ -95,13 +99,13 @@ def train_network(
     start: Start,
     given: TrainSettings,
     teacher: Classifier | StrPath | OnnxFile | None = None,
-) -> TrainResult:
+) -> Trained:
     """A `teacher` that is a `Classifier` has been tried on the run's images already."""
     folder, ranks = run.folder, run.ranks
     continues = not run.force and folder.holds_training
     begun = ranks.decide(lambda: TrainPlan.load(folder.train_settings) if continues else None)
     data, record = data_to_train_on(run, start, begun)
-    run, start = replace(run, data=data), _sized_for(start, data, begun)
+    run, start = replace(run, data=data), _fitted(start, data, begun)
     settings = ranks.decide(lambda: settings_for(run, start, begun, given, bool(teacher)))
     guide = _teacher(run, start, teacher, begun) if settings.teacher_weight else None
     with run.held():
@@ -114,7 +118,7 @@ def train_network(
             folder.train_products,
             training.count_steps,
         )
-        if finished := ranks.decide(lambda: _finished(folder)):
+        if finished := ranks.decide(lambda: _finished(run)):
             warn_of_seen(finished)
             return finished
         if ranks.leads:
@@ -147,7 +151,7 @@ class _Training:
             run.data,
             start.donor,
         )
-        self.architecture = run.task.with_head(start.source.architecture, data.class_names)
+        self.architecture = run.task.with_head(start.source.architecture, data)
         # A training that an earlier release began goes on with the images that it had.
         self._class_names = begun.class_names if begun else data.class_names
         self._fraction = settings.validation_fraction if not begun or begun.keeps_images_back else 0
@@ -197,7 +201,7 @@ class _Training:
             task, self.architecture, self._loader, self._settings, steps, initial, teacher
         )
 
-    def carried_out(self, steps: int) -> TrainResult:
+    def carried_out(self, steps: int) -> Trained:
         run, donor, known = self._run, self._start.donor, self._known
         trainer, reading = self._trainer(steps), run.data.reading
         history = run.follow(trainer, "train", run.folder.train_checkpoint)
@@ -257,19 +261,25 @@ def _make_room(run: Run, start: Start, begun: TrainPlan | None, settings: TrainS
     return replaces
 
 
-def _sized_for(start: Start, data: Data, begun: TrainPlan | None) -> Start:
-    """A pretrained network's input takes the images' proportions, unless it has a size here."""
-    if not start.any_size:
-        return start
-    size = shaped_like(usual_size(data.train), max(start.source.architecture.input_size))
-    return replace(
-        start, source=start.source.at_size(begun.architecture.input_size if begun else size)
-    )
+def _fitted(start: Start, data: Data, begun: TrainPlan | None) -> Start:
+    """With the task's tail. A pretrained network without a size takes the images' proportions."""
+    source, task = start.source, task_for(data)
+    if start.any_size:
+        usual_px, frame = max(source.architecture.input_size), usual_size(data.train)
+        side_px = max(usual_px, min(task.DETAIL * usual_px, int(side_of(frame)) // 32 * 32))
+        source = source.at_size(
+            begun.architecture.input_size if begun else shaped_like(frame, side_px)
+        )
+    if (ended := task.with_head(source.architecture, data)).body != source.architecture.body:
+        source = replace(source, architecture=ended)
+    return replace(start, source=source)
 
 
-def _finished(run: RunFolder) -> TrainResult | None:
-    done = run.train_result.exists() and run.model.exists()
-    if not done:
+def _finished(run: Run) -> Trained | None:
+    folder = run.folder
+    if not (folder.train_result.exists() and folder.model.exists()):
         return None
-    size = Model.load(run.model).architecture.input_size  # A damaged one is no finished result.
-    return TrainResult.load(run.train_result).replace(model=str(run.model), input_size=size)
+    size = Model.load(folder.model).architecture.input_size  # A damaged one is no finished result.
+    return run.task.RESULT.load(folder.train_result).replace(
+        model=str(folder.model), input_size=size
+    )

@@ -40,13 +40,10 @@ class _Learner(nn.Module):
 
     def __init__(self, network: nn.Sequential, frozen: int) -> None:
         super().__init__()
-        self.network, self._layers = network, [*body_of(network)][frozen:]
+        self.network = network
         self.feature_map: FeatureMap | None = None
-
-    def features(self, maps: Tensor) -> Tensor:
-        for layer in self._layers:
-            maps = layer(maps)
-        return maps
+        # Not a submodule, as `network` holds these weights already.
+        self.features: Callable[[Tensor], Tensor] = body_of(network)[frozen:].forward
 
     def forward(self, maps: Tensor) -> Answers:
         features = self.features(maps)

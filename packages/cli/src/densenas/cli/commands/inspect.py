@@ -33,6 +33,7 @@ def show_space(name: str, lut: str | None, data: str | None, **flags: Any) -> Ou
     found = resolving.space(name, data, flags)
     if table and not reshaped and table.space.name == found.name:
         known = table.space
+        found = found.for_boxes(known.finest_stride) if known.finds_boxes else found
         found = found.at_sizes(known.sizes).adapt(None, known.channels, known.classes)
         found = found.for_int8(table.conditions.int8_form)
     encoding, range_ms = Encoding(found), None

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from densenas.cli import options, text
+from densenas.cli import options, scores_text, text
 from densenas.cli.command import Command, Output
 
 _DEMO_SEARCH_EPOCHS, _DEMO_TRAIN_EPOCHS = 10, 12
@@ -12,22 +12,23 @@ _TIMES = "predicted_ms", "measured_ms", "median_ms", "p90_ms", "paced_ms"
 
 
 def _summary(result: Any) -> Output:
-    found, exported = result.search, result.export
+    found, exported, metric = result.search, result.export, result.train.METRIC
     values = {
         **exported.model_dump(
             include={*_TIMES, "batch_size", "budget", "budget_note", "exported_top1", "frame_ms"}
         ),
-        **result.train.model_dump(include={"top1", "top5", "balanced_top1"}),
+        f"exported_{metric}": exported.figure("exported_{}"),
+        f"supernet_{metric}": found.figure("supernet_{}"),
+        **result.train.model_dump(include={*result.train.COMPARED, "top5"}),
         "parent": found.parent,
         "input_size": found.architecture.input_size,
-        "supernet_top1": found.supernet_top1,
         **result.model_dump(mode="json"),
     }
     lines = [
         *text.parent(found.parent),
         *text.network(found.architecture),
-        *text.searched(found.supernet_top1),
-        *text.accuracy(result.train),
+        *text.searched(found),
+        *scores_text.accuracy(result.train),
         *text.exported_accuracy(exported),
         *text.budget(found),
         *text.measurement(exported),
@@ -105,7 +106,7 @@ def run(data: str | None, lut: str | None, out: str, **flags: Any) -> Output:
     flags |= {"measure": not flags.pop("no_measure"), "margin_percent": flags.pop("margin")}
     result = pipeline.run(data, out=out, table=table, backend=backend, **flags)
     summary = _summary(result)
-    searched = result.search.supernet_top1 is not None
+    searched = result.search.figure("supernet_{}") is not None
     return Output(summary.values, summary.lines, ["search", "compare" if searched else "eval", out])
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from densenas.cli import next_steps, options, text
+from densenas.cli import next_steps, options, scores_text, text
 from densenas.cli.command import Group, Output
 from densenas.core.progress import ms_text
 
@@ -113,8 +113,16 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
     rows = []
     for point in front.points:
         times = map(ms_text, (point.predicted_ms, point.measured_ms))
-        rows.append([f"{point.target:g}", *times, f"{point.inherited_top1:.1f}%", point.path])
-    head = ["Target", "Predicted", "Measured", "Inherited top-1", "Architecture"]
+        rows.append(
+            [f"{point.target:g}", *times, f"{point.figure('inherited_{}') or 0:.1f}%", point.path]
+        )
+    head = [
+        "Target",
+        "Predicted",
+        "Measured",
+        f"Inherited {front.points[0].metric}",
+        "Architecture",
+    ]
     batch_size = front.points[0].batch_size
     lines = [*text.columns([head, *rows]), *([f"At batch {batch_size}."] if batch_size else [])]
     return Output(front.to_dict(), lines, ["densenas", "report", *_named(run)])
@@ -142,7 +150,7 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
         flags, "init", "teacher", "input_size", "device", "workers", "force", "tensorboard"
     )
     result = train(source, data, resolving.recipe(TrainSettings, flags), out, **how)
-    lines = [*text.parent(result.parent), *text.evaluation(result)]
+    lines = [*text.parent(result.parent), *scores_text.evaluation(result)]
     lines.append(text.field("Written", result.model))
     folder = Path(result.model).parent
     warn_of_doubts(folder)
@@ -162,7 +170,7 @@ def eval_(model: str, data: str | None, **flags: Any) -> Output:
     from densenas.search import evaluate
 
     result = evaluate(model, data, **flags)
-    return Output(result.model_dump(mode="json"), text.evaluation(result))
+    return Output(result.model_dump(mode="json"), scores_text.evaluation(result))
 
 
 @search.command()
@@ -171,16 +179,23 @@ def eval_(model: str, data: str | None, **flags: Any) -> Output:
 @click.option(
     "--top", default=3, show_default=True, type=click.IntRange(1), help="Classes to list."
 )
+@click.option("--draw", metavar="DIR", help="Also write each image with its boxes to this folder.")
+@options.force
 @options.model_files("model", kinds=("checkpoint",))
-def predict(model: str, images: tuple[str, ...], top: int) -> Output:
-    """Classify image files, and all the images in folders."""
-    from densenas.search import classify
+def predict(model: str, images: tuple[str, ...], top: int, draw: str | None, force: bool) -> Output:
+    """Classify image files, or find their boxes. A folder stands for all of its images."""
+    from densenas.core import DensenasError, load_model
+    from densenas.core.networks.model_files import answering
+    from densenas.train.evaluation.predict import answers, save_drawings
 
-    results = classify(model, images, top)
-    lines = text.columns(
-        [r.image, ", ".join(f"{name} {p:.1%}" for name, p in r.probabilities.items()) or "-"]
-        for r in results
-    )
+    loaded = answering(load_model(model))
+    if draw and not loaded.architecture.finds_boxes:
+        raise DensenasError(f"{model} is a classifier, and has no boxes to draw. Remove --draw.")
+    results = [*answers(loaded, images, top)]
+    lines = text.columns([result.image, result] for result in results)
+    if draw:
+        save_drawings(loaded, results, Path(draw), force)
+        lines.append(text.field("Written", draw))
     failure = "\n".join(result.error for result in results if result.error)
     return Output({"predictions": [r.model_dump() for r in results]}, lines, failure=failure)
 
@@ -198,10 +213,13 @@ def compare(run: str, data: str | None, **flags: Any) -> Output:
     """Train the found network beside random ones, and its whole parent or MobileNetV2."""
     from densenas.cli import resolving
     from densenas.search import TrainSettings, compare
+    from densenas.train.tasks import task_of
 
     how = resolving.taken(flags, "randoms", "seeds", "device", "workers", "force")
     how["measure"] = not flags.pop("no_measure")
     result = compare(run, data, resolving.recipe(TrainSettings, flags), **how)
+
+    headings = task_of(result.contenders[0].architecture).RESULT.COMPARED
 
     def spread(values: Any) -> str:
         return f"{fmean(values):.2f}" + (f" ± {stdev(values):.2f}" if len(values) > 1 else "")
@@ -209,14 +227,14 @@ def compare(run: str, data: str | None, **flags: Any) -> Output:
     rows = [
         [
             *(one.name, ms_text(one.predicted_ms), ms_text(one.measured_ms)),
-            *(f"{one.macs / 1e6:.1f}", spread(one.top1), spread(one.balanced_top1)),
+            *(f"{one.macs / 1e6:.1f}", *(spread(getattr(one, key)) for key in headings)),
         ]
         for one in result.contenders
     ]
-    head = ["Network", "Predicted", "Measured", "MMACs", "Top-1 (%)", "Balanced (%)"]
+    head = ["Network", "Predicted", "Measured", "MMACs", *headings.values()]
     lines = text.columns([head, *rows])
-    if randoms := [fmean(one.top1) for one in result.contenders if one.kind == "random"]:
-        lead = fmean(result.contenders[0].top1) - fmean(randoms)
+    if randoms := [fmean(one.figure()) for one in result.contenders if one.kind == "random"]:
+        lead = fmean(result.contenders[0].figure()) - fmean(randoms)
         lines.append(f"Random networks: {spread(randoms)}. Found, less their mean: {lead:+.2f}.")
     if result.batch_size:
         lines.append(f"At batch {result.batch_size}.")

@@ -8,6 +8,7 @@ import onnx
 from numpy.typing import ArrayLike, NDArray
 from onnx import helper, numpy_helper
 
+from densenas.core.graphs.onnx_peaks import write_peaks
 from densenas.core.graphs.quantization import (
     IMAGES,
     Grid,
@@ -19,12 +20,13 @@ from densenas.core.graphs.quantization import (
     weight_scales,
 )
 from densenas.core.graphs.weights import Floats, PixelInput, Weights
-from densenas.core.ops.layers import Segment
-from densenas.core.ops.primitives import INPUT, Linear, Primitive
+from densenas.core.ops.layers import Laterals, Segment
+from densenas.core.ops.primitives import Linear, Primitive, Shape
 
 # The newest pair that TensorRT 8.6 reads.
 OPSET, IR_VERSION = 17, 8
 INPUT_NAME, OUTPUT_NAME, PROBABILITIES_NAME = "images", "logits", "probabilities"
+BOXES_NAME = "boxes"
 
 
 _OP_TYPES = {
@@ -38,6 +40,7 @@ _OP_TYPES = {
     "pool": "GlobalAveragePool",
     "add": "Add",
     "multiply": "Mul",
+    "merge": "Add",
 }
 
 _ATTRIBUTES: dict[str, dict[str, object]] = {
@@ -112,9 +115,26 @@ class _Writer:
             self._integers(names[1], bias, scale * np.float32(step), np.int32),
         ]
 
-    def node(self, path: str, spec: Primitive, inputs: list[str], weights: Weights) -> str:
+    def _doubled(self, path: str, x: str, shape: Shape) -> str:
+        """Each row and column twice, as far as they fit into `shape`."""
+        grid, scales = self.grids.get(x), self.constant("twice", [1, 1, 2, 2], np.float32)
+        how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        x = self.emit("Resize", [x, "", scales], f"{path}.doubled", mode="nearest", **how)
+        x = self.rounded(x, grid if self.int8 else None)
+        if not (shape.height % 2 or shape.width % 2):
+            return x
+        bounds = {"starts": (0, 0), "ends": shape[1:], "axes": (2, 3)}
+        limits = (self.constant(f"{path}.{name}", at, np.int64) for name, at in bounds.items())
+        cut = self.emit("Slice", [x, *limits], f"{path}.cut")
+        return self.rounded(cut, grid if self.int8 else None)
+
+    def node(
+        self, path: str, spec: Primitive, inputs: list[str], weights: Weights, shape: Shape
+    ) -> str:
         if isinstance(spec, str):
-            if spec == "relu6":
+            if spec == "merge":
+                inputs[1] = self._doubled(path, inputs[1], shape)
+            elif spec == "relu6":
                 inputs += [self.constant("zero", 0), self.constant("six", 6)]
             elif spec == "silu":
                 unsigned = self.int8 and not fuses_activations(self.int8.form)
@@ -146,18 +166,23 @@ def build_graph(
     int8: Quantization | None = None,
     metadata: Mapping[str, str] | None = None,
     pixels: PixelInput | None = None,
+    picks: bool = True,
 ) -> onnx.ModelProto:
-    """A `batch_size` of None is dynamic. Without `pixels`, the input and the logits are float32."""
-    writer = _Writer(half, int8)
+    """A `batch_size` of None is dynamic. Without `pixels`, the input and the logits are float32.
+
+    Unless it `picks` its boxes, a detector gives its maps.
+    """
+    writer, laterals = _Writer(half, int8), Laterals[str]()
     last = writer.normalised(pixels) if pixels else INPUT_NAME
     last = writer.rounded(last, int8.grid(IMAGES) if int8 and 0 not in int8.floats else None)
     if half:
         last = writer.emit("Cast", [last], "to_half", to=onnx.TensorProto.FLOAT16)
-    for index, layer in enumerate(segment.layers):
-        names, writer.int8 = {INPUT: last}, None if int8 and index in int8.floats else int8
+    for index, (layer, shapes) in enumerate(zip(segment.layers, segment.shapes, strict=True)):
+        names = laterals.inputs(layer, last)
+        writer.int8 = None if int8 and index in int8.floats else int8
         for node in layer.nodes:
             path, inputs = f"{index}.{node.name}", [names[name] for name in node.inputs]
-            last = writer.node(path, node.primitive, list(inputs), weights)
+            last = writer.node(path, node.primitive, list(inputs), weights, shapes[node.name])
             if int8 and (channels := gained_nodes(layer, int8.form).get(node.name)):
                 gain = writer.constant(f"{path}.gain", int8.gain(path, channels))
                 last = writer.emit("Mul", [last, gain], f"{path}.gained")
@@ -168,11 +193,18 @@ def build_graph(
             names[node.name] = last
     if half:
         last = writer.emit("Cast", [last], "to_float", to=onnx.TensorProto.FLOAT)
-    if pixels:
+    output, dims = OUTPUT_NAME, segment.output_dims
+    if segment.picks_boxes and picks:
+        output = BOXES_NAME
+        write_peaks(writer, last, segment)
+    elif segment.picks_boxes:
+        dims = segment.output
+    elif pixels:
+        output = PROBABILITIES_NAME
         softening = writer.constant("softening", [[1 / pixels.temperature]], np.float32)
         calibrated = writer.emit("Mul", [last, softening], "calibrated")
         writer.emit("Softmax", [calibrated], "shares", axis=1)
-    writer.nodes[-1].output[0] = output = PROBABILITIES_NAME if pixels else OUTPUT_NAME
+    writer.nodes[-1].output[0] = output
 
     def declare(
         name: str, dims: tuple[int, ...], kind: int = onnx.TensorProto.FLOAT
@@ -182,7 +214,7 @@ def build_graph(
     source = declare(INPUT_NAME, segment.input)
     if pixels:
         source = declare(INPUT_NAME, (*segment.input[1:], pixels.channels), onnx.TensorProto.UINT8)
-    result, constants = declare(output, segment.output_dims), list(writer.constants.values())
+    result, constants = declare(output, dims), list(writer.constants.values())
     graph = helper.make_graph(writer.nodes, "densenas", source, result, constants)
     model = helper.make_model(
         graph,

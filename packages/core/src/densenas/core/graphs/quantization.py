@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from densenas.core.graphs.weights import Floats
 from densenas.core.ops.layers import Layer
-from densenas.core.ops.primitives import Conv, Linear
+from densenas.core.ops.primitives import Conv, ends_network
 
 # Of the activations. CPUs are quickest with unsigned ones, and TensorRT takes only signed,
 # symmetric ones. Without VNNI, an x86 sum of products overflows unless the weights have 7 bits.
@@ -107,7 +107,7 @@ def rounded_nodes(layer: Layer, form: Int8Form) -> frozenset[str]:
         }
         before_swish = {n.inputs[0] for n in layer.nodes if n.primitive in ("hswish", "silu")}
         inside -= depthwise & before_swish
-    return frozenset(n.name for n in layer.nodes if not isinstance(n.primitive, Linear)) - inside
+    return frozenset(n.name for n in layer.nodes if not ends_network(n.primitive)) - inside
 
 
 @dataclass(frozen=True)
@@ -121,11 +121,13 @@ class Quantization:
     range_of: Callable[[str], Range] | None = None
     floats: frozenset[int] = frozenset()
     gain_of: Callable[[str], ArrayLike] | None = None
+    # The layers whose outputs a neck in INT8 reads.
+    read_later: frozenset[int] = frozenset()
 
     def rounds(self, index: int, layer: Layer, name: str) -> bool:
         if name == layer.nodes[-1].name:
             # A runtime only fuses an INT8 convolution whose output is rounded too.
-            wanted = not {index, index + 1} <= self.floats
+            wanted = not {index, index + 1} <= self.floats or index in self.read_later
         else:
             wanted = index not in self.floats
         return wanted and name in rounded_nodes(layer, self.form)

@@ -20,8 +20,8 @@ from densenas.core.networks.convolution import convolve
 from densenas.core.networks.folding import folded_weights
 from densenas.core.networks.modules import WEIGHTLESS
 from densenas.core.ops.channels import TiedChannels, tied_channels
-from densenas.core.ops.layers import Layer
-from densenas.core.ops.primitives import INPUT, Conv, Linear, Node, Primitive
+from densenas.core.ops.layers import Laterals, Layer
+from densenas.core.ops.primitives import Conv, Linear, Node, Primitive
 from densenas.core.spaces.architecture import Architecture
 
 _SAMPLED_VALUES = 8192
@@ -29,7 +29,7 @@ _CLIPPINGS = [0.87**step for step in range(16)]
 # Below these, an activation gives 0 whatever its input is.
 _FLAT_BELOW = {"hswish": -3.0, "hsigmoid": -3.0, "silu": -8.0, "sigmoid": -8.0}
 _MOST_EQUALISING = 1024.0
-_KEEPING_SCALE = ("relu", "add", "pool", "maxpool", "multiply")
+_KEEPING_SCALE = ("relu", "add", "pool", "maxpool", "multiply", "merge")
 
 
 def _rounded(x: Tensor, values: Range, form: Int8Form) -> Tensor:
@@ -80,6 +80,15 @@ class Int8Network(nn.Module):
             self.ranges.__getitem__,
             self.floats,
             lambda path: self._gain(path).cpu().numpy(),
+            self._read_later,
+        )
+
+    @property
+    def _read_later(self) -> frozenset[int]:
+        laterals = Laterals[int]()
+        read = [laterals.read_by(layer, index - 1) for index, layer in enumerate(self.layers)]
+        return frozenset(
+            n for index, own in enumerate(read) if index not in self.floats for n in own
         )
 
     def _weighted(self, path: str, spec: Conv | Linear, x: Tensor) -> Tensor:
@@ -95,8 +104,9 @@ class Int8Network(nn.Module):
 
     def _run(self, x: Tensor, at_rounding: Callable[[str, Tensor], Tensor]) -> Tensor:
         x, plan = x if 0 in self.floats else at_rounding(IMAGES, x), self.quantization
+        laterals = Laterals[Tensor]()
         for index, layer in enumerate(self.layers):
-            values = {INPUT: x}
+            values = laterals.inputs(layer, x)
             for node in layer.nodes:
                 path, inputs = f"{index}.{node.name}", [values[name] for name in node.inputs]
                 if isinstance(spec := node.primitive, str):
@@ -175,7 +185,7 @@ def _scalable_channels(layers: Sequence[Layer], form: Int8Form) -> list[TiedChan
     def ties(layer: Layer, node: Node) -> Sequence[str]:
         if not isinstance(node.primitive, str) or node.name in gained_nodes(layer, form):
             return ()
-        return node.inputs if node.primitive == "add" else node.inputs[:1]
+        return node.inputs if node.primitive in ("add", "merge") else node.inputs[:1]
 
     def keeps_scale(path: str, spec: Primitive | None) -> bool:
         return path in gains or isinstance(spec, Conv) or spec in _KEEPING_SCALE
@@ -183,5 +193,7 @@ def _scalable_channels(layers: Sequence[Layer], form: Int8Form) -> list[TiedChan
     return [
         tied
         for tied in tied_channels(layers, ties)
-        if all(starmap(keeps_scale, tied.values.items())) and not gains & tied.readers.keys()
+        if all(starmap(keeps_scale, tied.values.items()))
+        and tied.readers
+        and not gains & tied.readers.keys()
     ]

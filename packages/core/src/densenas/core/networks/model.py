@@ -17,6 +17,7 @@ from densenas.core.storage.writing import StrPath, write_atomic
 class Model:
     """`network` is a plain module from preprocessed NCHW images to logits.
 
+    That of a detector gives maps, and its boxes count from a score of `threshold` on.
     `trained_on` holds a short digest of each training image, end to end, if they are known.
     `training_set` holds their groups and what they look like.
     The softmax of the logits over `temperature` gives calibrated probabilities.
@@ -32,6 +33,7 @@ class Model:
     temperature: float = 1.0
     foreign_sources: tuple[str, ...] = ()
     training_set: TrainingSet | None = field(default=None, repr=False)
+    threshold: float | None = None
 
     def at_size(self, input_size: int | tuple[int, int]) -> "Model":
         """The same weights, for images of another size."""
@@ -63,6 +65,7 @@ class Model:
             temperature=self.temperature,
             foreign_sources=self.foreign_sources,
             training_set=self.training_set,
+            threshold=self.threshold,
         )
         return tensor_bytes(header, self.network.state_dict(), checksum)
 
@@ -91,4 +94,5 @@ class Model:
             header.temperature,
             header.foreign_sources,
             header.training_set,
+            header.threshold,
         )

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from densenas.core.networks.convolution import convolve
-from densenas.core.ops.layers import Layer
-from densenas.core.ops.primitives import INPUT, Conv, Linear, Node
+from densenas.core.ops.layers import Laterals, Layer, named_inputs
+from densenas.core.ops.primitives import Conv, Linear, Node
 from densenas.core.spaces.architecture import Architecture
 
 WEIGHTLESS: dict[str, Callable[..., Tensor]] = {
@@ -24,14 +24,18 @@ WEIGHTLESS: dict[str, Callable[..., Tensor]] = {
     "pool": lambda x: functional.adaptive_avg_pool2d(x, 1),
     "add": torch.add,
     "multiply": torch.mul,
+    "merge": lambda fine, coarse: fine + functional.interpolate(coarse, fine.shape[2:]),
 }
 
 
 def run_nodes(
-    nodes: tuple[Node, ...], x: Tensor, weighted: Callable[[Node, Tensor], Tensor]
+    nodes: tuple[Node, ...],
+    x: Tensor,
+    weighted: Callable[[Node, Tensor], Tensor],
+    laterals: Iterable[Tensor] = (),
 ) -> Tensor:
     """Run a layer's primitives; `weighted` runs those that have weights."""
-    values = {INPUT: x}
+    values = named_inputs(x, laterals)
     for node in nodes:
         if isinstance(node.primitive, str):
             x = WEIGHTLESS[node.primitive](*[values[name] for name in node.inputs])
@@ -68,7 +72,7 @@ class LayerModule(nn.ModuleDict):
 
     def __init__(self, layer: Layer, norm_eps: float) -> None:
         super().__init__()
-        self.nodes = layer.nodes
+        self.layer, self.nodes = layer, layer.nodes
         for node in self.nodes:
             if isinstance(spec := node.primitive, Conv):
                 self[node.name] = ConvNorm(spec, norm_eps)
@@ -79,22 +83,34 @@ class LayerModule(nn.ModuleDict):
         result: Tensor = self[node.name](x.flatten(1) if isinstance(node.primitive, Linear) else x)
         return result
 
+    def forward(self, x: Tensor, *laterals: Tensor) -> Tensor:
+        return run_nodes(self.nodes, x, self._weighted, laterals)
+
+
+class Layers(nn.Sequential):
+    """Layers in sequence, of which a neck also reads earlier maps."""
+
     def forward(self, x: Tensor) -> Tensor:
-        return run_nodes(self.nodes, x, self._weighted)
+        laterals = Laterals[Tensor]()
+        for module in self:
+            # A user may have put a module of their own in the place of one.
+            more = laterals.read_by(module.layer, x) if isinstance(module, LayerModule) else []
+            x = module(x, *more)
+        return x
 
 
 def build_layers(layers: Iterable[Layer], norm_eps: float = 1e-5) -> nn.Sequential:
-    return nn.Sequential(*(LayerModule(layer, norm_eps) for layer in layers))
+    return Layers(*(LayerModule(layer, norm_eps) for layer in layers))
 
 
 def build_network(architecture: Architecture) -> nn.Sequential:
-    """A freshly initialised module from normalised NCHW images to logits."""
+    """A freshly initialised module from normalised NCHW images to logits or a detector's maps."""
     return build_layers(architecture.whole.layers, architecture.norm_eps)
 
 
 def body_of(network: nn.Sequential) -> nn.Sequential:
     """The modules of `Architecture.body`, which share the network's weights."""
-    return nn.Sequential(*list(network)[:-1])
+    return Layers(*list(network)[:-1])
 
 
 def head_of(network: nn.Sequential) -> nn.Module:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from densenas.core.ops.layers import Layer
+from densenas.core.ops.layers import Laterals, Layer
 from densenas.core.ops.primitives import INPUT, Conv, Node, Primitive
 
 # The inputs whose channels a node passes on as its own.
@@ -32,8 +32,9 @@ def _channel_for_channel(layer: Layer, node: Node) -> Sequence[str]:
 def tied_channels(layers: Sequence[Layer], ties: Ties = _channel_for_channel) -> list[TiedChannels]:
     """The first input is the value `INPUT`."""
     sets, last = {INPUT: TiedChannels({INPUT: None})}, INPUT
+    laterals = Laterals[str]()
     for index, layer in enumerate(layers):
-        paths = {INPUT: last}
+        paths = laterals.inputs(layer, last)
         for node in layer.nodes:
             last = paths[node.name] = f"{index}.{node.name}"
             joined, tied = TiedChannels({}), ties(layer, node)

@@ -25,14 +25,19 @@ class Op:
     gate: str = ""
     squeezed_width: int = 0
     act: Activation | None = None
+    finest_stride: int = 0
+    depth: int = 0
+    lateral_widths: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         numbers = {"a": self.start_kernel, "k": self.kernel}
         numbers |= {"t": self.expansion, "e": self.inner_width}
+        numbers |= {"s": self.finest_stride, "d": self.depth}
         always = "ak" if self.kind == "uib" else ""
         sizes = (f"{letter}{n}" for letter, n in numbers.items() if n or letter in always)
         gate = f"{self.gate}{self.squeezed_width or ''}"
-        return "_".join(filter(None, (self.kind, *sizes, self.norm, gate, self.act)))
+        laterals = (f"l{width}" for width in self.lateral_widths)
+        return "_".join(filter(None, (self.kind, *sizes, *laterals, self.norm, gate, self.act)))
 
     @property
     def family(self) -> str:

@@ -1,13 +1,25 @@
 """Ops placed at a shape, and runs of them: what gets counted, built and timed."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
+from densenas.core.ops.detector import BOX_VALUES, HEAD, MOST_BOXES, ROW_VALUES
 from densenas.core.ops.names import DESCRIPTIONS, parse_op
-from densenas.core.ops.primitives import INPUT, Conv, Linear, Node, Shape, output_shape
+from densenas.core.ops.primitives import (
+    INPUT,
+    Conv,
+    Linear,
+    Node,
+    Shape,
+    ends_network,
+    lateral_name,
+    output_shape,
+)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,33 @@ class Layer:
         """The primitives in running order, each with its inputs named."""
         return _nodes(self)
 
+    @property
+    def lateral_count(self) -> int:
+        return len(parse_op(self.op).lateral_widths)
+
+
+class Laterals(Generic[T]):
+    """The maps that strided layers have left behind, the finest first. A neck reads the last few.
+
+    Whatever goes through layers in order keeps one of these: of tensors, of shapes or of names.
+    """
+
+    def __init__(self, kept: Iterable[T] = ()) -> None:
+        self.kept = list(kept)
+
+    def read_by(self, layer: Layer, x: T) -> list[T]:
+        """Its inputs beside `x`. It must be asked once for each layer."""
+        if layer.stride > 1:
+            self.kept.append(x)
+        return self.kept[::-1][: layer.lateral_count]
+
+    def inputs(self, layer: Layer, x: T) -> dict[str, T]:
+        return named_inputs(x, self.read_by(layer, x))
+
+
+def named_inputs(x: T, laterals: Iterable[T]) -> dict[str, T]:
+    return {INPUT: x} | {lateral_name(index): each for index, each in enumerate(laterals)}
+
 
 @cache
 def _nodes(layer: Layer) -> tuple[Node, ...]:
@@ -36,33 +75,60 @@ def _nodes(layer: Layer) -> tuple[Node, ...]:
 
 @dataclass(frozen=True)
 class Segment:
-    """Layers in sequence on an input: one table entry, or a whole network."""
+    """Layers in sequence on an input: one table entry, or a whole network.
+
+    `laterals` are the finer maps that a neck reads, if the layers that make them are left out.
+    """
 
     input: Shape
     layers: tuple[Layer, ...]
+    laterals: tuple[Shape, ...] = ()
 
     @cached_property
     def key(self) -> str:
         """The full description, under which a latency table stores it."""
-        return f"{' + '.join(map(str, self.layers))} @{self.input.height}x{self.input.width}"
+        sizes = (f"{shape.height}x{shape.width}" for shape in (self.input, *self.laterals[::-1]))
+        return f"{' + '.join(map(str, self.layers))} @{','.join(sizes)}"
 
-    def _walk(self) -> Iterator[tuple[Node, Shape]]:
-        shape = self.input
+    @cached_property
+    def shapes(self) -> list[dict[str, Shape]]:
+        """For each layer, those of its inputs and then of its nodes."""
+        shape, laterals, found = self.input, Laterals(self.laterals), []
         for layer in self.layers:
-            shapes = {INPUT: shape}
+            found.append(shapes := laterals.inputs(layer, shape))
             for node in layer.nodes:
                 shape = shapes[node.name] = output_shape(node.primitive, shapes[node.inputs[0]])
-                yield node, shape
+        return found
+
+    def _walk(self) -> Iterator[tuple[Node, Shape]]:
+        for layer, shapes in zip(self.layers, self.shapes, strict=True):
+            yield from ((node, shapes[node.name]) for node in layer.nodes)
+
+    @property
+    def left_behind(self) -> list[Shape]:
+        """The inputs of its strided layers."""
+        pairs = zip(self.layers, self.shapes, strict=True)
+        return [shapes[INPUT] for layer, shapes in pairs if layer.stride > 1]
 
     @cached_property
     def output(self) -> Shape:
         return [shape for _, shape in self._walk()][-1]
 
     @property
+    def ends_network(self) -> bool:
+        return ends_network(self.layers[-1].nodes[-1].primitive)
+
+    @property
+    def picks_boxes(self) -> bool:
+        return self.layers[-1].op == HEAD
+
+    @property
     def output_dims(self) -> tuple[int, ...]:
-        """One output as runtimes shape it: logits are flat."""
-        flat = isinstance(self.layers[-1].nodes[-1].primitive, Linear)
-        return (self.output.channels,) if flat else tuple(self.output)
+        """One output as runtimes shape it: logits are flat, and boxes are rows."""
+        channels, height, width = self.output
+        if self.picks_boxes:
+            return min(MOST_BOXES, (channels - BOX_VALUES) * height * width), ROW_VALUES
+        return (channels,) if self.ends_network else tuple(self.output)
 
     @cached_property
     def macs(self) -> int:
@@ -90,9 +156,11 @@ class Segment:
 
 
 @cache
-def place(op: str, source: Shape, width: int, stride: int = 1) -> Segment:
+def place(
+    op: str, source: Shape, width: int, stride: int = 1, laterals: tuple[Shape, ...] = ()
+) -> Segment:
     """One op on `source`. Cached, so that counts are worked out once."""
-    return Segment(source, (Layer(op, source.channels, width, stride),))
+    return Segment(source, (Layer(op, source.channels, width, stride),), laterals)
 
 
 class Connection(NamedTuple):

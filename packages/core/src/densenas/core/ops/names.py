@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from densenas.core.ops import families
+from densenas.core.ops import detector, families
 from densenas.core.ops.families import Op
 from densenas.core.ops.primitives import Linear, Node
 
@@ -32,7 +32,8 @@ _CHOOSABLE: dict[tuple[str, str], tuple[str, Describe]] = {
     ("conv", f"{_K}(?:{_ACT})?"): ("conv_kK[_ACT]", families.conv),
 }
 SPELLINGS = ", ".join(spelling for spelling, _ in _CHOOSABLE.values())
-TAIL_PATTERN = f"tail{_TAIL}"
+_NECK = "_s(?P<finest_stride>2|4|8|16)_d(?P<depth>[1-4])"
+TAIL_PATTERN = f"(?:tail{_TAIL}|neck{_NECK})"
 _ALL: dict[tuple[str, str], Describe] = {
     **{key: describe for key, (_, describe) in _CHOOSABLE.items()},
     ("maxpool", ""): families.maxpool,
@@ -40,6 +41,8 @@ _ALL: dict[tuple[str, str], Describe] = {
     ("tail", _TAIL): families.tail,
     ("pool", ""): lambda op, cin, cout, stride: [Node("pool", "pool")],
     ("classifier", ""): lambda op, cin, cout, stride: [Node("linear", Linear(cin, cout))],
+    ("neck", f"{_NECK}(?:_l[0-9]+)*"): detector.neck,
+    (detector.HEAD, ""): detector.head,
 }
 DESCRIPTIONS = {kind: describe for (kind, _), describe in _ALL.items()}
 
@@ -50,7 +53,7 @@ def parse_op(name: str) -> Op:
         if match := re.fullmatch(kind + pattern, name):
             parts = ((key, text) for key, text in match.groupdict().items() if text)
             values: dict[str, Any] = {k: int(text) if text.isdigit() else text for k, text in parts}
-            return Op(kind, **values)
+            return Op(kind, lateral_widths=(*map(int, re.findall("_l([0-9]+)", name)),), **values)
     raise KeyError(name)
 
 

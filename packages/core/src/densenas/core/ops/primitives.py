@@ -30,6 +30,7 @@ class Conv:
     groups: int = 1
     norm: bool = True
     ends_branch: bool = False  # Its norm's scale may start at zero: a shortcut passes it by.
+    ends_network: bool = False  # Its values are the answers, so INT8 does not round them.
 
     @property
     def depthwise(self) -> bool:
@@ -54,8 +55,18 @@ class Linear:
 
 Activation = Literal["relu", "relu6", "hswish", "silu", "sigmoid", "hsigmoid"]
 # `pool` averages the whole map. `maxpool` is 3×3 with stride 2.
-Weightless = Activation | Literal["pool", "maxpool", "add", "multiply"]
+# `merge` adds its second input to its first, after repeating each of its rows and columns.
+Weightless = Activation | Literal["pool", "maxpool", "add", "multiply", "merge"]
 Primitive = Conv | Linear | Weightless
+
+
+def lateral_name(index: int) -> str:
+    """That of a layer's further input: 0 is the last map with twice the size of `INPUT`."""
+    return f"lateral{index}"
+
+
+def ends_network(primitive: Primitive) -> bool:
+    return isinstance(primitive, Linear) or (isinstance(primitive, Conv) and primitive.ends_network)
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,7 @@ class ModelHeader(Document):
     temperature: float = added(1.0, gt=0)
     foreign_sources: tuple[str, ...] = added(())
     training_set: TrainingSet | None = added(None)
+    threshold: float | None = added(None, ge=0, le=1)
 
 
 def plain_preprocessing(shape: Shape) -> Preprocessing:

@@ -57,6 +57,10 @@ class SearchSpace(FixedParts):
     def for_images(self, frame: tuple[int, int], uniform: bool, grey: bool) -> Self:
         """For images of about that size. `uniform` says that all have exactly that size."""
 
+    @abstractmethod
+    def for_boxes(self, finest_stride: int) -> Self:
+        """With a neck in place of its tail, unless it has one."""
+
     def adapt(
         self, input_size: InputSize = None, channels: int | None = None, classes: int | None = None
     ) -> Self:

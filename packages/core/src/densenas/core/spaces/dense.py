@@ -23,6 +23,7 @@ MAX_STACKING = 32
 _PRESETS = Path(__file__).with_name("presets")
 # Images up to this size are thumbnails. A network takes them as they are.
 SMALL_PX = 64
+_NECK_WIDTH = 32
 
 
 class SpaceBlock(Record):
@@ -89,7 +90,25 @@ class Space(SearchSpace):
             for j in range(i + 1, min(i + self.max_jump, self.tail_index) + 1)
             if stages[j] - stages[i] <= 1
             and (j == self.tail_index or sizes[j] in (sizes[i], 2 * sizes[i]))
+            and (j == self.tail_index or sizes[j] == sizes[i] or self._may_halve(i))
         )
+
+    def _last_at(self, reduction: int) -> int:
+        return max(block for block, own in enumerate(self._reductions) if own == reduction)
+
+    def _may_halve(self, block: int) -> bool:
+        """A neck must read the same widths on every path, or its cost would depend on the path."""
+        reduction = self._reductions[block]
+        return not 0 < self.finest_stride <= reduction or block == self._last_at(reduction)
+
+    def closing(self, block: int) -> tuple[Segment, Segment]:
+        """What ends a path that leaves for the tail there."""
+        passed = sorted({each for each in self._reductions if each < self._reductions[block]})
+        finer = [*self.fixed_segment.left_behind, *(self.shape(self._last_at(r)) for r in passed)]
+        return self.closing_segments(self.shape(block), finer)
+
+    def for_boxes(self, finest_stride: int) -> Self:
+        return self if self.finds_boxes else self.with_neck(finest_stride, _NECK_WIDTH)
 
     def own_ops(self, node: int) -> tuple[str, ...]:
         return (self.blocks[node - 1].ops or ()) if node else ()
@@ -121,7 +140,7 @@ class Space(SearchSpace):
     @property
     def connections(self) -> list[Connection]:
         return [
-            Connection(i, j, {}, self.closing_segments(self.shape(i)))
+            Connection(i, j, {}, self.closing(i))
             if j == self.tail_index
             else Connection(i, j, {op: self.head(i, j, op) for op in self.ops_of(j)})
             for i, j in self.edges
@@ -167,9 +186,14 @@ class Space(SearchSpace):
 
     @property
     def is_preset(self) -> bool:
-        """Whether it is one, apart from its input and its classes."""
-        shape = self.input_size, self.channels, self.classes
-        return self.name in preset_names() and load_preset(self.name).adapt(*shape) == self
+        """Whether it is one, apart from its input, its classes and a neck."""
+        return self.name in preset_names() and self.preset_like(self.name) == self
+
+    def preset_like(self, name: str) -> "Space":
+        """That preset, for the same images and labels."""
+        preset = load_preset(name)
+        preset = preset.for_boxes(self.finest_stride) if self.finds_boxes else preset
+        return preset.adapt(self.input_size, self.channels, self.classes)
 
 
 def preset_names() -> list[str]:

@@ -1,6 +1,7 @@
 """A pretrained network as a search space: every candidate is a part of it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -20,6 +21,9 @@ from densenas.core.storage.records import added
 DEFAULT_SIDES_PX = (64, 96, 128, 160, 224)
 # A network may leave for a classifier after this many blocks before the last one.
 _EARLY_EXITS = 2
+# The necks beside the parent's own: their shares of its width, and how many blocks they lack.
+_NECKS = ((1, 0), (0.5, 0), (0.5, 1), (0.25, 1))
+_COARSEST_STRIDE, _LEAST_NECK_WIDTH = 16, 16
 
 
 class ParentSpace(SearchSpace):
@@ -67,6 +71,9 @@ class ParentSpace(SearchSpace):
     def for_images(self, frame: tuple[int, int], uniform: bool, grey: bool) -> Self:
         chosen = self.input_sizes != tuple((side, side) for side in DEFAULT_SIDES_PX)
         return self if chosen else self.at_sizes(rising_sizes(frame, DEFAULT_SIDES_PX))
+
+    def for_boxes(self, finest_stride: int) -> Self:
+        return self if self.finds_boxes else self.with_neck(finest_stride)
 
     def extends(self, other: SearchSpace) -> bool:
         """Its table can take in further sizes."""
@@ -132,6 +139,8 @@ class ParentSpace(SearchSpace):
         depth = self.locate(node)[1]
         if self.whole_layers:
             return [(self.tail_op, self.tail_width)] * (depth == len(self.blocks))
+        if self.finds_boxes:
+            return self._necks(depth)
         if depth < len(self.blocks):
             if depth < max(1, len(self.blocks) - _EARLY_EXITS):
                 return []
@@ -145,6 +154,27 @@ class ParentSpace(SearchSpace):
             return own + [(headless, narrowed(op.inner_width, share)) for share in (1, 0.5)]
         return own + [(self.tail_op, narrowed(w, s)) for s in (0.5, 0.25) if (w := self.tail_width)]
 
+    def _necks(self, depth: int) -> list[tuple[str, int | None]]:
+        """They follow the last block, or the last one before the last stride."""
+        strided = [index for index, block in enumerate(self.blocks) if block.stride > 1]
+        if depth not in (len(self.blocks), *strided[-1:]):
+            return []
+        own, width = parse_op(self.tail_op), self.tail_width or 0
+        return [
+            (
+                str(replace(own, finest_stride=stride, depth=max(own.depth - fewer, 1))),
+                max(round(share * width), min(width, _LEAST_NECK_WIDTH)),
+            )
+            for stride in (own.finest_stride, min(2 * own.finest_stride, _COARSEST_STRIDE))
+            for share, fewer in _NECKS
+        ]
+
+    def _closing(self, node: int, op: str, width: int | None) -> tuple[Segment, Segment]:
+        size, depth = self.locate(node)
+        part = self.parent(size).replace(blocks=self.blocks[:depth], tail_op=op, tail_width=width)
+        tail, head = part.segments[-2:]
+        return tail, head
+
     @property
     def connections(self) -> list[Connection]:
         starts = range(1, self.tail_index, 1 + len(self.blocks))
@@ -153,10 +183,7 @@ class ParentSpace(SearchSpace):
             if self.locate(node)[1] < len(self.blocks):
                 found.append(Connection(node, node + 1, self._candidates(self._parts(node + 1)[0])))
             for op, width in dict.fromkeys(self._tails(node)):
-                stem = self.replace(tail_op=op, tail_width=width)
-                found.append(
-                    Connection(node, self.tail_index, {}, stem.closing_segments(self.shape(node)))
-                )
+                found.append(Connection(node, self.tail_index, {}, self._closing(node, op, width)))
         return found
 
     def segments(self) -> list[Segment]:
@@ -168,6 +195,7 @@ class ParentSpace(SearchSpace):
         (first, _), *middle, (last, _) = path
         [tail] = last.parts[0].layers
         op, width = ("tail", None) if tail.op == "pool" else (tail.op, tail.out_channels)
+        op = str(replace(parse_op(op), lateral_widths=()))  # Those follow from the blocks.
         blocks = [
             block.replace(ops=ops) for block, (_, ops) in zip(self.blocks, middle, strict=False)
         ]

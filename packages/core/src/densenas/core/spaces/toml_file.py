@@ -16,7 +16,10 @@ _COMMENTS = {
     "norm_eps": "The batch norms' epsilon.",
     "max_jump": "A block connects to the next max_jump blocks, if the reduction stays or doubles.",
     "tail_width": "The 1x1 convolution before pooling. Remove the line to pool straight away.",
-    "tail_op": "tail, tail_ACT, or tail_eE[_norm]_ACT for a head after the pooling.",
+    "tail_op": (
+        "tail, tail_ACT, or tail_eE[_norm]_ACT for a head after the pooling. For boxes, it is\n"
+        "# neck_sS_dD, with D blocks at the finest stride S, and tail_width is the neck's."
+    ),
     "ops": f"The candidates, with kernel K and expansion T. Skip is implied.\n# {SPELLINGS}",
     "fixed": "The first layers, which are not searched.",
     "blocks": (

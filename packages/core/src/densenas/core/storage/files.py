@@ -29,9 +29,9 @@ def read_text(path: StrPath, max_bytes: int = MAX_TEXT_BYTES) -> str:
         raise DensenasError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def read_json(path: StrPath) -> Any:
+def read_json(path: StrPath, max_bytes: int = MAX_TEXT_BYTES) -> Any:
     try:
-        return json.loads(read_text(path))
+        return json.loads(read_text(path, max_bytes))
     except (ValueError, RecursionError) as error:
         raise DensenasError(
             f"{path} is truncated or is not JSON ({error}). Restore it, or make it again."

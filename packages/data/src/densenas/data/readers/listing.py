@@ -21,13 +21,17 @@ Listing = dict[str, list[tuple[str, str]]]
 _NAMED = 4
 
 
+def say_what_validation_is(listing: Mapping[str, Sequence[object]], reader: Reader) -> None:
+    if listing.get("val"):
+        joins = "join the training images" if listing.get("test") else "serve as the test images"
+        reader.layout.append(f"The validation images {joins}.")
+
+
 def from_listing(
     root: Path, listing: Listing, reader: Reader, groups: Mapping[str, str] | None = None
 ) -> Data:
     """`groups` holds each image's cell in the column of groups."""
-    if listing.get("val"):
-        joins = "join the training images" if listing.get("test") else "serve as the test images"
-        reader.layout.append(f"The validation images {joins}.")
+    say_what_validation_is(listing, reader)
     splits = merge_splits(listing if reads_heic() else _without_heic(listing, reader))
     class_names, labels = number_classes(*splits, reader)
     names, pattern = [name for items in splits for name, _ in items], reader.settings.group_pattern
@@ -50,7 +54,7 @@ def _without_heic(listing: Listing, reader: Reader) -> Listing:
     return kept
 
 
-def _one_spelling(counts: Counter[str], reader: Reader) -> dict[str, str]:
+def one_spelling(counts: Counter[str], reader: Reader) -> dict[str, str]:
     """For each label, the plainest and then the commonest of those that look like it."""
     alike: dict[str, list[str]] = {}
     for label in sorted(counts, key=lambda s: (s.isprintable(), counts[s], s), reverse=True):
@@ -86,7 +90,7 @@ def number_classes(
     train: Sequence[tuple[object, str]], test: Sequence[tuple[object, str]], reader: Reader
 ) -> tuple[list[str], list[Indices]]:
     """The class names in order, which is numeric if all are numbers, and each split's labels."""
-    spelt = _one_spelling(Counter(label for items in (train, test) for _, label in items), reader)
+    spelt = one_spelling(Counter(label for items in (train, test) for _, label in items), reader)
     names = sorted({spelt[label] for _, label in train})
     if all(name.isdecimal() for name in names):
         names.sort(key=int)

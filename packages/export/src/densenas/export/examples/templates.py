@@ -18,6 +18,11 @@ from densenas.export.record import Export
 from densenas.latency.backends.formats import GraphFormat
 
 
+def _verb(model: Model | ModelHeader) -> str:
+    """What its programs are named after."""
+    return "detect" if model.architecture.finds_boxes else "classify"
+
+
 def example(name: str, model: Model | ModelHeader, export: Export | None, **values: Any) -> str:
     """For that export of the model. Without one, for the file that an export writes by default."""
     folder = files(__package__)
@@ -33,10 +38,12 @@ def example(name: str, model: Model | ModelHeader, export: Export | None, **valu
     bgr = bool(export and export.bgr)
     return environment.get_template(name).render(
         file=Path(export.path).name if export else "model.onnx",
+        verb=_verb(model),
+        boxes=model.architecture.finds_boxes,
         how=how,
         pixels=pixels,
         bgr=bgr,
-        input=PixelInterface(how, 1.0, bgr).metadata["input"] if pixels else "",
+        input=PixelInterface(how, bgr).metadata["input"] if pixels else "",
         overflows=bool(form and weight_levels(form) == 127),
         threads=export.conditions.threads if export else 1,
         **values,
@@ -46,7 +53,7 @@ def example(name: str, model: Model | ModelHeader, export: Export | None, **valu
 def write_examples(export: Export, model: Model, kind: GraphFormat) -> None:
     """Each ends in a checksum, by which one that the user has changed is known, and kept."""
     for name in kind.EXAMPLES:
-        path = examples_folder(Path(export.path)) / name
+        path = examples_folder(Path(export.path)) / name.replace("program", _verb(model))
         mark = f"\n{'//' if path.suffix == '.cpp' else '#'} As densenas wrote it: "
         if path.exists():
             old, _, checksum = path.read_text("utf-8", "replace").rpartition(mark)

@@ -40,7 +40,7 @@ class GraphFormat(ABC):
     suffix: ClassVar[str]
     # What follows `densenas export`.
     command: ClassVar[str]
-    # The examples that are written beside such a file.
+    # The templates of the examples that are written beside such a file.
     EXAMPLES: ClassVar[tuple[str, ...]]
 
     @abstractmethod
@@ -76,7 +76,7 @@ class GraphFormat(ABC):
 
 class Onnx(GraphFormat):
     name, suffix, command = "ONNX", ".onnx", "onnx"
-    EXAMPLES = ("classify.py", "classify.cpp", "CMakeLists.txt")
+    EXAMPLES = ("program.py", "program.cpp", "CMakeLists.txt")
 
     def write(
         self, segment: Segment, weights: Weights, batch_size: int | None, **how: Any

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from densenas.core.graphs.onnx_writer import OUTPUT_NAME
+from densenas.core.graphs.onnx_writer import BOXES_NAME, OUTPUT_NAME
 from densenas.core.spaces.architecture import Architecture
 from densenas.core.storage.records import Record
 from densenas.latency.tables.table import Table
@@ -28,7 +28,7 @@ def _by_segment(nodes: Sequence[NodeTime], network: Architecture) -> list[float]
     for node in nodes:
         if (number := layer_number(node.name)) is not None and number < len(owners):
             owner = owners[number]
-        elif node.name.startswith(OUTPUT_NAME):
+        elif node.name.startswith((OUTPUT_NAME, BOXES_NAME)):
             owner = owners[-1]
         times_ms[owner] += node.ms
     return times_ms

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, PrivateAttr
 
 from densenas.core.errors import DensenasError, log
-from densenas.core.ops.layers import Segment, place
+from densenas.core.ops.layers import Segment
 from densenas.core.ops.primitives import Shape
 from densenas.core.sources.resolve import Source
 from densenas.core.spaces.architecture import Architecture, FixedParts, InputSize
@@ -263,6 +263,12 @@ class Table(Document):
                 f"{user.input_shape}. Build one with `latency build-lut --input-size "
                 f"{height}x{width} --channels {user.channels}`."
             )
+        if user.finds_boxes != mine.finds_boxes:
+            kinds = ("classifiers", "detectors")[:: -1 if mine.finds_boxes else 1]
+            raise DensenasError(
+                "The table is for {}, and not for {}. Give these images to `latency build-lut "
+                "--data` for another.".format(*kinds)
+            )
         if user.classes != mine.classes:
             log.info(
                 "The table's classifier has %d classes; its time is used for %d.",
@@ -270,8 +276,8 @@ class Table(Document):
             )
 
     def _priced_as(self, segment: Segment) -> Segment:
-        if segment.layers[0].op == "classifier" and segment.key not in self.entries:
-            segment = place("classifier", segment.input, self.space.classes)
+        if segment.ends_network and segment.key not in self.entries:
+            segment = self.space.head_on(segment.input)
         if segment.key not in self.entries:
             raise DensenasError(
                 f"The table (space '{self.space.name}') has no entry for '{segment.key}'. Add the "

@@ -60,7 +60,10 @@ def learning(contents: RunContents) -> Iterator[Chart]:
         unit = "ms" if contents.table else "Million MACs"
         yield _curves("Supernet loss", history, "Training loss", {"loss": ""})
         yield _curves(
-            "Derived network, inherited weights", history, "Validation top-1 (%)", {"top1": ""}
+            "Derived network, inherited weights",
+            history,
+            "Right in a validation batch (%)",
+            {"top1": ""},
         )
         yield _curves(
             "Cost", history, unit, {"expected_cost": "Expected", "derived_cost": "Derived"}
@@ -76,21 +79,29 @@ def alternatives(contents: RunContents) -> Iterator[Chart]:
         return measured_ms or predicted_ms or macs / 1e6
 
     if len(ladder := contents.ladder) > 1:
-        axes = _axes("Latency (ms)" if contents.table else "Million MACs", "Validation top-1 (%)")
-        top1s = np.array([rung.top1 for rung in ladder])
-        bounds = np.array([wilson_percent(rung.top1 / 100, rung.images) for rung in ladder]).T
+        axes = _axes(
+            "Latency (ms)" if contents.table else "Million MACs",
+            f"Validation {ladder[0].metric} (%)",
+        )
+        percents = np.array([rung.figure() for rung in ladder])
+        bounds = np.array([wilson_percent(rung.figure() / 100, rung.images) for rung in ladder]).T
         costs = [rung.cost for rung in ladder]
-        axes.errorbar(costs, top1s, np.abs(bounds - top1s), fmt="o-", color=_BLUE, capsize=3)
+        axes.errorbar(costs, percents, np.abs(bounds - percents), fmt="o-", color=_BLUE, capsize=3)
         axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
         yield _finished("What a faster network costs", axes)
     if front := contents.front:
         unit = "Latency (ms)" if front.points[0].predicted_ms else "Million MACs"
-        axes = _axes(unit, "Validation top-1 (%)")
+        axes = _axes(unit, f"Validation {front.points[0].metric} (%)")
         costs = [cost(p.measured_ms, p.predicted_ms, p.macs) for p in front.points]
-        axes.plot(costs, [point.inherited_top1 or 0 for point in front.points], "o-", color=_BLUE)
+        axes.plot(
+            costs, [point.figure("inherited_{}") or 0 for point in front.points], "o-", color=_BLUE
+        )
         yield _finished("The front, with inherited weights", axes)
     if comparison := contents.comparison:
-        axes = _axes("Latency (ms)" if comparison.batch_size else "Million MACs", "Test top-1 (%)")
+        axes = _axes(
+            "Latency (ms)" if comparison.batch_size else "Million MACs",
+            f"Test {comparison.contenders[0].metric} (%)",
+        )
         kinds = [
             ("random", "Random", _GREY),
             ("mobilenet-v2", "MobileNetV2", _ORANGE),
@@ -101,7 +112,9 @@ def alternatives(contents: RunContents) -> Iterator[Chart]:
         for kind, label, colour in kinds:
             if members := [one for one in comparison.contenders if one.kind == kind]:
                 costs = [cost(one.measured_ms, one.predicted_ms, one.macs) for one in members]
-                axes.scatter(costs, [fmean(one.top1) for one in members], color=colour, label=label)
+                axes.scatter(
+                    costs, [fmean(one.figure()) for one in members], color=colour, label=label
+                )
         axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
         yield _finished("Baselines, trained with one recipe", axes)
 

@@ -19,11 +19,11 @@ from densenas.export import Export
 from densenas.latency import Measurement, Table
 from densenas.latency.measuring.verdict import Target, target_of
 from densenas.pipeline.rivals import Rival
-from densenas.search import Comparison, Front, SearchResult, TrainResult
+from densenas.search import Comparison, Front, SearchResult
 from densenas.search.records import SearchPlan, SupernetHeader
 from densenas.train.engine.loop import History, read_checkpoint
-from densenas.train.evaluation.mistakes import Mistakes
 from densenas.train.records import TrainPlan
+from densenas.train.tasks import task_of
 
 D = TypeVar("D", bound=Document)
 
@@ -50,7 +50,8 @@ class RunContents:
         # A training that a later search has overtaken says nothing about this network.
         if self.train_plan and not self.train_plan.architecture.same_body(self.architecture):
             self.train_plan = None
-        self.train = _stored(TrainResult, run.train_result) if self.train_plan else None
+        task = self.train_plan and task_of(self.train_plan.architecture)
+        self.train = _stored(task.RESULT, run.train_result) if task else None
         self.model = (
             load_header(run.model, ModelHeader) if self.train and run.model.exists() else None
         )
@@ -64,7 +65,7 @@ class RunContents:
         self.exports = [
             e
             for e in exports
-            if e.exported_top1 is not None and (not e.scored_on or e.scored_on.own)
+            if e.figure("exported_{}") is not None and (not e.scored_on or e.scored_on.own)
         ]
         self.measurement = self.measurement or next((e for e in exports if e.measured_ms), None)
         rival = _stored(Rival, run.rival) if self.model else None
@@ -75,7 +76,7 @@ class RunContents:
         )
         own_teacher = home.model.exists() and taught_by == stored_identity(home.model)
         self.teacher_timing = _stored(Measurement, home.measurement) if own_teacher else None
-        self.mistakes = _stored(Mistakes, run.mistakes) if self.train else None
+        self.mistakes = _stored(task.MISTAKES, run.mistakes) if task and self.train else None
         self.train_history: History = list(self.train.history) if self.train else []
         if self.train_plan and not self.train and run.train_checkpoint.exists():
             self.train_history = read_checkpoint(run.train_checkpoint)["history"]

@@ -12,8 +12,8 @@ from densenas.core.spaces.sizes import side_of
 from densenas.data.readers.reader import some
 from densenas.latency.backends import BACKENDS
 from densenas.pipeline.report.contents import RunContents
-from densenas.search import TrainResult
 from densenas.search.records import Rung
+from densenas.train.tasks.results import Trained
 
 _FEWEST_BATCHES = 3
 _ROOM_TO_SPARE = 0.8
@@ -28,8 +28,9 @@ def as_good(rung: Rung, top: Rung) -> bool:
     if len(gaps) < _FEWEST_BATCHES:
         return False
     loss_noise = stdtrit(len(gaps) - 1, 0.95) * gaps.std(ddof=1) / math.sqrt(len(gaps))
-    top1_noise = 2 * math.sqrt(top.top1 * (100 - top.top1) / top.images)
-    return bool(gaps.mean() <= loss_noise and top.top1 - rung.top1 <= top1_noise)
+    percent = top.figure()
+    noise = 2 * math.sqrt(percent * (100 - percent) / top.images)
+    return bool(gaps.mean() <= loss_noise and percent - rung.figure() <= noise)
 
 
 def _commands(contents: RunContents, target_ms: float) -> str:
@@ -45,19 +46,19 @@ def _commands(contents: RunContents, target_ms: float) -> str:
     return " && ".join(map(shlex.join, commands))
 
 
-def _other_limit(contents: RunContents, train: TrainResult) -> str:
-    if train.training_top1 is None or train.top1 == 100:
+def _other_limit(contents: RunContents, train: Trained) -> str:
+    if (on_training := train.figure("training_{}")) is None or train.percent == 100:
         return ""
     scores = (
-        f"It gets {train.training_top1:.0f}% of its training images right, and {train.top1:.0f}% "
-        "of the test images"
+        f"Its {train.metric} is {on_training:.0f}% on its training images, and "
+        f"{train.percent:.0f}% on the test images"
     )
-    if 100 - train.training_top1 > _LEARNT_SHARE * (100 - train.top1):
+    if 100 - on_training > _LEARNT_SHARE * (100 - train.percent):
         timed = contents.train_plan and contents.train_plan.settings.max_minutes
         longer = "more --max-minutes" if timed else "--effort thorough"
         return f"{scores}, so the training limits it. Give {longer}, and check the labels."
     known = {name: recall for name, recall in train.recall.items() if recall is not None}
-    weakest = [name for name in sorted(known, key=known.__getitem__) if known[name] < train.top1]
+    weakest = [name for name in sorted(known, key=known.__getitem__) if known[name] < train.percent]
     above_all = f", above all of {some(weakest[:_WEAKEST_CLASSES])}" if weakest else ""
     return f"{scores}, so the images limit it. Add more varied ones{above_all}."
 

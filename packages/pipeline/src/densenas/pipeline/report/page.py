@@ -2,10 +2,9 @@
 
 import json
 import re
-from importlib.resources import files
 from pathlib import Path
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from densenas.core.errors import DensenasError
@@ -56,16 +55,19 @@ def write_report(run: StrPath = "run") -> Path:
     contents = RunContents(run)
     prediction, distribution = _prediction(contents), contents.distribution
     plans = {"search": contents.search_plan, "train": contents.train_plan}
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment = Environment(
+        loader=PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+    )
     environment.filters["ms"] = lambda ms: ms_text(ms).replace(" ", "\N{NO-BREAK SPACE}")
     environment.filters["prose"] = _prose
-    template = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
-    html = environment.from_string(template).render(
+    html = environment.get_template("report.html.jinja").render(
         **vars(contents),
         name=contents.run.path.resolve().name,
         verdict=summary.verdict(contents),
-        interval=contents.train and summary.interval(contents.train),
-        confidence=contents.train and summary.confidence(contents.train),
+        confidence=summary.confidence,
         twins=summary.may_be_far_lower(contents),
         trial=summary.trial(contents),
         others=summary.others(contents),

@@ -17,7 +17,7 @@ from densenas.pipeline.report.contents import RunContents
 from densenas.search import TrainResult
 from densenas.train.evaluation.test_images import foreign_warning
 from densenas.train.records import TrainPlan
-from densenas.train.tasks.scores import wilson_percent
+from densenas.train.tasks.results import Trained
 
 _HANDFUL = 10
 _WIDE_INTERVAL = 10.0
@@ -28,10 +28,6 @@ _BASELINES = {
     "distilled-parent": "The same with distillation",
     "mobilenet-v2": "The best MobileNetV2 of about this latency",
 }
-
-
-def interval(train: TrainResult) -> tuple[float, float]:
-    return train.top1_interval or wilson_percent(train.top1 / 100, train.images)
 
 
 def verdict(contents: RunContents) -> tuple[str, str, str]:
@@ -59,27 +55,31 @@ def baseline(contents: RunContents) -> str:
     said = []
     for kind, name in _BASELINES.items():
         if rivals := [one for one in others if one.kind == kind]:
-            best = max(rivals, key=lambda one: fmean(one.top1))
+            best = max(rivals, key=lambda one: fmean(one.figure()))
             size = "{}×{}".format(*best.architecture.input_size)
             speed = f" in {ms_text(best.measured_ms)}" if best.measured_ms else ""
-            said.append(f"{name.format(size=size)} reached {fmean(best.top1):.1f}%{speed}.")
-    return " ".join([*said, f"In that comparison, this network reached {fmean(found.top1):.1f}%."])
+            said.append(f"{name.format(size=size)} reached {fmean(best.figure()):.1f}%{speed}.")
+    return " ".join(
+        [*said, f"In that comparison, this network reached {fmean(found.figure()):.1f}%."]
+    )
 
 
 def others(contents: RunContents) -> str:
     """What the teacher and the user's own model reached."""
 
-    def reached(name: str, top1: float, size: tuple[int, int], ms: float | None) -> str:
+    def reached(name: str, percent: float, size: tuple[int, int], ms: float | None) -> str:
         speed = f", in {ms_text(ms)}" if ms else ""
-        return f"{name} gets {top1:.1f}% at {size[0]}×{size[1]} pixels{speed}."
+        return f"{name} gets {percent:.1f}% at {size[0]}×{size[1]} pixels{speed}."
 
     train, rival, timing, said = contents.train, contents.rival, contents.teacher_timing, []
-    if train and train.teacher_top1 is not None and train.teacher_input_size:
+    if train and train.teacher_input_size:
         ms = timing.measured_ms if timing else None
-        said.append(reached("Its teacher", train.teacher_top1, train.teacher_input_size, ms))
+        said.append(
+            reached("Its teacher", train.figure("teacher_{}"), train.teacher_input_size, ms)
+        )
     if rival:
         name = f"The model to beat, {rival.name},"
-        said.append(reached(name, rival.top1, rival.input_size, rival.measured_ms))
+        said.append(reached(name, rival.figure(), rival.input_size, rival.measured_ms))
     return " ".join(said)
 
 
@@ -111,7 +111,7 @@ def trial(contents: RunContents) -> str | None:
     return trained.trial if trained else None
 
 
-def twins(train: TrainResult, plan: TrainPlan) -> str | None:
+def twins(train: Trained, plan: TrainPlan) -> str | None:
     """Why the accuracy may not hold on new parts."""
     if plan.data.named_groups or train.groups is None:
         return None
@@ -133,7 +133,7 @@ def may_be_far_lower(contents: RunContents) -> bool:
     return apart < (1 - _MANY_TWINS_SHARE) * train.images
 
 
-def _of_training(train: TrainResult, plan: TrainPlan) -> Iterator[str]:
+def _of_training(train: Trained, plan: TrainPlan) -> Iterator[str]:
     yield from filter(None, [twins(train, plan)])
     if left_out := train.left_out_images:
         yield left_out_notice(left_out, left_out + train.images + train.unreadable_images)
@@ -143,10 +143,10 @@ def _of_training(train: TrainResult, plan: TrainPlan) -> Iterator[str]:
             "high. `search eval` leaves them out."
         )
     if few := [name for name, (count, _) in (train.counts or {}).items() if count < _HANDFUL]:
-        yield f"These classes have fewer than {_HANDFUL} training images: {some(few)}. Add more."
+        yield f"These classes have fewer than {_HANDFUL} training examples: {some(few)}. Add more."
     if untested := [name for name, recall in train.recall.items() if recall is None]:
         yield f"These classes have no test images, so nothing is known of them: {some(untested)}."
-    low, high = interval(train)
+    low, high = train.interval
     if high - low > _WIDE_INTERVAL:
         parts = (
             f" in {train.groups:,} groups" if train.groups and train.groups < train.images else ""
@@ -155,15 +155,7 @@ def _of_training(train: TrainResult, plan: TrainPlan) -> Iterator[str]:
             f"{train.images:,} test images{parts} are too few to tell the accuracy closely. "
             "Add more."
         )
-    if low <= train.largest_class_percent:
-        yield (
-            f"Always naming the largest class would score {train.largest_class_percent:.1f}%, "
-            + (
-                "which lies inside the interval."
-                if train.top1 > train.largest_class_percent
-                else "which is no worse."
-            )
-        )
+    yield from train.doubts()
     if train.unreadable_images:
         yield f"{train.unreadable_images:,} test images could not be read, and are not counted."
     settings = plan.settings
@@ -186,12 +178,12 @@ def doubts(contents: RunContents) -> Iterator[str]:
     sources = [n for m in (contents.model, contents.rival) if m for n in m.foreign_sources]
     yield from filter(None, [foreign_warning([*dict.fromkeys(sources)])])
     for export in contents.exports:
-        if contents.train and (lost := contents.train.top1 - (export.exported_top1 or 0)) > 1:
+        if contents.train and (lost := contents.train.percent - export.figure("exported_{}")) > 1:
             images = contents.train.images
             if (contents.train.groups or images) < TELLING_GROUPS:
                 yield (
-                    f"{export.path} gets {round(lost * images / 100)} fewer of the {images:,} test "
-                    "images right than the model in FP32. They are too few to tell what it loses."
+                    f"{export.path} gets {lost:.1f} points less than the model in FP32, but "
+                    f"{images:,} such test images are too few to tell what it loses."
                 )
             else:
                 yield f"{export.path} is {lost:.1f} points less accurate than the model in FP32."

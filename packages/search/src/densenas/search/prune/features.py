@@ -12,6 +12,7 @@ from densenas.core.spaces.encoding import Array
 from densenas.core.spaces.parent import ParentSpace
 from densenas.data.dataset import Data
 from densenas.data.decoder import UNREADABLE
+from densenas.data.images import usual_size
 from densenas.data.loader import Loader
 from densenas.data.stores import Indices
 from densenas.train.engine.distributed import Distributed
@@ -59,10 +60,11 @@ class Probed:
 
 def probe_features(space: ParentSpace, size: InputSize, data: Data, ranks: Distributed) -> Probed:
     """Every parent gets the same sample of the training images."""
-    model = load_model(space.name, size)
+    pictures = data.train.as_classified()
+    model = load_model(space.name, size if pictures is data.train else usual_size(pictures))
     network = model.architecture
-    body = fixed_network(network.first(len(network.body)), model.network, ranks)
-    some = data.train.sample(_IMAGES)
+    body = fixed_network(network.first(len(network.embedding)), model.network, ranks)
+    some = pictures.sample(_IMAGES)
     loader = Loader(some, model.preprocessing.replace(crop_fraction=None), ranks)
     batches = [(body(x).flatten(1).cpu(), y.cpu()) for x, y in loader.once(_BATCH)]
     features, labels = map(torch.cat, zip(*batches, strict=True))

@@ -18,7 +18,7 @@ from densenas.search.forecast import (
     images_seen,
     step_s_per_image,
 )
-from densenas.search.prune.teacher import teachers_recipe, teachers_size
+from densenas.search.prune.teacher import least_side_px, teachers_recipe, teachers_size
 from densenas.train.engine.recipe import EFFORTS
 from densenas.train.run import Run
 
@@ -39,16 +39,18 @@ def forecast(
 ) -> Forecast:
     """The winner is taken to train like the whole parent at the size at which that fits."""
     photos, on_one_cpu = suitable_space(run.data) != "small", run.ranks.is_one_cpu
-    searching = recipes.searching.resolved(None, None, "pretrained", photos, on_one_cpu)
+    searching = recipes.searching.resolved(
+        None, None, "pretrained", photos, on_one_cpu, run.task.RECIPES
+    )
     tuning = teachers_recipe(searching).resolved(preset="pretrained")
     training = recipes.training.resolved(
-        None, {"effort": searching.effort}, "distil", photos, on_one_cpu
+        None, {"effort": searching.effort}, "distil", photos, on_one_cpu, run.task.RECIPES
     )
     wholes, target = [*map(space.parent, space.sizes)], searching.target
     winner = teacher = wholes[-1]
     if latency_ms and target:
         winner = largest_that_fits(wholes, latency_ms, target[1]) or wholes[0]
-        teacher = space.parent(teachers_size(wholes, latency_ms, target, photos))
+        teacher = space.parent(teachers_size(wholes, latency_ms, target, least_side_px(run)))
     step_s = {each: step_s_per_image(each, run.ranks) for each in {winner, teacher}}
     student_s = _ANSWERING * step_s[teacher] + step_s[winner]
     if winner == teacher:
@@ -81,5 +83,7 @@ def allowed_s(run: Run, recipes: Recipes) -> float:
     """What is left of the time limit, or else the usual time, which grows with the schedule."""
     if run.deadline_s:
         return run.deadline_s - time.monotonic()
-    recipe = teachers_recipe(recipes.searching).resolved(preset="pretrained")
+    recipe = teachers_recipe(recipes.searching).resolved(
+        preset="pretrained", of_task=run.task.RECIPES
+    )
     return _USUAL_S * max(1, images_seen(recipe, len(run.data.train)) / _USUAL_IMAGES)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from densenas.core.ops.channels import TiedChannels, tied_channels
+from densenas.core.ops.detector import NECK
 from densenas.core.ops.layers import Layer
 from densenas.core.spaces.architecture import Architecture
 from densenas.data.loader import Batch
@@ -17,11 +18,13 @@ def _weight(module: nn.Module) -> Tensor:
 
 
 def _inner_sets(layers: Sequence[Layer]) -> Iterator[TiedChannels]:
-    """Those that one layer writes and reads, apart from a gate's, and those of a plain tail."""
+    """Those that one layer writes and reads, apart from a gate's, and those that a head reads."""
     for tied in tied_channels(layers):
         places = {path.partition(".")[0] for path in (*tied.values, *tied.readers)}
         inside = len(places) == 1 and tied.readers and not tied.writers[0].endswith(".se_reduce")
-        if inside or tied.writers == [f"{len(layers) - 2}.conv"]:
+        tail = len(layers) - 2
+        in_neck = tied.readers and all(path.startswith(f"{tail}.{NECK}") for path in tied.values)
+        if inside or in_neck or tied.writers == [f"{tail}.conv"]:
             yield tied
 
 

@@ -11,7 +11,7 @@ from densenas.search.prune.trials import Trials
 from densenas.search.records import Rung
 from densenas.search.select.cost_model import CostModel
 from densenas.search.select.ranking import Ranker
-from densenas.train.tasks.scores import Evaluation
+from densenas.train.tasks.results import Scores
 
 # A winner leaves about this much of its budget for headroom.
 _USED_SHARE = 0.93
@@ -51,8 +51,8 @@ def build_ladder(trials: Trials, within: Callable[[float], list[Choice]]) -> tup
             ops=best.choice.ops,
             input_size=cost_model.encoding.architecture(best.choice).input_size,
             steps=trials.steps,
-            top1=best.top1,
-            images=best.images,
+            **best.scores.keyed(),
+            images=best.scores.images,
             losses=best.losses,
         )
         for budget, best in zip(budgets, trials.best_of_each(groups), strict=True)
@@ -84,5 +84,5 @@ class LadderRanker:
         finalists = self.trials.finalists(candidates, _SIZES)
         return self.trials.best_of_each([finalists])[0].choice if finalists[1:] else finalists[0]
 
-    def inherited(self, choice: Choice) -> tuple[nn.Sequential, Evaluation | None]:
+    def inherited(self, choice: Choice) -> tuple[nn.Sequential, Scores | None]:
         return self.by_loss.inherited(choice)

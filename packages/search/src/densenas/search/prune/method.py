@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
-from densenas.core.networks.modules import LayerModule
+from densenas.core.networks.modules import LayerModule, Layers, build_layers
 from densenas.core.networks.tensor_files import tensor_bytes
 from densenas.core.spaces.encoding import Choice
 from densenas.core.spaces.parent import ParentSpace
@@ -24,12 +24,13 @@ from densenas.search.prune.baselines import choose_inside_parent
 from densenas.search.prune.forecast import FEWEST_STEPS_SHARE, forecast
 from densenas.search.prune.importance import sort_channels
 from densenas.search.prune.ladder import LadderRanker, build_ladder
+from densenas.search.prune.necks import fit_necks
 from densenas.search.prune.parent_choice import choose_parent
 from densenas.search.prune.parts import Parts, routes_by_size, routes_for, whole_choice
 from densenas.search.prune.reconstruction import fit_heads, fit_layers, take_weights
 from densenas.search.prune.sensitivity import sensitivities
 from densenas.search.prune.teacher import fine_tune, load_parent, teachers_recipe
-from densenas.search.prune.trials import OUTPUT_SCALES, Trials
+from densenas.search.prune.trials import Trials
 from densenas.search.records import SupernetHeader
 from densenas.search.select.candidates import Candidates
 from densenas.search.select.cost_model import CostModel
@@ -83,7 +84,9 @@ def _cut_up(problem: Problem, tuned: Model) -> tuple[Parts, SupernetHeader]:
     )
     routes = (by_size := routes_by_size(encoding))[len(by_size) // 2]
     whole = whole_choice(encoding, routes[0])
-    drawn = islice(loader.shuffled(_BATCH, problem.settings.seed + 3), _FITTING_BATCHES)
+    drawn = islice(
+        loader.shuffled(_BATCH // task.DETAIL**2, problem.settings.seed + 3), _FITTING_BATCHES
+    )
     batches = [(parts.sized(x, whole), y) for x, y in drawn]
     order = sort_channels(task, tuned.architecture, network, batches[:_SORTING_BATCHES])
     images = [x for x, _ in batches]
@@ -91,7 +94,8 @@ def _cut_up(problem: Problem, tuned: Model) -> tuple[Parts, SupernetHeader]:
     with torch.no_grad():
         take_weights(parts, network, whole, routes)
         fit_layers(parts, network, whole, torch.cat(images[:_REFITTING_BATCHES]), rectified)
-        fit_heads(parts, routes, images, network if rectified else None)
+        fit_endings = fit_necks if parts.space.finds_boxes else fit_heads
+        fit_endings(task, parts, routes, images, network, rectified)
         alpha = sensitivities(task, parts, whole, torch.cat(images[-_PROBE_BATCHES:]))
     # With this β, every route is as likely as any other.
     onward = encoding.fold(np.zeros(len(encoding.edges)), np.logaddexp.reduce)
@@ -104,11 +108,21 @@ def _cut_up(problem: Problem, tuned: Model) -> tuple[Parts, SupernetHeader]:
     )
 
 
-@torch.no_grad()
-def _untuned_part(problem: Problem, choice: Choice) -> nn.Sequential:
-    """That network with the weights of a parent that was not fine-tuned, and a head of zeros."""
-    encoding, loader, parent = problem.encoding, problem.loaders_alone[0], problem.parent
+def _with_spaces_ending(problem: Problem) -> Model:
+    """A classifier that is to find boxes gets a new neck and a new head."""
+    parent, space = problem.parent, problem.encoding.space
     assert parent is not None
+    if parent.architecture.finds_boxes == space.finds_boxes:
+        return parent
+    ended = parent.architecture.replace(tail_op=space.tail_op, tail_width=space.tail_width)
+    new = build_layers(ended.whole.layers[-2:], ended.norm_eps)
+    return replace(parent, architecture=ended, network=Layers(*[*parent.network][:-2], *new))
+
+
+@torch.no_grad()
+def _untuned_part(problem: Problem, parent: Model, choice: Choice) -> nn.Sequential:
+    """That network with the weights of a parent that was not fine-tuned, and a head of zeros."""
+    encoding, loader = problem.encoding, problem.loaders_alone[0]
     architecture, network = encoding.architecture(choice), loader.ranks.copy_of(parent.network)
     if architecture.body != parent.architecture.body:
         parts = loader.ranks.place(Parts(encoding))
@@ -151,8 +165,8 @@ def _candidates(problem: Problem, parts: Parts, header: SupernetHeader, tuned: M
         problem,
         parts,
         lambda _, candidates: _BATCHES_PER_CANDIDATE * candidates,
-        _RANKING_BATCH,
-        OUTPUT_SCALES,
+        _RANKING_BATCH // problem.run.task.DETAIL**2,
+        problem.run.task.OUTPUT_SCALES,
         penalty,
     )
     found = header.distribution(cost_model.encoding)
@@ -211,10 +225,11 @@ class Pruning(Method[ParentSpace]):
         return _candidates(problem, problem.run.ranks.place(parts), header, tuned)
 
     def unsearched(self, problem: Problem) -> Candidates:
-        assert problem.parent is not None
         names, encoding = problem.run.data.class_names, problem.cost_model.encoding
-        parent = replace(problem.parent, class_names=names, preprocessing=problem.preprocessing)
-        ranker = SizeRanker(encoding, lambda choice: _untuned_part(problem, choice))
+        parent = replace(
+            _with_spaces_ending(problem), class_names=names, preprocessing=problem.preprocessing
+        )
+        ranker = SizeRanker(encoding, lambda choice: _untuned_part(problem, parent, choice))
         return _PartCandidates(by_size(encoding), ranker, _UNSEARCHED_CANDIDATES, parent)
 
     contenders = staticmethod(choose_inside_parent)

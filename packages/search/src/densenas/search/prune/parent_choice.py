@@ -53,20 +53,21 @@ def _announce(option: _Option, space: ParentSpace, sizer: Sizer) -> None:
 def _options(run: Run, first: ParentSpace, sizer: Sizer) -> list[_Option]:
     """The first, and those heavier ones that the budget has room for and the run has time for."""
     most_ms = _CUT * sizer.sizing.target_ms[1]
+    roomy_px, least_px = (run.task.DETAIL * side for side in (_ROOMY_PX, _LEAST_REACH_PX))
     found = [_option(run, first, reach_px := sizer.fitting_px(first, most_ms), sizer)]
-    if sizer.sizing.others and reach_px >= _ROOMY_PX:
+    if sizer.sizing.others and reach_px >= roomy_px:
         _announce(found[0], found[0].space, sizer)
         log.info("Looking for a heavier parent. If one fits and is better, its plan follows.")
     for name in sizer.sizing.others:
-        if reach_px < _ROOMY_PX:
+        if reach_px < roomy_px:
             break
         try:
-            space = load_space(name).adapt(classes=first.classes)
+            space = run.data.train.fitted(load_space(name)).adapt(classes=first.classes)
         except UnavailableError as error:
             log.warning("%s is left out. %s", name, error)
             continue
         assert isinstance(space, ParentSpace)
-        if (reach_px := sizer.fitting_px(space, most_ms)) < _LEAST_REACH_PX:
+        if (reach_px := sizer.fitting_px(space, most_ms)) < max(least_px, sizer.least_side_px):
             continue
         option = _option(run, space, reach_px, sizer)
         shortens = run.deadline_s or option.forecast.pacing
@@ -100,7 +101,9 @@ def choose_parent(run: Run, first: ParentSpace, sizing: Sizing) -> ParentSpace:
     """`first`, or one of the others that there is room and time for, and that suits the data."""
     log.info("Choosing the parent and its input sizes.")
     with open_backend(sizing.backend) as backend:
-        sizer = Sizer(network_timer(backend), usual_size(run.data.train), sizing)
+        sizer = Sizer(
+            network_timer(backend), usual_size(run.data.train), sizing, run.data.train.least_side_px
+        )
         options = _options(run, first, sizer)
         best = _best(run, options) if options[1:] else options[0]
         space = sizer.worth_measuring(best.space, run.deadline_s)

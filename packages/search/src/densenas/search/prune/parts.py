@@ -13,7 +13,7 @@ from densenas.core.ops.primitives import Node
 from densenas.core.spaces.encoding import Choice, Costs, Encoding
 from densenas.core.spaces.parent import ParentSpace
 from densenas.data.augmentation import resized_batch
-from densenas.search.shared_weights import SharedNetwork, SharedWeights, network_from
+from densenas.search.shared_weights import SharedNetwork, SharedWeights, network_from, run_shared
 
 
 def whole_choice(encoding: Encoding, route: Sequence[int]) -> Choice:
@@ -92,6 +92,11 @@ class Parts(SharedNetwork):
                     tail,
                     self.own[-1] if whole else f"classifier{depth}-{layers[1].in_channels}",
                 ]
+                if space.finds_boxes and not whole:  # Necks differ too much to be slices.
+                    names = [
+                        f"{kind}{depth}-{layers[0].op}-{layers[0].out_channels}"
+                        for kind in ("neck", "head")
+                    ]
             self.of_edge.append(list(zip(names, layers, strict=False)))
             for name, one in self.of_edge[-1]:
                 users.setdefault(name, []).append(one)
@@ -104,10 +109,7 @@ class Parts(SharedNetwork):
         return resized_batch(images, self.encoding.connections[choice.edges[0]].parts[0].input[1:])
 
     def run_choice(self, images: Tensor, choice: Choice) -> Tensor:
-        x = self.sized(images, choice)
-        for weights, layer in self.uses(choice):
-            x = weights(x, layer)
-        return x
+        return run_shared(self.uses(choice), self.sized(images, choice))
 
     def uses(self, choice: Choice) -> Iterator[tuple[ParentWeights, Layer]]:
         """The chosen network's layers in running order, each with its weights."""

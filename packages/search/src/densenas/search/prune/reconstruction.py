@@ -10,15 +10,17 @@ from torch.nn import functional
 from densenas.core.networks.least_squares import ridge
 from densenas.core.networks.modules import run_nodes
 from densenas.core.ops.layers import Layer
+from densenas.core.ops.names import parse_op
 from densenas.core.ops.primitives import Node
 from densenas.core.spaces.encoding import Choice
 from densenas.search.prune.parts import CLOSING, ParentWeights, Parts, whole_choice
 from densenas.search.shared_weights import paired_tensors
+from densenas.train.tasks import Task
 
 _MOST_ROWS = 16384
 
 
-def _rows(maps: Tensor) -> Tensor:
+def pixel_rows(maps: Tensor) -> Tensor:
     pixels = maps.permute(0, 2, 3, 1).flatten(0, 2)
     # An odd step does not keep to the same columns.
     return pixels[:: len(pixels) // _MOST_ROWS | 1]
@@ -50,7 +52,7 @@ def _refit_closings(
         node, inner = _around_closing(weights, part, x)
         before, fitted = original[:, : inner.shape[1]], folded[:, : inner.shape[1]].clone()
         missing = wanted - convolve(inner, fitted)
-        fitted[..., centre, centre] += ridge(_rows(inner), _rows(missing), 0.01)[0]
+        fitted[..., centre, centre] += ridge(pixel_rows(inner), pixel_rows(missing), 0.01)[0]
         weight, own_scale, bias = weights.weights(part, node)
         assert own_scale is not None and bias is not None
         # The norm takes over the size of the outputs, and the weights keep the whole's.
@@ -72,7 +74,7 @@ def take_weights(
         take(weights, layer, module)
     for route in routes:
         *body, (weights, tail), _ = parts.uses(whole_choice(parts.encoding, route))
-        if len(body) < len(network) - 2 and tail.op != "pool":
+        if len(body) < len(network) - 2 and parse_op(tail.op).kind == "tail":
             take(weights, tail, nn.ModuleDict({"conv": network[len(body)].get_submodule("expand")}))
 
 
@@ -101,15 +103,18 @@ def fit_layers(
 
 
 def fit_heads(
+    task: Task,
     parts: Parts,
     routes: Sequence[Sequence[int]],
     images: Sequence[Tensor],
-    guide: nn.Module | None,
+    network: nn.Sequential,
+    rectified: bool,
 ) -> None:
     """Each new classifier starts by imitating the parent's, or its route would lose at once.
 
-    With a `guide`, all imitate that, the parent's own too.
+    In a `rectified` space, all imitate the `network` as it was, the parent's own too.
     """
+    guide = network if rectified else None
     choices = [whole_choice(parts.encoding, route) for route in routes]
     networks = [list(parts.uses(choice)) for choice in choices]
     features: list[list[Tensor]] = [[] for _ in routes]

@@ -3,9 +3,11 @@
 import numpy as np
 from torch import Tensor
 
+from densenas.core.ops.layers import Laterals
 from densenas.core.progress import Progress
 from densenas.core.spaces.encoding import Array, Choice
 from densenas.search.prune.parts import Parts
+from densenas.search.shared_weights import run_shared
 from densenas.train.tasks import Task
 
 # A change that does this share of the median damage is e times less likely than none.
@@ -17,19 +19,19 @@ _SOFTENING = 2.0
 def sensitivities(task: Task, parts: Parts, whole: Choice, images: Tensor) -> Array:
     """From how far each candidate, in the otherwise whole parent, moves the parent's answers."""
     encoding, uses = parts.encoding, list(parts.uses(whole))
-    maps = [images]
-    for weights, one in uses:
-        maps.append(weights(maps[-1], one))
+    maps, laterals, left_behind = [images], Laterals[Tensor](), []
+    for use in uses:
+        left_behind.append([*laterals.kept])
+        maps.append(run_shared([use], maps[-1], laterals))
     damage: dict[str, Array] = {}
     with Progress("Trying changes", len(whole.ops), "layers") as bar:
         for index, (layer, _) in enumerate(whole.ops, len(parts.space.fixed)):
             row = damage[parts.of_layer[layer]] = np.zeros(len(encoding.op_names))
             for op in np.flatnonzero(encoding.allowed[layer]).tolist()[1:]:
-                x = maps[index]
+                rest = uses[index + 1 :]
                 if op != encoding.skip:
-                    x = uses[index][0](x, encoding.candidates[layer][op].layers[0])
-                for weights, one in uses[index + 1 :]:
-                    x = weights(x, one)
+                    rest.insert(0, (uses[index][0], encoding.candidates[layer][op].layers[0]))
+                x = run_shared(rest, maps[index], Laterals(left_behind[index]))
                 row[op] = float(task.divergence(x, maps[-1], _SOFTENING))
             bar.update()
     rows = np.array([damage[parts.of_layer[n]] for n in range(len(encoding.candidates))])

@@ -34,11 +34,15 @@ _SURELY_FITS, _SPARE_LOADING_S = 0.8, 60.0
 
 @dataclass
 class Sizer:
-    """`frame` is the images' usual size, whose proportions every input has."""
+    """`frame` is the images' usual size, whose proportions every input has.
+
+    Under `least_side_px`, what is labelled in them would vanish.
+    """
 
     timer: Timer
     frame: tuple[int, int]
     sizing: Sizing
+    least_side_px: float = 0
     _times_ms: dict[Architecture, float] = field(default_factory=dict)
 
     def latency_ms(self, network: Architecture) -> float:
@@ -54,7 +58,8 @@ class Sizer:
 
     @property
     def _sides_px(self) -> list[int]:
-        return [side for side in _SIDES_PX if side <= max(_PRETRAINED_PX, side_of(self.frame))]
+        sides = [side for side in _SIDES_PX if side <= max(_PRETRAINED_PX, side_of(self.frame))]
+        return [side for side in sides if side >= self.least_side_px] or sides[-1:]
 
     def fitting_px(self, space: ParentSpace, most_ms: float) -> int:
         """The largest side at which the whole parent takes no longer, or else the smallest."""

@@ -30,19 +30,21 @@ _LEAST_SIDE_PX = 160
 _TEACHERS_BUDGETS = 2.5
 
 
+def least_side_px(run: Run) -> int:
+    """Upscaled thumbnails hold no more detail, so a teacher does not enlarge those."""
+    return _LEAST_SIDE_PX * (suitable_space(run.data) != "small")
+
+
 def teachers_size(
     wholes: Sequence[Architecture],
     cost: Callable[[Architecture], float],
     target: tuple[float, float] | None,
-    photos: bool,
+    least_side_px: int,
 ) -> tuple[int, int]:
-    """The largest at which the whole parent is not far over the budget.
-
-    Upscaled thumbnails hold no more detail, so only `photos` are enlarged beyond that.
-    """
+    """The largest at which the whole parent is not far over the budget, or else the least."""
     most = _TEACHERS_BUDGETS * target[1] if target else math.inf
     size = (largest_that_fits(wholes, cost, most) or wholes[0]).input_size
-    scale = max(1, _LEAST_SIDE_PX / side_of(size)) if photos else 1
+    scale = max(1, least_side_px / side_of(size))
     return round(scale * size[0]), round(scale * size[1])
 
 
@@ -60,6 +62,7 @@ def load_parent(run: Run, space: ParentSpace) -> Model:
         licence = model.parent.licence if model.parent else None
         model = replace(model, parent=Parent(name=space.name, revision=None, licence=licence))
     own = ParentSpace.of(space.name, model.architecture)
+    own = own.for_boxes(space.finest_stride) if space.finds_boxes else own
     if space.parent().body not in (own.parent().body, own.for_int8("unsigned").parent().body):
         raise DensenasError(
             f"{space.name} is not the network that the table is for. Build the table again."
@@ -78,10 +81,10 @@ def fine_tune(problem: Problem) -> Model:
     """It never sees the search's validation images, which must judge all candidates alike."""
     run, parent, folder = problem.run, problem.parent, RunFolder(problem.run.folder.teacher)
     assert parent and parent.parent
-    encoding, photos = problem.cost_model.encoding, suitable_space(run.data) != "small"
+    encoding = problem.cost_model.encoding
     wholes = (whole_choice(encoding, own) for own, *_ in routes_by_size(encoding))
     costs = {encoding.architecture(whole): problem.cost_model.of(whole) for whole in wholes}
-    size = teachers_size([*costs], costs.__getitem__, problem.target, photos)
+    size = teachers_size([*costs], costs.__getitem__, problem.target, least_side_px(run))
     if folder.holds_training and not run.force:
         size = TrainPlan.load(folder.train_settings).architecture.input_size
     log.info("Fine-tuning the whole parent at %dx%d.", *size)
@@ -91,6 +94,7 @@ def fine_tune(problem: Problem) -> Model:
     name = problem.encoding.space.name
     run.ranks.decide(lambda: None if _has_copy(run, name) else parent.save(folder.initial))
     start, _ = find_start(None, folder.initial, size, folder.path)
+    start = start.with_tail_of(problem.encoding.space)
     tuning = replace(run.within(TEACHER_SHARE), folder=folder)
     train_network(tuning, start, teachers_recipe(problem.settings))
     return run.ranks.decide(lambda: Model.load(folder.model))

@@ -23,14 +23,13 @@ from densenas.train.engine.distributed import RankLoader
 from densenas.train.engine.inference import fixed_network
 from densenas.train.engine.optimizer import WeightOptimizer
 from densenas.train.records import TrainSettings
+from densenas.train.tasks.results import Scores
 from densenas.train.teachers.classifier import Classifier
 from densenas.train.teachers.distillation import Teacher
 from densenas.train.trainer import taught_loss
 
-# Parts' heads differ in confidence, which a whole training evens out. Each counts at its best.
-OUTPUT_SCALES = (1.0, 1.25, 1.5, 1.8, 2.2, 2.7)
 # At the usual rate, so few steps would leave a network worse than they found it.
-_RECIPE = TrainSettings.preset("distil", batch_size=16, lr=1e-4)
+_CHANGES = {"batch_size": 16, "lr": 1e-4}
 _SCREENING_IMAGES, _VALIDATION_IMAGES, _NORM_BATCHES = 96, 512, 12
 # The thinner network, on the larger input, has more left to mend. So that a short training ranks
 # them as a whole one would, its loss is divided by this power of the pixels.
@@ -43,8 +42,7 @@ class Trial:
 
     choice: Choice
     loss: float
-    top1: float
-    images: int
+    scores: Scores
     losses: tuple[float, ...]
 
 
@@ -56,6 +54,12 @@ class Trials:
     parts: Parts
     tuned: Model
     steps: int
+
+    @cached_property
+    def _recipe(self) -> TrainSettings:
+        return TrainSettings.preset(
+            "distil", **self.problem.run.task.RECIPES.get("distil", {}) | _CHANGES
+        )
 
     @cached_property
     def _teacher(self) -> Teacher:
@@ -75,14 +79,18 @@ class Trials:
         return [(y, self._teacher.answers(x).outputs) for x, y in self._validation.once()]
 
     def _loss(self, outputs: Tensor, labels: Tensor, answers: Tensor) -> Tensor:
-        return taught_loss(self.problem.run.task, _RECIPE, outputs, labels, answers)
+        return taught_loss(self.problem.run.task, self._recipe, outputs, labels, answers)
 
     def _least_loss(self, outputs: Tensor, labels: Tensor, answers: Tensor) -> float:
-        return min(float(self._loss(scale * outputs, labels, answers)) for scale in OUTPUT_SCALES)
+        return min(
+            float(self._loss(scale * outputs, labels, answers))
+            for scale in self.problem.run.task.OUTPUT_SCALES
+        )
 
     @cached_property
     def _screening(self) -> tuple[Tensor, Tensor, Tensor]:
-        size = min(_SCREENING_IMAGES, max(len(self._validation.images), 2))
+        most = _SCREENING_IMAGES // self.problem.run.task.DETAIL**2
+        size = min(most, max(len(self._validation.images), 2))
         images, labels = next(self._validation.shuffled(size, 0))
         return images, labels, self._teacher.answers(images).outputs
 
@@ -109,18 +117,23 @@ class Trials:
         def objective(images: Tensor, outputs: Tensor, labels: Tensor) -> Tensor:
             return self._loss(outputs, labels, answers)
 
-        optimizers = [WeightOptimizer(each, _RECIPE, loader.ranks, objective) for each in networks]
-        batches = loader.shuffled(_RECIPE.batch_size, self.problem.settings.seed + 4)
+        optimizers = [
+            WeightOptimizer(each, self._recipe, loader.ranks, objective) for each in networks
+        ]
+        batches = loader.shuffled(self._recipe.batch_size, self.problem.settings.seed + 4)
         with Progress("Training the best of each size", self.steps, "steps") as bar:
             for step, (images, labels) in zip(range(self.steps), batches, strict=False):
-                answers, lr = self._teacher.answers(images).outputs, _RECIPE.lr_at(step, self.steps)
+                answers, lr = (
+                    self._teacher.answers(images).outputs,
+                    self._recipe.lr_at(step, self.steps),
+                )
                 inputs = {
                     edge: sized(images, c) for edge, c in {c.edges[0]: c for c in choices}.items()
                 }
                 for choice, network, optimizer in zip(choices, networks, optimizers, strict=True):
                     optimizer.step(network, (inputs[choice.edges[0]], labels), lr)
                 bar.update()
-        drawn = loader.shuffled(_RECIPE.batch_size, 0, crops=not loader.augment.whole_frame)
+        drawn = loader.shuffled(self._recipe.batch_size, 0, crops=not loader.augment.whole_frame)
         images_for_norms = [images for images, _ in islice(drawn, _NORM_BATCHES)]
         for choice, network in zip(choices, networks, strict=True):
             recompute_norm_statistics(network, (sized(x, choice) for x in images_for_norms))
@@ -137,12 +150,12 @@ class Trials:
         labels = [each for each, _ in self._wanted]
         on_labels = (
             tuple(float(run.task.loss(scale * z, y)) for z, y in zip(outputs, labels, strict=True))
-            for scale in OUTPUT_SCALES
+            for scale in self.problem.run.task.OUTPUT_SCALES
         )
         loss = self._least_loss(
             torch.cat(outputs), *map(torch.cat, zip(*self._wanted, strict=True))
         )
-        return Trial(choice, loss, scores.top1, scores.images, min(on_labels, key=sum))
+        return Trial(choice, loss, scores, min(on_labels, key=sum))
 
     def best_of_each(self, groups: Sequence[Sequence[Choice]]) -> list[Trial]:
         choices, trials = [*dict.fromkeys(choice for group in groups for choice in group)], {}

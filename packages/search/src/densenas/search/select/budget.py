@@ -12,7 +12,7 @@ from densenas.search.records import Derived
 from densenas.search.select.candidates import Candidates
 from densenas.search.select.cost_model import CostModel
 from densenas.search.select.viterbi import Limits
-from densenas.train.tasks.scores import Evaluation
+from densenas.train.tasks.results import Scores
 
 _WIDENINGS = 3
 _NARROWINGS = 3
@@ -43,7 +43,7 @@ class Winner:
 
     derived: Derived
     inherited: Model | None
-    scores: Evaluation | None
+    scores: Scores | None
 
 
 def _held_to_aim_ms(found: Measurement, table: Table) -> float:
@@ -90,7 +90,7 @@ class Selection:
             target=target,
             margin_percent=winner.margin_percent,
             candidates=winner.candidates,
-            inherited_top1=scores.top1 if scores else None,
+            **(scores.keyed("inherited_{}") if scores else {}),
             batch_size=table.conditions.batch_size if table else None,
             predicted_ms=winner.cost if table else None,
             measured_ms=winner.measurement.measured_ms if winner.measurement else None,
@@ -159,4 +159,5 @@ class Selection:
         """
         table, lowest = self.cost_model.table, self.cost_model.lowest / (1 - margin_percent / 100)
         headroom = table.headroom if table and self.measuring else 0.0
-        return min(target, max((1 - headroom) * target, lowest))
+        # Exactly at the cheapest network's cost, rounding may leave none.
+        return min(target, max((1 - headroom) * target, 1.001 * lowest))

@@ -10,7 +10,7 @@ from densenas.search.select.cost_model import CostModel
 from densenas.search.select.ranking import Ranker
 from densenas.search.select.viterbi import WINDOW, Limits, best_within, dearest_below, viterbi
 from densenas.train.engine.loop import History
-from densenas.train.tasks.scores import Evaluation
+from densenas.train.tasks.results import Scores
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Candidates:
     ranker: Ranker
     count: int
     parent: Model | None = None
-    scores: Evaluation | None = None
+    scores: Scores | None = None
     history: History = field(default_factory=list)
     warnings: tuple[str, ...] = ()
 
@@ -58,7 +58,7 @@ class Candidates:
             "the slowest one below that."
         ]
 
-    def inherited(self, choice: Choice) -> tuple[Model | None, Evaluation | None]:
+    def inherited(self, choice: Choice) -> tuple[Model | None, Scores | None]:
         """What the network's training starts from, unless that is from scratch, and its scores."""
         network, scores = self.ranker.inherited(choice)
         if self.parent is None:

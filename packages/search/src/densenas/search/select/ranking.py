@@ -18,7 +18,7 @@ from densenas.core.spaces.encoding import Choice, Encoding
 from densenas.data.loader import evaluation_batch_size
 from densenas.search.select.problem import Problem
 from densenas.search.shared_weights import SharedNetwork
-from densenas.train.tasks.scores import Evaluation
+from densenas.train.tasks.results import Scores
 
 _SURVIVORS = 1 / 3
 _NORM_BATCHES = 8
@@ -29,7 +29,7 @@ _SKIPPED_SHARE = 0.05
 class Ranker(Protocol):
     def best(self, candidates: list[Choice]) -> Choice: ...
 
-    def inherited(self, choice: Choice) -> tuple[nn.Sequential, Evaluation | None]:
+    def inherited(self, choice: Choice) -> tuple[nn.Sequential, Scores | None]:
         """The network with the weights that it starts from, and their validation scores."""
 
 
@@ -81,7 +81,7 @@ class LossRanker:
                 bar.update()
         return candidates[alive[0]]
 
-    def inherited(self, choice: Choice) -> tuple[nn.Sequential, Evaluation]:
+    def inherited(self, choice: Choice) -> tuple[nn.Sequential, Scores]:
         """On the whole validation split, with norm statistics from training images."""
         training, validation = self.problem.loaders_alone
         network = training.ranks.place(self.network.inherit(choice))

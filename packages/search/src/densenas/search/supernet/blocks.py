@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from densenas.core.ops.layers import Layer
+from densenas.core.ops.layers import Laterals, Layer
 from densenas.core.spaces.dense import Space
 from densenas.core.spaces.encoding import Choice, Encoding
 from densenas.search.settings import SearchSettings
@@ -56,9 +56,7 @@ class Supernet(SharedNetwork):
         visits: dict[int, set[int]] = defaultdict(set, {0: {-1}})
         for edge, (source, target) in enumerate(encoding.edges):
             if target == encoding.tail:
-                tail, last = (
-                    part.layers[0] for part in space.closing_segments(space.shape(source))
-                )
+                tail, last = (part.layers[0] for part in space.closing(source))
                 place = self._reductions[source] if self._nested else source
                 self._closing[source] = [
                     (f"tail{place}", tail),
@@ -123,10 +121,10 @@ class Supernet(SharedNetwork):
             return _run_candidates(encoding, shared[layer], layer, ops, firsts, x)
 
         def run_given(use: tuple[str, Layer], x: Tensor) -> Tensor:
-            result: Tensor = self._weights[use[0]](x, use[1])
+            result: Tensor = self._weights[use[0]](x, use[1], *laterals.read_by(use[1], x))
             return result
 
-        x, block = images, 0
+        x, block, laterals = images, 0, Laterals[Tensor]()
         for use in self._fixed:
             x = run_given(use, x)
         # What has arrived at a block, or at a classifier.
@@ -134,6 +132,8 @@ class Supernet(SharedNetwork):
         for edge in edges:
             source, target = encoding.edges[edge]
             if source != block:
+                if self._reductions[source] > self._reductions[block]:
+                    laterals.kept.append(x)
                 x, block = arriving.pop(source), source
                 for index in encoding.stacks[source]:
                     x = run(index, x)

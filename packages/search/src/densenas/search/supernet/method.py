@@ -9,7 +9,7 @@ from torch import Tensor
 
 from densenas.core.errors import log
 from densenas.core.networks.tensor_files import tensor_bytes
-from densenas.core.spaces.dense import Space, load_preset
+from densenas.core.spaces.dense import Space
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.storage.writing import write_atomic
 from densenas.core.time_limits import DENSE_SEARCH_SHARE
@@ -36,7 +36,7 @@ from densenas.search.supernet.input_size import size_for_budget
 from densenas.search.supernet.trainer import SupernetTrainer
 from densenas.train.engine.loop import count_steps
 from densenas.train.run import Run
-from densenas.train.tasks.scores import Evaluation
+from densenas.train.tasks.results import Scores
 
 _FEWEST_STEPS, _UNSEARCHED_CANDIDATES = 200, 10
 # A step of the search, with its share of the ranking, takes about as long as so many of training.
@@ -61,7 +61,7 @@ def _candidates(
     return Candidates(found, ranker, problem.settings.candidates)
 
 
-def _with_all_connections(problem: Problem, supernet: Supernet, found: Distribution) -> Evaluation:
+def _with_all_connections(problem: Problem, supernet: Supernet, found: Distribution) -> Scores:
     """And with each layer's likeliest op."""
     run, ops = problem.run, dict(enumerate(found.log_w.argmax(1)[:, None].tolist()))
     p = torch.tensor(found.p, dtype=torch.float32, device=run.ranks.device)
@@ -77,8 +77,7 @@ class DenseNAS(Method[Space]):
         space = self.space
         if sizing.input_size is not None:
             return space
-        shape = space.input_size, space.channels, space.classes
-        lighter = [load_preset(name).adapt(*shape) for name in sizing.others if name != space.name]
+        lighter = [space.preset_like(name) for name in sizing.others if name != space.name]
         own_size = {(i.height, i.width) for i in run.data.train.probe()} == {space.input_size}
         keep = own_size or not space.is_preset
         return size_for_budget(
@@ -86,14 +85,16 @@ class DenseNAS(Method[Space]):
         )
 
     def forecast(self, run: Run, recipes: Recipes, latency_ms: Latency | None) -> Forecast:
-        searching, count = recipes.searching, len(run.data.train)
+        searching, count = recipes.searching.resolved(of_task=run.task.RECIPES), len(run.data.train)
         networks, target = reference_networks(self.space), searching.target
         typical = networks[len(networks) // 2]
         if latency_ms and target:
             typical = min(networks, key=lambda each: abs(math.log(latency_ms(each) / target[1])))
         step_s = step_s_per_image(typical, run.ranks)
         searched = images_seen(searching, (1 - searching.validation_fraction) * count)
-        training = recipes.training.resolved(earlier={"effort": searching.effort})
+        training = recipes.training.resolved(
+            earlier={"effort": searching.effort}, of_task=run.task.RECIPES
+        )
         stages_s = {
             "Searching": _STEP_COSTS[searching.paths] * step_s * searched,
             TRAINING: step_s * images_seen(training, count),

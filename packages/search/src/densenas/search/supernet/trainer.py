@@ -45,7 +45,7 @@ class SupernetTrainer:
         total_steps: int,
     ) -> None:
         self.encoding, self.costs, self.settings, self.target = encoding, costs, settings, target
-        self.loader, self.validation = loaders
+        self._task, (self.loader, self.validation) = task, loaders
         self.ranks, self.total_steps = self.loader.ranks, total_steps
         self.steps_per_epoch = self.loader.steps_per_epoch(settings.batch_size)
         architecture_steps = self._architecture_steps_before(total_steps)
@@ -228,7 +228,7 @@ class SupernetTrainer:
         distribution = self.arch_params.distribution()
         derived = likeliest(distribution, self.costs, self.target[1] if self.target else None)
         images, labels = self._probe
-        hits = (self.supernet.run_choice(images, derived).argmax(1) == labels).float().mean()
+        hits = self._task.share_right(self.supernet.run_choice(images, derived), labels)
         self.ranks.average([hits])
         of_ops, of_edges = self.decided
         return {

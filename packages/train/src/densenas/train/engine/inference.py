@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from densenas.core.errors import UnavailableError, require
 from densenas.core.graphs.onnx_writer import INPUT_NAME, build_graph
 from densenas.core.networks.folding import folded_weights, with_norms_folded
+from densenas.core.networks.modules import Layers
 from densenas.core.ops.layers import Layer, Segment
 from densenas.core.ops.primitives import Shape
 from densenas.data.decoder import Shard
@@ -30,7 +31,7 @@ def _in_onnx_runtime(
     layers: Sequence[Layer], modules: nn.Sequential, shape: Shape
 ) -> Callable[[Tensor], Tensor]:
     runtime = onnx_runtime()
-    graph = build_graph(Segment(shape, tuple(layers)), folded_weights(modules), 1)
+    graph = build_graph(Segment(shape, tuple(layers)), folded_weights(modules), 1, picks=False)
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
     session = runtime.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
@@ -49,7 +50,7 @@ def fixed_layers(
     layers: Sequence[Layer], modules: Sequence[nn.Module], shape: Shape, ranks: Shard
 ) -> Callable[[Tensor], Tensor]:
     """What the modules compute in evaluation mode, as they are now, for inputs of that shape."""
-    network = nn.Sequential(*modules)
+    network = Layers(*modules)
     if layers and ranks.device.type == "cpu":
         with suppress(UnavailableError):  # It is an extra.
             return _in_onnx_runtime(layers, network, shape)

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.devices import half_dtypes
+from densenas.core.ops.detector import NECK
 from densenas.data.loader import Batch
 from densenas.train.engine.distributed import Distributed, RankLoader
 from densenas.train.engine.recipe import Recipe
@@ -47,11 +48,17 @@ def training_dtype(
     return dtype
 
 
+def _is_new(name: str) -> bool:
+    """Whether that parameter is one of a head or a neck, which no pretrained network brings."""
+    return "linear" in name or NECK in name
+
+
 def _weight_lr_scale(module: nn.Module, recipe: Recipe) -> float:
     """Adam's steps have one size, and pretrained networks' weights differ widely in theirs."""
     if recipe.weight_rms is None:
         return 1.0
-    sizes = [p.detach().square().mean().sqrt() for p in module.parameters() if p.dim() == 4]
+    kernels = (p for name, p in module.named_parameters() if p.dim() == 4 and not _is_new(name))
+    sizes = [p.detach().square().mean().sqrt() for p in kernels]
     return float(torch.stack(sizes).median()) / recipe.weight_rms
 
 
@@ -60,7 +67,7 @@ def _make_optimizer(module: nn.Module, recipe: Recipe, fused: bool) -> torch.opt
     members: dict[tuple[bool, bool], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in module.named_parameters():
         decays = parameter.dim() > 1 or recipe.decay_norms
-        members[bool(apart) and "linear" in name, not decays].append(parameter)
+        members[bool(apart) and _is_new(name), not decays].append(parameter)
     in_body = _weight_lr_scale(module, recipe), recipe.norm_lr_scale
     groups = [
         {

@@ -7,7 +7,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-import numpy as np
 from pydantic import ConfigDict, Field
 
 from densenas.core.errors import DensenasError, log
@@ -94,7 +93,7 @@ def data_for(
 
 def with_earlier_classes(data: Data, earlier: DataRecord | None) -> tuple[Data, DataRecord | None]:
     """With the `earlier` images of the classes that have none, and what those images now are."""
-    counts = np.bincount(data.train.labels, minlength=len(data.class_names))
+    counts = data.train.class_counts(len(data.class_names))
     if not (lacking := [n for n, count in zip(data.class_names, counts, strict=True) if not count]):
         return data, None
     try:

@@ -48,7 +48,7 @@ class Recipe(Record):
     lr: float = Field(default=0.25, gt=0)
     """The peak learning rate."""
     classifier_lr_scale: float = Field(default=1.0, gt=0)
-    """How many times the learning rate the classifier gets."""
+    """How many times the learning rate the classifier gets, or a detector's neck and head."""
     norm_lr_scale: float = Field(default=1.0, gt=0)
     """How many times the learning rate the norms and biases get, unless they decay."""
     weight_rms: float | None = Field(default=None, gt=0)
@@ -116,11 +116,13 @@ class Recipe(Record):
         preset: str = "default",
         photos: bool = True,
         on_one_cpu: bool = False,
+        of_task: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> Self:
         """What was given, then what a stage has `begun` with, then `earlier` ones, then the preset.
 
         Asking for SGD turns a preset for AdamW off. Tiny images are not `photos`: their edges
-        differ from a pretrained network's, so no layer is frozen.
+        differ from a pretrained network's, so no layer is frozen. `of_task` has a task's changes to
+        each preset.
         """
         given = {k: v for k, v in self.given.items() if v is not None or k not in IMAGE_SETTINGS}
         if begun and given.get("augment") == "auto":  # It needs no second trial.
@@ -129,8 +131,9 @@ class Recipe(Record):
         if given.get("augment") in ("none", "auto"):
             values.pop("mirror", None)
         values, usual = values | given, dict(self.PRESETS[preset])
-        if values.get("optimizer") == "sgd" and usual.get("optimizer") == "adamw":
-            usual = {}
+        changes = {**(of_task or {}).get(preset, {})}
+        if values.get("optimizer") == "sgd" and (usual | changes).get("optimizer") == "adamw":
+            usual, changes = {}, {}
         if not photos:
             usual.pop("frozen_reduction", None)
         if usual.get("optimizer") == "adamw":
@@ -138,7 +141,7 @@ class Recipe(Record):
                 usual["batch_size"] = _CPU_BATCH
             if "usual_length" in usual and (usual | values)["batch_size"] == _CPU_BATCH:
                 usual["usual_length"] = _CPU_LENGTH
-        return self.parse(usual | values, "Settings")
+        return self.parse(usual | changes | values, "Settings")
 
     def completed(self) -> Self:
         """With the mirroring and the crop that `augment` implies, where none is chosen."""

@@ -3,15 +3,14 @@
 import io
 import re
 import unicodedata
+from collections.abc import Iterable
 from csv import QUOTE_NONNUMERIC, writer
-
-import numpy as np
+from typing import Any
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
 from densenas.core.storage.writing import StrPath, write_new
 from densenas.data.dataset import Data
-from densenas.data.images import Images
 from densenas.data.leaks import twins_warning
 from densenas.data.loader import Loader
 from densenas.data.readers.reader import some
@@ -25,7 +24,7 @@ from densenas.train.evaluation.test_images import (
     with_left_out,
 )
 from densenas.train.tasks import task_for
-from densenas.train.tasks.scores import Evaluation, Predictions
+from densenas.train.tasks.results import Scores
 from densenas.train.teachers.classifier import Classifier, load_classifier
 from densenas.train.teachers.onnx_network import OnnxFile
 from densenas.train.teachers.vetting import vetted
@@ -39,7 +38,7 @@ def evaluate(
     *,
     csv: StrPath | None = None,
     force: bool = False,
-) -> Evaluation:
+) -> Any:
     """Score a model on test images. Classes are matched by name.
 
     Those are the test split, if the data has one or is the run's own. Otherwise they are all the
@@ -47,7 +46,8 @@ def evaluate(
     a class that the model lacks is wrong.
 
     Args:
-        model: A model, its file or its run, a checkpoint, or any ONNX classifier.
+        model: A model, its file or its run, a checkpoint, any ONNX classifier, or a file
+            that was exported here.
         data: The images, or what `load_data` takes. By default, those of the run.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
         workers: Processes that decode images. By default, their number follows the cores.
@@ -55,7 +55,8 @@ def evaluate(
         force: Replace that file.
 
     Returns:
-        The accuracies, how many `images` they are of, and the classes that the model lacks.
+        An `Evaluation` for classes, or `BoxScores`: the figures, how many `images` they are of, and
+        the classes that the model lacks.
 
     Raises:
         DensenasError: The model knows none of the data's classes, too few images are new to it, or
@@ -75,7 +76,7 @@ def score_on(
     ranks: Distributed,
     csv: StrPath | None = None,
     force: bool = False,
-) -> Evaluation:
+) -> Scores:
     if scored.problem:
         raise DensenasError(scored.problem)
     test, names = scored.test, scored.data.class_names
@@ -83,10 +84,10 @@ def score_on(
     task = task_for(scored.data)
     with explained_failures():
         loader = Loader(test, model.preprocessing, ranks)
-        predictions = task.predict(ranks.copy_of(model.network), loader, model.temperature)
+        predictions = task.predict(ranks.copy_of(model.network), loader, model)
     if csv and ranks.leads:
-        write_new(csv, _sheet(predictions, test, names), force)
-    counts = np.bincount(predictions.labels, minlength=len(names))
+        write_new(csv, _as_csv(task.sheet(predictions, test, names)), force)
+    counts = test.take(predictions.positions).class_counts(len(names))
     unknown = {names[n]: counts[n] for n in range(len(model.class_names), len(names)) if counts[n]}
     scores = task.score(predictions, loader, names).replace(unknown_classes=unknown)
     scores = with_left_out(scores, scored.left_out, model)
@@ -98,11 +99,9 @@ def score_on(
         log.warning("%s", twins)
     if unknown:
         log.warning(
-            "The model lacks the classes %s, so their %d images count as wrong. On the others, it "
-            "gets %.1f%%. `search train --init` adds classes.",
-            some(unknown),
-            lacking := sum(unknown.values()),
-            scores.top1 * scores.images / max(scores.images - lacking, 1),
+            "The model lacks the classes %s, so their %d %s count as wrong.%s `search train "
+            "--init` adds classes.",
+            *(some(unknown), sum(unknown.values()), test.EXAMPLES, scores.without_unknown()),
         )
     return scores
 
@@ -114,19 +113,9 @@ def _as_text(cell: str) -> str:
     )
 
 
-def _sheet(predictions: Predictions, images: Images, class_names: tuple[str, ...]) -> bytes:
+def _as_csv(rows: Iterable[Iterable[str | float]]) -> bytes:
     text = io.StringIO()
     # Quoted, or a spreadsheet that expects semicolons would start a new cell inside a name.
     sheet = writer(text, quoting=QUOTE_NONNUMERIC)
-    sheet.writerow(["image", "label", "predicted", "confidence", "correct"])
-    for row, index in enumerate(images.indices[predictions.positions]):
-        label, guess = predictions.labels[row], predictions.guesses[row, 0]
-        names = images.store.title(index), class_names[label], class_names[guess]
-        sheet.writerow(
-            [
-                *map(_as_text, names),
-                round(float(predictions.confidence[row]), 4),
-                int(label == guess),
-            ]
-        )
+    sheet.writerows([_as_text(c) if isinstance(c, str) else c for c in row] for row in rows)
     return text.getvalue().encode("utf-8-sig", "replace")

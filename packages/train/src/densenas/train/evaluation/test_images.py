@@ -15,8 +15,8 @@ from densenas.data.leaks import Seen, left_out_notice
 from densenas.data.readers.reader import some
 from densenas.data.released_splits import split_as
 from densenas.train.engine.plans import data_for, data_records, with_earlier_classes
-from densenas.train.tasks.scores import Evaluation
-from densenas.train.teachers.classifier import Classifier
+from densenas.train.tasks.results import Scores
+from densenas.train.teachers.classifier import Classifier, check_task
 
 
 def seen_by(model: Model | Classifier | None, *at_hand: Images) -> Seen:
@@ -30,7 +30,7 @@ def seen_by(model: Model | Classifier | None, *at_hand: Images) -> Seen:
     return seen
 
 
-def with_left_out(scores: Evaluation, left_out: int, model: Model | Classifier) -> Evaluation:
+def with_left_out(scores: Scores, left_out: int, model: Model | Classifier) -> Scores:
     none = None if model.trained_on is None or model.foreign_sources else 0
     return scores.replace(left_out_images=left_out, seen_images=none, similar_images=none)
 
@@ -44,7 +44,7 @@ def foreign_warning(sources: Sequence[str]) -> str | None:
     )
 
 
-def warn_of_seen(scores: Evaluation) -> None:
+def warn_of_seen(scores: Scores) -> None:
     if left_out := scores.left_out_images:
         log.warning(
             "%s", left_out_notice(left_out, left_out + scores.images + scores.unreadable_images)
@@ -69,6 +69,7 @@ class ScoredImages:
 
     @classmethod
     def of(cls, model: Model | Classifier, home: RunFolder | None, given: Data) -> "ScoredImages":
+        check_task("The model", model, given)
         if not {*given.class_names} & {*model.class_names}:
             raise DensenasError(
                 f"The model was not trained on the classes {list(given.class_names[:5])}; it knows "
@@ -121,7 +122,7 @@ class ScoredImages:
     def fingerprint(self, images: Images) -> str:
         """Of what these images hold, and of their classes."""
         names = "\0".join(self.data.class_names).encode(errors="surrogateescape")
-        content = names + images.labels.tobytes() + images.digests.tobytes()
+        content = names + images.label_bytes + images.digests.tobytes()
         return hashlib.sha256(content).hexdigest()[:16]
 
 

@@ -1,12 +1,23 @@
 """Tasks. Each owns its head, its loss and its metrics, and nothing outside asks which it has."""
 
-from densenas.data.dataset import Data
-from densenas.train.tasks.base import Task
-from densenas.train.tasks.classification import Classification
+from typing import Any, TypeAlias
 
-__all__ = ["Task", "task_for"]
+from densenas.core.spaces.architecture import FixedParts
+from densenas.data.boxes import BoxedImages
+from densenas.data.dataset import Data
+from densenas.train.tasks import base
+from densenas.train.tasks.classification import Classification
+from densenas.train.tasks.detection import Detection
+
+__all__ = ["Task", "task_for", "task_of"]
+
+Task: TypeAlias = base.Task[Any]
 
 
 def task_for(data: Data) -> Task:
-    """The kind of the labels decides. So far, they are always one class for each image."""
-    return Classification()
+    """The kind of the labels decides."""
+    return Detection() if isinstance(data.train, BoxedImages) else Classification()
+
+
+def task_of(network: FixedParts) -> Task:
+    return Detection() if network.finds_boxes else Classification()

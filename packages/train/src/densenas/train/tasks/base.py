@@ -1,23 +1,42 @@
 """All that differs between one thing that a network may be asked for and another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
 from densenas.core.networks.model import Model
 from densenas.core.spaces.architecture import Architecture
+from densenas.core.storage.records import Document, Record
+from densenas.data.augmentation import Augment
+from densenas.data.dataset import Data
+from densenas.data.images import Images
 from densenas.train.engine.distributed import RankLoader
-from densenas.train.tasks.scores import Evaluation, Predictions
+from densenas.train.tasks.results import Scores, Trained
 
 Network = Callable[[Tensor], Tensor]
+# A task's own record of a network's answers for some images.
+P = TypeVar("P")
 
 
-class Task(ABC):
+class Task(ABC, Generic[P]):
     """Trainers, the search and quantisation pass a head's outputs and the labels on unopened."""
 
+    # What a training stores: its result, and what the model got wrong.
+    RESULT: ClassVar[type[Trained]]
+    MISTAKES: ClassVar[type[Document]]
+    # What it changes in each preset of a recipe.
+    RECIPES: ClassVar[dict[str, dict[str, Any]]] = {}
+    # Its kind of augmentation. If there is none, a trial decides.
+    AUGMENT: ClassVar[Augment | None] = None
+    # Heads differ in confidence, which a whole training evens out. Each counts at its best.
+    OUTPUT_SCALES: ClassVar[tuple[float, ...]] = (1.0,)
+    # How many times as long a side its inputs need as a classifier's do.
+    DETAIL: ClassVar[int] = 1
+
     @abstractmethod
-    def with_head(self, network: Architecture, class_names: tuple[str, ...]) -> Architecture: ...
+    def with_head(self, network: Architecture, data: Data) -> Architecture: ...
 
     @abstractmethod
     def head_weights(
@@ -34,19 +53,48 @@ class Task(ABC):
         """How far the outputs lie from those of a teacher, or of the same network unchanged."""
 
     @abstractmethod
-    def calibrated(self, model: Model, validation: RankLoader) -> Model:
-        """With whatever is fitted after training."""
+    def share_right(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """A rough measure of one batch, to follow a search by."""
 
     @abstractmethod
-    def predict(self, network: Network, loader: RankLoader, temperature: float = 1) -> Predictions:
-        """In float32, with each image counted once however many ranks there are."""
+    def points_lost(self, floats: Network, rounded: Network, validation: RankLoader) -> float:
+        """What rounding to INT8 costs."""
 
     @abstractmethod
-    def score(
-        self, predictions: Predictions, loader: RankLoader, class_names: tuple[str, ...]
-    ) -> Evaluation: ...
+    def calibrated(
+        self, model: Model, validation: RankLoader | None
+    ) -> tuple[Model, dict[str, Any]]:
+        """With whatever is fitted after training, and the fields of its result that say so."""
+
+    @abstractmethod
+    def predict(self, network: Network, loader: RankLoader, model: Any = None) -> P:
+        """In float32, with each image counted once however many ranks there are.
+
+        The `model` is that of the network, if it has been calibrated.
+        """
+
+    @abstractmethod
+    def score(self, predictions: P, loader: RankLoader, class_names: tuple[str, ...]) -> Scores: ...
 
     def evaluate(
         self, network: Network, loader: RankLoader, class_names: tuple[str, ...]
-    ) -> Evaluation:
+    ) -> Scores:
         return self.score(self.predict(network, loader), loader, class_names)
+
+    @abstractmethod
+    def mistakes(self, predictions: P, images: Images, model: Model) -> Document: ...
+
+    @abstractmethod
+    def sheet(
+        self, predictions: P, images: Images, class_names: tuple[str, ...]
+    ) -> Iterator[Iterable[str | float]]:
+        """A heading, and then the rows that list the predictions."""
+
+    @abstractmethod
+    def answer(
+        self, model: Model, image: str, outputs: Tensor, size: tuple[int, int], top: int
+    ) -> Record:
+        """For one image of that width and height."""
+
+    @abstractmethod
+    def no_answer(self, image: str, error: str) -> Record: ...

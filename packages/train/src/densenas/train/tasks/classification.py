@@ -1,7 +1,9 @@
 """One class for each image."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +16,15 @@ from densenas.core.errors import DensenasError
 from densenas.core.networks.model import Model
 from densenas.core.networks.modules import head_of
 from densenas.core.spaces.architecture import Architecture
+from densenas.core.storage.records import Record
+from densenas.data.dataset import Data
 from densenas.data.decoder import UNREADABLE
+from densenas.data.images import Images
+from densenas.data.validation import TELLING_GROUPS
 from densenas.train.engine.distributed import RankLoader
 from densenas.train.tasks.base import Network, Task
-from densenas.train.tasks.scores import Evaluation, Predictions, score
+from densenas.train.tasks.mistakes import Mistakes, find_mistakes
+from densenas.train.tasks.scores import Evaluation, Predictions, TrainResult, score
 
 # How far ln T is expected to lie from 0. Without this, a few images that are all right give T = 0.
 _PRIOR_SPREAD = 0.5
@@ -38,9 +45,29 @@ def fit_temperature(network: Network, loader: RankLoader) -> float:
     return round(math.exp(minimize_scalar(loss, bounds=(-3, 3)).x), 3)
 
 
-class Classification(Task):
-    def with_head(self, network: Architecture, class_names: tuple[str, ...]) -> Architecture:
-        return network.replace(classes=len(class_names))
+class Classified(Record):
+    """`probabilities` holds the likeliest classes, best first. An unreadable image has `error`."""
+
+    image: str
+    label: str | None
+    probabilities: dict[str, float]
+    error: str | None = None
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {share:.1%}" for name, share in self.probabilities.items()) or "-"
+
+
+class Classification(Task[Predictions]):
+    RESULT, MISTAKES = TrainResult, Mistakes
+    OUTPUT_SCALES = (1.0, 1.25, 1.5, 1.8, 2.2, 2.7)
+
+    def with_head(self, network: Architecture, data: Data) -> Architecture:
+        if network.finds_boxes:
+            raise DensenasError(
+                "This network finds boxes, and these images have one class each. Give images with "
+                "boxes, or another network."
+            )
+        return network.replace(classes=len(data.class_names))
 
     def head_weights(
         self, donor: Model, class_names: tuple[str, ...], is_tuned: bool
@@ -77,11 +104,36 @@ class Classification(Task):
             ours, theirs, reduction="batchmean", log_target=True
         )
 
-    def calibrated(self, model: Model, validation: RankLoader) -> Model:
-        return replace(model, temperature=fit_temperature(model.network, validation))
+    def share_right(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (outputs.argmax(1) == labels).float().mean()
 
     @torch.no_grad()
-    def predict(self, network: Network, loader: RankLoader, temperature: float = 1) -> Predictions:
+    def points_lost(self, floats: Network, rounded: Network, validation: RankLoader) -> float:
+        """In top-1, or in the mean probability of the right class if that falls further.
+
+        A hundred images cannot show a loss of one point in their top-1.
+        """
+        lost, count = torch.zeros(2), 0
+        for images, labels in validation.once(32):
+            images, labels = images[labels != UNREADABLE], labels[labels != UNREADABLE]
+            count += len(labels)
+            for sign, network in ((1, floats), (-1, rounded)):
+                shares = network(images).softmax(1)
+                right = shares.gather(1, labels[:, None]).sum(), (shares.argmax(1) == labels).sum()
+                lost += sign * torch.stack(right).cpu()
+        return 100 * float(lost.max()) / max(count, 1)
+
+    def calibrated(
+        self, model: Model, validation: RankLoader | None
+    ) -> tuple[Model, dict[str, Any]]:
+        if validation is None or validation.images.group_count < TELLING_GROUPS:
+            return model, {}
+        fitted: dict[str, Any] = {"temperature": fit_temperature(model.network, validation)}
+        return replace(model, **fitted), fitted
+
+    @torch.no_grad()
+    def predict(self, network: Network, loader: RankLoader, model: Any = None) -> Predictions:
+        temperature = model.temperature if model else 1
         rows = []
         for images, labels in loader.once():
             logits = network(images)
@@ -103,3 +155,25 @@ class Classification(Task):
         self, predictions: Predictions, loader: RankLoader, class_names: tuple[str, ...]
     ) -> Evaluation:
         return score(predictions, class_names, loader.images.groups)
+
+    def mistakes(self, predictions: Predictions, images: Images, model: Model) -> Mistakes:
+        return find_mistakes(predictions, images, model)
+
+    def sheet(
+        self, predictions: Predictions, images: Images, class_names: tuple[str, ...]
+    ) -> Iterator[Iterable[str | float]]:
+        yield "image", "label", "predicted", "confidence", "correct"
+        for row, index in enumerate(images.indices[predictions.positions]):
+            label, guess = predictions.labels[row], predictions.guesses[row, 0]
+            names = images.store.title(index), class_names[label], class_names[guess]
+            yield *names, round(float(predictions.confidence[row]), 4), int(label == guess)
+
+    def answer(
+        self, model: Model, image: str, outputs: Tensor, size: tuple[int, int], top: int
+    ) -> Classified:
+        shares, names = (outputs[0] / model.temperature).softmax(0), model.class_names
+        best = {names[i]: float(shares[i]) for i in shares.argsort(descending=True)[: max(top, 1)]}
+        return Classified(image=image, label=next(iter(best)), probabilities=best)
+
+    def no_answer(self, image: str, error: str) -> Classified:
+        return Classified(image=image, label=None, probabilities={}, error=error)

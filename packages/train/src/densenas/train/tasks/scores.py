@@ -1,7 +1,9 @@
 """Accuracy of a network on labelled images."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +12,7 @@ from scipy.special import ndtri, stdtrit
 from densenas.core.storage.records import Record, added
 from densenas.data.splits import Mask
 from densenas.data.stores import Indices
+from densenas.train.tasks.results import Scores, Trained
 
 _Z = float(ndtri(0.975))
 # A few groups seldom show the worst one. So this much of a group that is wholly wrong is added to
@@ -42,7 +45,7 @@ def interval_percent(right: Mask, groups: Indices) -> tuple[float, float]:
     return wilson_percent(float(right.mean()), min(max(independent, least), len(right)))
 
 
-_MAX_CONFUSION_CLASSES = 200
+_MAX_CONFUSION_CLASSES, _CHANCE_MARGIN = 200, 0.1
 _THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
@@ -54,32 +57,68 @@ class Threshold(Record):
     top1: float | None
 
 
-class Evaluation(Record):
-    """Percentages. `confusion` is [true][predicted], and is left out above 200 classes.
+class Evaluation(Scores):
+    """A classifier's. `confusion` is [true][predicted], and is left out above 200 classes.
 
-    `left_out_images` counts the images that were not scored, since the model was trained on a copy,
-    a near twin or their group. Earlier releases scored those, and counted them in `seen_images` and
-    `similar_images`. Both are now 0, or None if the model may have seen images that are unknown.
     `top1_interval` and `recall_intervals` are 95% intervals, which allow for the images' `groups`.
-    `unknown_classes` counts the images of each class that the model lacks. They are all wrong.
     """
+
+    METRIC: ClassVar[str] = "top1"
+    HEADLINE: ClassVar[str] = "The model gets {} of {} test images right."
+    COMPARED: ClassVar = {"top1": "Top-1 (%)", "balanced_top1": "Balanced (%)"}
 
     top1: float
     top5: float
     balanced_top1: float
     largest_class_percent: float
-    images: int
-    unreadable_images: int
-    recall: dict[str, float | None]
     confusion: tuple[tuple[int, ...], ...] | None
-    seen_images: int | None = None
     top1_interval: tuple[float, float] | None = None
     thresholds: tuple[Threshold, ...] = ()
-    groups: int | None = added(None)
-    similar_images: int | None = added(None)
-    unknown_classes: dict[str, int] = added({})
-    left_out_images: int | None = added(None)
     recall_intervals: dict[str, tuple[float, float]] = added({})
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.top1_interval or wilson_percent(self.top1 / 100, self.images)
+
+    @property
+    def second_figure(self) -> str:
+        return f"balanced {self.balanced_top1:.2f}%"
+
+    def near_chance(self, balanced: bool) -> str | None:
+        """Within a tenth of the way from always naming one class to being always right."""
+        accuracy, chance = self.top1, self.largest_class_percent
+        if balanced:
+            classes = sum(value is not None for value in self.recall.values())
+            accuracy, chance = self.balanced_top1, 100 / classes
+        if accuracy >= chance + _CHANCE_MARGIN * (100 - chance):
+            return None
+        return (
+            f"{self.top1:.1f}% on validation images, where the largest class is "
+            f"{self.largest_class_percent:.1f}%"
+        )
+
+    def doubts(self) -> Iterator[str]:
+        if self.interval[0] <= (largest := self.largest_class_percent):
+            how = "lies inside the interval" if self.top1 > largest else "is no worse"
+            yield f"Always naming the largest class would score {largest:.1f}%, which {how}."
+
+    def without_unknown(self) -> str:
+        known = max(self.images - sum(self.unknown_classes.values()), 1)
+        return f" On the others, it gets {self.top1 * self.images / known:.1f}%."
+
+
+class TrainResult(Evaluation, Trained):
+    """A classifier's training. `training_top1` is on a sample of the training images.
+
+    `temperature` was fitted on `validation_images`, unless their `validation_groups` are too few.
+    """
+
+    FORMAT: ClassVar[str] = "densenas-train-result"
+
+    temperature: float | None = None
+    teacher_top1: float | None = added(None)
+    training_top1: float | None = added(None)
+    top1_with_slips: dict[str, float] = added({})
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Whatever can teach or be scored: one of our models, a checkpoint, or any ONNX classifier."""
+"""Whatever can teach or be scored: one of our models or files, a checkpoint, an ONNX classifier."""
 
 import hashlib
 import re
@@ -12,6 +12,7 @@ from densenas.core.errors import DensenasError
 from densenas.core.networks.heads import with_own_head
 from densenas.core.networks.model import Model
 from densenas.core.networks.model_files import answering, load_model, model_of
+from densenas.core.ops.detector import BOX_VALUES
 from densenas.core.sources.model_header import Preprocessing, TrainingSet
 from densenas.core.sources.pretrained.description import ModelFile, describing, description_of
 from densenas.core.sources.resolve import find_source, home_of
@@ -20,6 +21,8 @@ from densenas.core.storage.files import short_hash
 from densenas.core.storage.run_folder import RunFolder, export_record
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.core.storage.writing import StrPath
+from densenas.data.boxes import BoxedImages
+from densenas.data.dataset import Data
 from densenas.train.teachers.onnx_network import read_onnx, weights_digest
 
 
@@ -43,6 +46,7 @@ class Classifier:
     file: ModelFile | None = None
     assumed: frozenset[str] = frozenset()
     architecture: Architecture | None = None
+    threshold: float | None = None
 
     @classmethod
     def of(cls, model: Model, identity: str = "", home: RunFolder | None = None) -> "Classifier":
@@ -76,9 +80,19 @@ class Classifier:
         """With outputs for just these of its classes."""
         if class_names == self.class_names:
             return self
-        outputs = _Outputs([*map(self.class_names.index, class_names)])
+        numbers = [*map(self.class_names.index, class_names)]
+        outputs = _Outputs(numbers + [*range(-BOX_VALUES, 0)] * (self.threshold is not None))
         network = nn.Sequential(self.network, outputs)
         return replace(self, class_names=class_names, network=network, architecture=None)
+
+
+def check_task(name: object, model: Model | Classifier, data: Data) -> None:
+    """Only a detector has a threshold."""
+    if (finds_boxes := model.threshold is not None) != isinstance(data.train, BoxedImages):
+        raise DensenasError(
+            f"{name} is a {'detector' if finds_boxes else 'classifier'}, and these images have "
+            f"{data.train.LABELS}. Check --data and --labels."
+        )
 
 
 class _Outputs(nn.Module):
@@ -99,11 +113,12 @@ def _without_number(name: str) -> str:
 
 
 def _from_onnx(file: ModelFile) -> Classifier:
-    path, (network, classes, how, temperature) = Path(file.path), read_onnx(file)
+    path, (network, classes, how, temperature, threshold) = Path(file.path), read_onnx(file)
     names = tuple(map(str, range(classes))) if isinstance(classes, int) else classes
     digest = weights_digest(path)
     identity = short_hash(f"{digest} {names} {how}")
     found = Classifier(names, how, network, None, temperature, (str(path),), identity)
+    found = replace(found, threshold=threshold)
     # Our own file, beside the model that it was made from, has that model's training images.
     home, record = home_of(path), export_record(path) or {}
     if (

@@ -19,7 +19,7 @@ from densenas.data.dataset import Data
 from densenas.data.readers.reader import some
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.inference import fixed_network
-from densenas.train.teachers.classifier import Classifier, load_classifier
+from densenas.train.teachers.classifier import Classifier, check_task, load_classifier
 from densenas.train.teachers.onnx_network import OnnxFile
 from densenas.train.teachers.vetting import vetted
 
@@ -31,12 +31,14 @@ def teacher_for(teacher: Classifier, data: Data, channels: int) -> Classifier:
             f"The teacher takes {own} channels, and this network takes {channels}. Set --channels, "
             "or choose another teacher."
         )
+    if teacher.threshold is not None and teacher.architecture is None:
+        raise DensenasError("A file's boxes cannot teach a detector. Give its run or its model.")
     return teacher.in_order_of(data.class_names)
 
 
 def load_vetted(name: StrPath | OnnxFile, data: Data, ranks: Distributed) -> Classifier:
     """A teacher or a rival must know every class, in any order, and do well on the images."""
-    model = load_classifier(name)
+    check_task(name, model := load_classifier(name), data)
     known = model.knowing(data.class_names).class_names
     if lacking := [each for each in data.class_names if each not in known]:
         flag = f", or correct the names with {model.file.flag('classes')}" if model.file else ""

@@ -1,10 +1,10 @@
-"""Any ONNX classifier, as a module from our normalised images to logits."""
+"""Any ONNX classifier, or one of our detectors' files, as a module on our normalised images."""
 
 import hashlib
 import json
 import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import onnx
@@ -32,45 +32,14 @@ _PROBES = (0, 1, -1, 10, -100)
 
 
 class _OnnxNetwork(nn.Module):
-    """`labels` are the keys of its output, if that is a map."""
+    """It gives the file's first output as it is."""
 
     def __init__(
-        self,
-        file: ModelFile,
-        session: Any,
-        how: Preprocessing,
-        channels_last: bool,
-        counts: set[int],
+        self, file: ModelFile, session: Any, how: Preprocessing, channels_last: bool
     ) -> None:
         super().__init__()
         self._session, [self._input] = session, session.get_inputs()
         self._file, self._how, self._channels_last = file, how, channels_last
-        noise = np.random.default_rng(0).normal(0.5, 1, (len(how.mean), *how.input_size))
-        probes = np.stack([strength * noise for strength in _PROBES])
-        found = {
-            output.name: scores
-            for output in session.get_outputs()
-            if "string" not in output.type or "map" in output.type
-            if (scores := self._run(probes, output.name)[0]).size
-            == len(probes) * max(scores.shape[1:], default=1)
-            and (scores.dtype.kind == "f" or scores.size > len(probes))
-        }
-        if not found:
-            raise DensenasError(
-                f"{file} gives no score for each class, but only a label, boxes or a map. Export a "
-                "classifier with its logits or probabilities as an output."
-            )
-
-        def rank(name: str) -> tuple[object, ...]:
-            width, is_float = found[name][0].size, found[name].dtype.kind == "f"
-            return max(2, width) in counts, is_float, width > 1, bool(_SCORES.search(name)), -width
-
-        self._output = max(found, key=rank)
-        if len(found) > 1:
-            log.info("%s has several outputs. '%s' is taken for its scores.", file, self._output)
-        scores, self.labels = found[self._output], self._run(probes[:1], self._output)[1]
-        self._gives_probabilities = not ((scores < 0) | (scores > 1.001)).any()
-        self.classes = max(2, scores[0].size)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -99,6 +68,50 @@ class _OnnxNetwork(nn.Module):
         return np.array(
             [[row[k] for k in labels] if labels else row for row in rows[: len(x)]]
         ), labels
+
+    def forward(self, images: Tensor) -> Tensor:
+        found = self._run(images.numpy(force=True), self._session.get_outputs()[0].name)[0]
+        return torch.from_numpy(found).to(images.device)
+
+
+class _OnnxClassifier(_OnnxNetwork):
+    """`labels` are the keys of its output, if that is a map."""
+
+    def __init__(
+        self,
+        file: ModelFile,
+        session: Any,
+        how: Preprocessing,
+        channels_last: bool,
+        counts: set[int],
+    ) -> None:
+        super().__init__(file, session, how, channels_last)
+        noise = np.random.default_rng(0).normal(0.5, 1, (len(how.mean), *how.input_size))
+        probes = np.stack([strength * noise for strength in _PROBES])
+        found = {
+            output.name: scores
+            for output in session.get_outputs()
+            if "string" not in output.type or "map" in output.type
+            if (scores := self._run(probes, output.name)[0]).size
+            == len(probes) * max(scores.shape[1:], default=1)
+            and (scores.dtype.kind == "f" or scores.size > len(probes))
+        }
+        if not found:
+            raise DensenasError(
+                f"{file} gives no score for each class, but only a label, boxes or a map. Export a "
+                "classifier with its logits or probabilities as an output."
+            )
+
+        def rank(name: str) -> tuple[object, ...]:
+            width, is_float = found[name][0].size, found[name].dtype.kind == "f"
+            return max(2, width) in counts, is_float, width > 1, bool(_SCORES.search(name)), -width
+
+        self._output = max(found, key=rank)
+        if len(found) > 1:
+            log.info("%s has several outputs. '%s' is taken for its scores.", file, self._output)
+        scores, self.labels = found[self._output], self._run(probes[:1], self._output)[1]
+        self._gives_probabilities = not ((scores < 0) | (scores > 1.001)).any()
+        self.classes = max(2, scores[0].size)
 
     def forward(self, images: Tensor) -> Tensor:
         found = self._run(images.numpy(force=True), self._output)[0]
@@ -135,8 +148,17 @@ def _session(path: Path) -> Any:
         ) from None
 
 
-def read_onnx(file: ModelFile) -> tuple[nn.Module, tuple[str, ...] | int, Preprocessing, float]:
-    """Its network, its classes or else their number, its preprocessing and its temperature."""
+class OnnxModel(NamedTuple):
+    """`classes` are their names, or else their number."""
+
+    network: nn.Module
+    classes: tuple[str, ...] | int
+    preprocessing: Preprocessing
+    temperature: float = 1.0
+    threshold: float | None = None
+
+
+def read_onnx(file: ModelFile) -> OnnxModel:
     if not (path := Path(file.path)).is_file():
         raise DensenasError(f"No file {path}. Check the path.")
     session = _session(path)
@@ -163,8 +185,11 @@ def read_onnx(file: ModelFile) -> tuple[nn.Module, tuple[str, ...] | int, Prepro
         file = file.replace(input_size=size)
     file = file.replace(bgr=file.bgr or ours.get("input", "").endswith("BGR"))
     how = file.replace(classes=None).completed(stored, channels, 0).preprocessing(known, channels)
+    if "threshold" in ours:
+        detector, classes = _OnnxNetwork(file, session, how, last), json.loads(ours["class_names"])
+        return OnnxModel(detector, tuple(classes), how, threshold=float(ours["threshold"]))
     counts = {len(names) for names in ([file.classes] if file.classes else listed_names(stored))}
-    network = _OnnxNetwork(file, session, how, last, counts)
+    network = _OnnxClassifier(file, session, how, last, counts)
     names = file.completed(stored, channels, network.classes).classes
     # A map's keys come sorted, whatever the order of the outputs behind it.
     labels = tuple(map(str, network.labels))
@@ -172,4 +197,4 @@ def read_onnx(file: ModelFile) -> tuple[nn.Module, tuple[str, ...] | int, Prepro
         not file.classes or {*file.classes} == {*labels}
     ):
         names = labels
-    return network, names or network.classes, how, float(ours.get("temperature", 1))
+    return OnnxModel(network, names or network.classes, how, float(ours.get("temperature", 1)))

@@ -20,7 +20,7 @@ from densenas.data.loader import Loader
 from densenas.data.stores import Indices
 from densenas.train.engine.distributed import Distributed
 from densenas.train.tasks import task_for
-from densenas.train.teachers.classifier import Classifier
+from densenas.train.teachers.classifier import Classifier, check_task
 
 # Fields of a `ModelFile`, with other values.
 Change = dict[str, Any]
@@ -188,8 +188,10 @@ def vetted(
         DensenasError: It is near chance, or does clearly better with other flags. One that is only
             being scored, and not `relied_on`, gets a warning, unless its class order is unknown.
     """
+    check_task(name, model, data)
     model = model.knowing(data.class_names)
-    if not (relied_on or model.file or model.assumed):
+    # A detector is always one of our own, which leaves nothing open.
+    if not (relied_on or model.file or model.assumed) or model.threshold is not None:
         return model
     known = np.isin(data.class_names, model.class_names)
     sample = data.train.where(known[data.train.labels]).balanced_sample(_IMAGES)

@@ -21,9 +21,9 @@ from densenas.core.sources.model_header import Preprocessing
 from densenas.core.spaces.dense import SMALL_PX
 from densenas.core.spaces.encoding import Array
 from densenas.core.time_limits import TRIAL_SHARE
-from densenas.data.augmentation import Augmentation, Mirror, augment_batch, resized_batch
+from densenas.data.augmentation import Augment, Augmentation, Mirror, augment_batch, resized_batch
 from densenas.data.decoder import UNREADABLE
-from densenas.data.images import Images
+from densenas.data.images import Images, usual_size
 from densenas.data.loader import Loader, preprocessing_for
 from densenas.data.readers.reader import some
 from densenas.train.engine.distributed import Distributed
@@ -111,7 +111,7 @@ def _try(
 
 
 def _decide(
-    found: _Results, mirror: Mirror | None, class_names: Sequence[str]
+    found: _Results, mirror: Mirror | None, class_names: Sequence[str], kind: Augment | None = None
 ) -> tuple[Augmentation, str]:
     """The choice, and sentences that give it with its evidence."""
     evidence, known = found.evidence, not found.unknown_classes
@@ -121,7 +121,7 @@ def _decide(
         # Without crops there is little variety left, and parts under a camera have no upright.
         over = not crop and evidence.allows_mirroring(found.with_upside_down)
     tried: Mirror = ("both" if over else "left-right") if across else "up-down" if over else "none"
-    chosen = Augmentation("photo" if crop else "light", mirror or tried)
+    chosen = Augmentation(kind or ("photo" if crop else "light"), mirror or tried)
     mirroring = {
         "none": "without mirroring",
         "left-right": "mirrored from left to right",
@@ -134,9 +134,10 @@ def _decide(
         f"{evidence.percent(found.with_mirrored):.0f}% after learning from mirrored images",
     ]
     said = (
-        f"Training sees {'random crops' if crop else 'the whole frame'}, {mirroring} (--augment "
-        f"{chosen.kind} --mirror {chosen.mirror}). In a trial on {len(evidence.labels):,} images, "
-        f"a simple classifier got {', '.join(figures[:-1])}, and {figures[-1]}."
+        f"Training sees {'random crops' if chosen.least_area else 'the whole frame'}, "
+        f"{mirroring} (--augment {chosen.kind} --mirror {chosen.mirror}). In a trial on "
+        f"{len(evidence.labels):,} images, a simple classifier got "
+        f"{', '.join(figures[:-1])}, and {figures[-1]}."
     )
     if not known:
         said += (
@@ -168,14 +169,16 @@ def settle_preprocessing(
     def tried() -> tuple[Augmentation, str]:
         until_s = run.within(TRIAL_SHARE).deadline_s or math.inf
         crops = bool(donor and donor.parent) and any(max(i.size) > SMALL_PX for i in images.probe())
-        found = _try(images, seen, donor, crops, run.ranks.alone, until_s)
-        return _decide(found, settings.mirror, run.data.class_names)
+        kind, pictures = run.task.AUGMENT, images.as_classified()
+        how = seen.replace(input_size=usual_size(pictures), crop_fraction=None) if kind else seen
+        found = _try(pictures, how, donor, crops and not kind, run.ranks.alone, until_s)
+        return _decide(found, settings.mirror, (*run.data.class_names, "the background"), kind)
 
     said = None
     if settings.augment == "auto":
         chosen, said = run.ranks.decide(tried)
         log.info("%s", said)
-        if chosen.least_area and settings.crop_fraction is None:
+        if chosen.least_area and settings.crop_fraction is None and not run.task.AUGMENT:
             log.info("If the edges of your frames never matter, --crop 0.875 may be more accurate.")
         settings = settings.replace(augment=chosen.kind, mirror=chosen.mirror)
     settings = settings.completed()

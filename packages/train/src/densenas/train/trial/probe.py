@@ -32,7 +32,7 @@ def trained_features(model: Model, ranks: Shard) -> Features:
     """Of a trained network: its later maps, and what its classifier reads."""
     network, modules, stages, done = model.architecture, [*model.network], [], 0
     ends = {network.layers_down_to(_LEAST_REDUCTION << n) for n in range(8)}
-    for end in (*sorted(ends - {0}), len(network.body)):
+    for end in (*sorted(ends - {0}), len(network.embedding)):
         shape = network.first(done).output if done else network.input_shape
         stages.append(fixed_layers(network.body[done:end], modules[done:end], shape, ranks))
         done = end

@@ -16,8 +16,9 @@ from densenas.core.networks.devices import (
     quickest_format,
     torch_problem,
 )
-from densenas.core.networks.modules import build_layers, to_device
-from densenas.core.ops.layers import Segment
+from densenas.core.networks.modules import LayerModule, build_layers, to_device
+from densenas.core.networks.peaks import PickBoxes
+from densenas.core.ops.layers import Laterals, Segment
 from densenas.latency.timing.gpu.streams import device_errors
 from densenas.latency.timing.gpu.torch_stream import TorchStream
 from densenas.latency.timing.nodes import NodeTime
@@ -72,6 +73,8 @@ class TorchRuntime(Runtime):
     def _placed(self, segment: Segment) -> tuple[nn.Module, torch.Tensor]:
         with torch.random.fork_rng(devices=[]):
             module = build_layers(segment.layers).eval().requires_grad_(False)
+        if segment.picks_boxes:
+            module[-1] = nn.Sequential(module[-1], PickBoxes())
         for norm in module.modules():
             if isinstance(norm, nn.BatchNorm2d):
                 # Activations must not fade into denormals, which are slow.
@@ -120,8 +123,9 @@ class _LayerRunner(_TorchRunner):
 
     @torch.inference_mode()
     def time_ms(self) -> float:
-        maps, self.nodes = [self._images], []
+        maps, self.nodes, laterals = [self._images], [], Laterals[torch.Tensor]()
         for index, layer in enumerate(self._module.children()):
-            ms = self._time_ms(lambda: maps.append(layer(maps.pop())))  # noqa: B023
+            more = laterals.read_by(layer.layer, maps[0]) if isinstance(layer, LayerModule) else []
+            ms = self._time_ms(lambda: maps.append(layer(maps.pop(), *more)))  # noqa: B023
             self.nodes.append(NodeTime(f"{index}.layer", "", ms))
         return sum(node.ms for node in self.nodes)

@@ -15,7 +15,7 @@ from densenas.latency.backends.litert.tflite.writer import write_tflite
 
 class Tflite(GraphFormat):
     name, suffix, command = "LiteRT", ".tflite", "litert"
-    EXAMPLES = ("classify_litert.py",)
+    EXAMPLES = ("program_litert.py",)
     write = staticmethod(write_tflite)
 
     def at_size(self, path: Path, size: tuple[int, int]) -> bytes | None:

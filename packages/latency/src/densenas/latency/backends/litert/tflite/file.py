@@ -13,6 +13,7 @@ from densenas.latency.backends.litert.runtime import INSTALL
 _SCHEMA_VERSION, _ALIGNMENT = 3, 16
 # The version of an operator that first took signed bytes, where that is not 2.
 _INT8_VERSIONS = {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "QUANTIZE": 1}
+_FLOAT_VERSIONS = {"GATHER": 5}  # That which has a batch.
 # Scales, zero points, and the axis that they run along.
 Rounding = tuple[ArrayLike, ArrayLike, int]
 
@@ -82,12 +83,18 @@ class TfliteFile:
         return self.tensor(name, values.shape, values.dtype.name, rounding, buffer)
 
     def operator(
-        self, name: str, inputs: Sequence[int], output: int, options: str = "", **fields: object
+        self,
+        name: str,
+        inputs: Sequence[int],
+        output: int | list[int],
+        options: str = "",
+        **fields: object,
     ) -> None:
         in_int8 = self.tensors[inputs[0]].type == schema().TensorType.INT8
-        code = name, _INT8_VERSIONS.get(name, 2) if in_int8 else 1
+        code = name, _INT8_VERSIONS.get(name, 2) if in_int8 else _FLOAT_VERSIONS.get(name, 1)
         index = self._codes.setdefault(code, len(self._codes))
-        made = _made("Operator", opcodeIndex=index, inputs=list(inputs), outputs=[output])
+        outputs = output if isinstance(output, list) else [output]
+        made = _made("Operator", opcodeIndex=index, inputs=list(inputs), outputs=outputs)
         if options:
             made.builtinOptionsType = getattr(schema().BuiltinOptions, f"{options}Options")
             made.builtinOptions = _made(f"{options}Options", **fields)

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from densenas.core.graphs.onnx_writer import INPUT_NAME, OUTPUT_NAME, PROBABILITIES_NAME
+from densenas.core.graphs.onnx_writer import BOXES_NAME, INPUT_NAME, OUTPUT_NAME, PROBABILITIES_NAME
 from densenas.core.graphs.quantization import IMAGES, Grid, Quantization, grid_for, weight_scales
 from densenas.core.graphs.weights import Floats, PixelInput, Weights
-from densenas.core.ops.layers import Layer, Segment
-from densenas.core.ops.primitives import INPUT, Conv, Linear, Node, Shape, output_shape
+from densenas.core.ops.layers import Laterals, Layer, Segment
+from densenas.core.ops.primitives import Conv, Linear, Node, Shape, output_shape
 from densenas.latency.backends.litert.tflite.file import Rounding, TfliteFile
+from densenas.latency.backends.litert.tflite.peaks import write_peaks
 
 # Numbers from the schema.
 _SAME, _VALID = 0, 1
@@ -34,6 +35,7 @@ def _rounding(grid: Grid | None) -> Rounding | None:
 class _Writer:
     def __init__(self, batch_size: int | None, weights: Weights) -> None:
         self.file, self.batch, self._weights = TfliteFile(), batch_size or -1, weights
+        self._laterals = Laterals[_Value]()
 
     def value(self, name: str, shape: Shape, grid: Grid | None) -> _Value:
         dims = self.batch, *shape[1:], shape.channels
@@ -159,8 +161,13 @@ class _Writer:
         out = self.value(path, output_shape(spec, x.shape), x.grid if spec == "maxpool" else grid)
         out = out._replace(rectified=bool(fused))
         if isinstance(spec, Conv):
+            x = self.on_grid(path, x, None) if spec.ends_network else x
             return self._conv(path, spec, x, out, fused)
-        if spec == "add":
+        if spec == "merge":
+            size = self.file.constant(f"{path}.size", np.array(x.shape[1:], np.int32))
+            doubled = self.value(f"{path}.doubled", x.shape, inputs[1].grid)
+            inputs = [x, self.emit("RESIZE_NEAREST_NEIGHBOR", [inputs[1], size], doubled)]
+        if spec in ("add", "merge"):
             return self.emit("ADD", inputs, out, "Add", fusedActivationFunction=_FUSED[fused])
         if spec == "pool":
             axes = self.file.constant(f"{path}.axes", np.array([1, 2], np.int32))
@@ -183,7 +190,10 @@ class _Writer:
             return int8.grid(f"{index}.{node.name}", node.primitive in _FUSED)
 
         in_floats = int8 is None or index in int8.floats
-        values = {INPUT: self.on_grid(f"{index}.input", x, None) if in_floats else x}
+        values = {
+            name: self.on_grid(f"{index}.{name}", each, None) if in_floats else each
+            for name, each in self._laterals.inputs(layer, x).items()
+        }
         relus = {node.inputs[0]: node for node in layer.nodes if node.primitive in _FUSED}
         for node in layer.nodes:
             if node.primitive not in _FUSED:
@@ -215,7 +225,10 @@ def write_tflite(
         x = writer.layer(index, layer, x, int8)
     result = writer.on_grid(OUTPUT_NAME, x, None).number
     writer.file.tensors[result].name = OUTPUT_NAME
-    if pixels:
+    if segment.picks_boxes:
+        result = write_peaks(writer.file, result, segment, writer.batch)
+        writer.file.tensors[result].name = BOXES_NAME
+    elif pixels:
         file, dims = writer.file, (writer.batch, x.shape.channels)
         soft, shares = (file.tensor(name, dims, "float32") for name in ("soft", PROBABILITIES_NAME))
         # XNNPACK takes no softmax with a temperature of its own.

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import ClassVar
 
 import numpy as np
+from PIL import Image
 
 from densenas.core.networks.model import Model
 from densenas.core.storage.records import Document, Record
@@ -41,6 +42,12 @@ class Mistakes(Document):
     pairs: tuple[ConfusedPair, ...]
 
 
+def as_jpeg(image: Image.Image) -> str:
+    image.info = {}  # A photo's comment may be private, and may be large.
+    image.save(buffer := io.BytesIO(), "JPEG", quality=80)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
 def find_mistakes(predictions: Predictions, images: Images, model: Model) -> Mistakes:
     names, labels, guesses = model.class_names, predictions.labels, predictions.guesses[:, 0]
     wrong = [row for row in np.argsort(-predictions.confidence) if labels[row] != guesses[row]]
@@ -49,14 +56,12 @@ def find_mistakes(predictions: Predictions, images: Images, model: Model) -> Mis
         index = images.indices[predictions.positions[row]]
         image = images.store.open(index, _THUMBNAIL_PX, model.preprocessing.pixel_range)
         image.thumbnail((_THUMBNAIL_PX, _THUMBNAIL_PX))
-        image.info = {}  # A photo's comment may be private, and may be large.
-        image.save(buffer := io.BytesIO(), "JPEG", quality=80)
         return Mistake(
             image=images.store.title(index),
             label=names[labels[row]],
             taken_for=names[guesses[row]],
             confidence=predictions.confidence[row],
-            thumbnail=base64.b64encode(buffer.getvalue()).decode(),
+            thumbnail=as_jpeg(image),
         )
 
     pair_of = {row: tuple(sorted((labels[row], guesses[row]))) for row in wrong}

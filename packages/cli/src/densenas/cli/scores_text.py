@@ -1,0 +1,76 @@
+"""Each task's scores as lines of text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from densenas.cli.text import columns, field
+
+if TYPE_CHECKING:
+    from densenas.search import BoxScores, Evaluation
+    from densenas.train.tasks.results import Scores
+
+_LISTED_CLASSES = 20
+
+
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}%"
+
+
+def _top1(result: Evaluation) -> str:
+    top5 = f", top-5 {result.top5:.2f}%" if len(result.recall) > 5 else ""
+    return f"top-1 {result.top1:.2f}%{top5}, balanced {result.balanced_top1:.2f}%"
+
+
+def _confusion(result: Evaluation) -> list[str]:
+    """Recall and the confusion matrix, or for many classes the worst recalls."""
+    recall = {name: _percent(value) for name, value in result.recall.items()}
+    for name, (low, high) in result.recall_intervals.items():
+        recall[name] += f" ({low:.0f}% to {high:.0f}%)"
+    if result.confusion is None or len(recall) > _LISTED_CLASSES:
+        worst = sorted((v, name) for name, v in result.recall.items() if v is not None)[:5]
+        return [field("Worst", ", ".join(f"{name} {recall[name]}" for _, name in worst))]
+    head = ["", "True class", "Recall (95% interval)", "Taken for:", *range(len(recall))]
+    rows = [
+        [number, name, recall[name], "", *result.confusion[number]]
+        for number, name in enumerate(recall)
+    ]
+    return columns([head, *rows])
+
+
+def _map(result: BoxScores) -> str:
+    return f"mAP50 {result.map50:.2f}%, mAP {result.map:.2f}%"
+
+
+def _box_classes(result: BoxScores) -> list[str]:
+    """For many classes, the worst."""
+    names = [*result.boxes]
+    if len(names) > _LISTED_CLASSES:
+        names = sorted(filter(result.boxes.get, names), key=lambda name: result.ap50[name] or 0)
+    figures = result.ap50, result.precision, result.recall
+    rows = [[n, result.boxes[n], *(_percent(each[n]) for each in figures)] for n in names]
+    return [
+        *columns([["Class", "Boxes", "AP50", "Precision", "Recall"], *rows[:_LISTED_CLASSES]]),
+        f"Precision and recall are of the boxes that score at least {result.threshold:g}.",
+    ]
+
+
+# By the key of the main figure: the headline, and the lines on each class.
+_WRITERS: dict[str, tuple[Callable[[Any], str], Callable[[Any], list[str]]]] = {
+    "top1": (_top1, _confusion),
+    "map50": (_map, _box_classes),
+}
+
+
+def accuracy(result: Scores) -> list[str]:
+    left_out = f" ({result.unreadable_images} unreadable)" if result.unreadable_images else ""
+    scores = f"{_WRITERS[result.METRIC][0](result)} on {result.images} test images{left_out}"
+    grouped = result.groups and result.groups < result.images
+    counted = f" It allows for the {result.groups:,} groups that they form." if grouped else ""
+    said = "The 95% interval of {} is {:.1f}% to {:.1f}%.".format(result.metric, *result.interval)
+    return [field("Accuracy", scores), field("", said + counted)]
+
+
+def evaluation(result: Scores) -> list[str]:
+    return [*accuracy(result), *_WRITERS[result.METRIC][1](result)]

@@ -1,0 +1,101 @@
+"""What the scores of all tasks have in common, and the results of their trainings."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from densenas.core.spaces.architecture import Size
+from densenas.core.storage.records import Document, Record, added
+
+# The key of each task's main figure, and what a person reads for it.
+METRICS = {"top1": "top-1", "map50": "mAP50"}
+
+
+class Figures(Record):
+    """A record whose fields are named after a task's main figure, as `exported_top1` is."""
+
+    def figure(self, name: str = "{}") -> Any:
+        """The value of the field that is filled, if any is. `{}` stands for the key."""
+        found = (getattr(self, name.format(key), None) for key in METRICS)
+        return next((value for value in found if value not in (None, (), {})), None)
+
+    @property
+    def metric(self) -> str:
+        """What a person reads for the main figure that its fields hold."""
+        filled = {name.rpartition("_")[2] for name, value in self if value not in (None, (), {})}
+        return next((said for key, said in METRICS.items() if key in filled), "")
+
+
+class Scores(Figures):
+    """Percentages, of so many `images` in so many `groups`.
+
+    `left_out_images` counts the images that were not scored, since the model was trained on a copy,
+    a near twin or their group. Earlier releases scored those, and counted them in `seen_images` and
+    `similar_images`. Both are now 0, or None if the model may have seen images that are unknown.
+    `unknown_classes` counts the examples of each class that the model lacks. They are all wrong.
+    """
+
+    METRIC: ClassVar[str]
+    # A sentence with places for the main figure and the number of images.
+    HEADLINE: ClassVar[str]
+    # The fields by which networks are compared, and their headings.
+    COMPARED: ClassVar[dict[str, str]]
+
+    images: int
+    unreadable_images: int
+    recall: dict[str, float | None]
+    seen_images: int | None = None
+    groups: int | None = added(None)
+    similar_images: int | None = added(None)
+    unknown_classes: dict[str, int] = added({})
+    left_out_images: int | None = added(None)
+
+    @property
+    def percent(self) -> float:
+        """The main figure."""
+        return float(getattr(self, self.METRIC))
+
+    def keyed(self, name: str = "{}") -> dict[str, Any]:
+        """The main figure, as a field of some `Figures`."""
+        return {name.format(self.METRIC): self.percent}
+
+    @property
+    @abstractmethod
+    def interval(self) -> tuple[float, float]:
+        """Of the main figure, at 95%."""
+
+    @property
+    @abstractmethod
+    def second_figure(self) -> str: ...
+
+    @abstractmethod
+    def near_chance(self, balanced: bool) -> str | None:
+        """The figures that show that the network has learnt next to nothing, if it has."""
+
+    def doubts(self) -> Iterator[str]:
+        """Those that only this task has."""
+        yield from ()
+
+    def without_unknown(self) -> str:
+        """A sentence on how the model does on the classes that it has."""
+        return ""
+
+
+class Trained(Scores, Document):
+    """The scores on the test images, which are looked at once, after the last step.
+
+    `copied_images` counts the scored images with a copy among the training images, which only
+    earlier releases scored.
+    """
+
+    model: str
+    history: tuple[dict[str, float], ...]
+    parent: str | None = None
+    input_size: Size | None = None
+    validation_images: int = 0
+    validation_groups: int | None = added(None)
+    copied_images: int | None = None
+    # Each class's examples in the training and the test images.
+    counts: dict[str, tuple[int, int]] | None = None
+    data_warnings: tuple[str, ...] = ()
+    teacher_input_size: Size | None = added(None)

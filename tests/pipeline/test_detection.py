@@ -1,0 +1,149 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from box_sets import scenes, write_coco, write_yolo
+from helpers import build_example, cli, invoke, made_up_table, refused, small_parent, write_folders
+from PIL import Image
+
+from densenas.core import DensenasError, load_model, load_space
+from densenas.data.boxes import overlaps
+from densenas.search import classify, detect, fit_space, load_data
+
+SPACE = """
+input_size = [48, 64]
+channels = 3
+classes = 2
+max_jump = 1
+tail_op = "neck_s8_d1"
+tail_width = 16
+ops = ["mbconv_k3_t2", "mbconv_k5_t2"]
+fixed = [{ op = "conv_k3", width = 8, stride = 2 }]
+blocks = [
+    { width = 8, reduction = 4, stacking = 0 },
+    { width = 16, reduction = 8, stacking = 1 },
+    { width = 16, reduction = 16, stacking = 0 },
+]
+"""
+
+
+@pytest.fixture(scope="module")
+def searched_from_scratch(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("detector")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr("densenas.latency.tables.work._NEW_NETWORKS", (4, 4))
+        torch.set_num_threads(1)
+        write_yolo("set", scenes(96)), write_yolo("set", scenes(24, seed=1), "valid")
+        Path("space.toml").write_text(SPACE)
+        flags = "--space space.toml --input-size 48x64 --max-seconds 1 --train-batch-size 8"
+        result = cli("run", "--data", "set", *flags.split(), "--search-epochs", 2, "--epochs", 30)
+    return folder, result
+
+
+@pytest.fixture
+def result(searched_from_scratch, tmp_path):
+    shutil.copytree(searched_from_scratch[0], tmp_path, dirs_exist_ok=True)
+    return searched_from_scratch[1]
+
+
+def test_a_run_finds_the_boxes_and_so_do_its_files(result):
+    assert result["map50"] > 85
+    assert result["exported_map50"] == pytest.approx(result["map50"], abs=0.5)
+    assert result["train"]["threshold"] == load_model("run").threshold
+    assert cli("search", "eval", "run/model.onnx")["map"] == pytest.approx(result["map"], abs=0.5)
+    for flags, points in ((["--bgr"], 0.5), (["--precision", "int8", "--out", "run/8.onnx"], 5)):
+        exported = cli("export", "onnx", *flags)
+        assert exported["exported_map50"] == pytest.approx(result["map50"], abs=points)
+    page = Path("run/report.html").read_text()
+    assert all(
+        text in page for text in ("has an mAP50 of", "<th>Precision</th>", "def boxes(frame)")
+    )
+    assert "Precision" in invoke("search", "eval").stdout
+
+
+def test_predict_and_the_examples_give_the_same_boxes_in_the_frames_own_pixels(result):
+    pixels, boxes = [*scenes(2, seed=5)][1]
+    Image.fromarray(pixels.repeat(5, 0).repeat(4, 1)).save("large.png")
+    [answer] = cli("search", "predict", "run", "large.png", "--draw", "drawn")["predictions"]
+    ours = np.array([box["xyxy"] for box in answer["boxes"]])
+    assert (overlaps(np.array([b[1:] for b in boxes]) * [4, 5, 4, 5], ours).max(0) > 0.5).all()
+    assert Image.open("drawn/large.png.boxes.jpg").size == (384, 360)
+    cli("export", "litert", "--input", "uint8")
+    commands = [[sys.executable, path] for path in Path("run").glob("*-example/detect*.py")]
+    assert len(commands) == 2
+    if program := build_example(Path("run/model-example"), "detect"):
+        commands.append([program, "run/model.onnx"])
+    for command in commands:
+        said = subprocess.check_output([*command, "large.png"], text=True)
+        rows = [line.split("\t") for line in said.splitlines()]
+        assert [row[1] for row in rows] == [box["label"] for box in answer["boxes"]]
+        assert np.float32([row[3:] for row in rows]) == pytest.approx(ours, abs=0.2)
+
+
+def test_other_images_are_scored_by_their_class_names_and_mistakes_are_listed(result):
+    """Here red and blue have other numbers, and one box has no label."""
+    write_coco("other", scenes(24, seed=2))
+    content = json.loads((path := next(Path("other").glob("*/*.json"))).read_text())
+    content["categories"].reverse(), content["annotations"].pop()
+    path.write_text(json.dumps(content))
+    scores = cli("search", "eval", "--data", "other", "--csv", "found.csv")
+    assert scores["map50"] > 80
+    rows = [*csv.DictReader(Path("found.csv").read_text("utf-8-sig").splitlines())]
+    assert sum(row["outcome"] != "false" for row in rows) == sum(scores["boxes"].values()) == 39
+    assert any(row["image"].endswith("023.png") and row["outcome"] == "false" for row in rows)
+    assert "Too few are left" in refused("search", "eval", "--data", write_yolo("seen", scenes(30)))
+
+
+def test_a_detector_goes_on_learning_and_the_report_draws_what_it_gets_wrong(result):
+    write_yolo("more", scenes(30, seed=3)), write_yolo("more", scenes(24, seed=4), "valid")
+    Path("more/valid/labels/shot001.txt").write_text("0 .5 .05 .1 .1")
+    tuned = cli("search", "train", "--init", "run", "--data", "more", "--steps", 3, "--lr", 1e-4)
+    assert tuned["map50"] > 70
+    wrong = json.loads(Path("fine-tuned/mistakes.json").read_text())
+    for kind in ("misses", "false_finds"):
+        assert "valid/images/shot001.png" in [one["image"] for one in wrong[kind]]
+    assert "The worst misses" in Path(cli("report", "fine-tuned")["path"]).read_text()
+
+
+def test_classes_and_boxes_are_never_mixed_up(result):
+    write_folders(Path("pets"), ("red", "blue"))
+    assert "is a detector" in refused("search", "eval", "--data", "pets")
+    assert "finds boxes" in refused("search", "train", "--init", "run", "--data", "pets")
+    made_up_table(load_space("small")).save("plain.json")
+    assert "is for classifiers" in refused(
+        "search", "run", "--lut", "plain.json", "--data", "set", "--out", "b"
+    )
+    assert "Remove --crop" in refused(
+        "search", "train", "--crop", 0.8, "--augment", "none", "--out", "c"
+    )
+    with pytest.raises(DensenasError, match="Call `detect`"):
+        classify("run", "set")
+    assert detect("run", "missing.png")[0].error
+
+
+@pytest.mark.parametrize("minutes", [None, 0.01])
+def test_a_classifier_is_pruned_into_a_detector_with_or_without_time_to_search(
+    minutes, monkeypatch
+):
+    monkeypatch.setattr("densenas.search.prune.necks._STEPS", 2)
+    write_yolo("set", scenes(40)), write_yolo("set", scenes(8, seed=1), "valid")
+    space = fit_space(load_space(small_parent()), load_data("set")).at_sizes([(48, 64)])
+    (table := made_up_table(space)).save("lut.json")
+    target = 0.4 * table.total_ms(space.parent())
+    length = ["--max-minutes", minutes] if minutes else ["--search-epochs", 1, "--epochs", 1]
+    found = cli("run", "--data", "set", "--lut", "lut.json", "--target-ms", target, *length)
+    assert found["predicted_ms"] <= target
+    assert (found["supernet_map50"] is None) == bool(minutes)
+    assert load_model("run").architecture.tail_op.startswith("neck")
+    if not minutes:
+        assert found["train"]["teacher_map50"] is not None
+        assert cli("search", "derive", "--target-ms", 0.8 * target)["predicted_ms"] <= 0.8 * target
+        compared = cli("search", "compare", "--randoms", 0, "--steps", 2)["contenders"]
+        assert [len(one["map50"]) for one in compared] == [1, 1, 1]
