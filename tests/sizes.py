@@ -17,6 +17,7 @@ SMALLER = {
     "densenas.search.prune.method._FITTING_BATCHES": 4,
     "densenas.search.prune.method._PROBE_BATCHES": 1,
     "densenas.search.prune.method._REFITTING_BATCHES": 2,
+    "densenas.search.prune.necks._STEPS": 2,
     "densenas.search.prune.sizes._TIMING_S": 0.02,
     "densenas.search.prune.teacher._LEAST_SIDE_PX": 64,
     "densenas.search.prune.trials._NORM_BATCHES": 2,

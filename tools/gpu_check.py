@@ -18,6 +18,7 @@ from pathlib import Path
 from harness import machine
 
 from densenas.cli.config import CONFIG
+from densenas.core import load_architecture
 from densenas.core.cards import has_fast_fp16, has_fast_int8, list_cards
 from densenas.core.networks.devices import torch_problem
 from densenas.core.storage.files import read_toml
@@ -134,6 +135,11 @@ def check_all(check, card, python=None):
     engine = ["export", "trt", *export, "--gpu", card.index if card else 0, *there]
     no_engine = problems["tensorrt"]
     check.run("export trt", 60, *engine, skip=no_engine)
+
+    detector = load_architecture("mobilenet-v2-0.35").with_neck(8).replace(classes=3)
+    detector.save(check.folder / "detector.json")
+    picking = ["export", "trt", "detector.json", *engine[3:]]
+    check.run("export trt, a detector", 60, *picking, skip=no_engine)
 
     paced = ["latency", "measure", export[0], "--max-seconds", 3, "--fps", 30, "--layers"]
     on_card = ["--backend", "tensorrt", "--gpu", card.index, *there] if card else []

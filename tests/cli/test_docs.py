@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from box_sets import scenes, write_yolo
 from helpers import (
     AUTHORS,
     ROOT,
@@ -18,6 +19,7 @@ from helpers import (
     tiny_space,
     write_folders,
 )
+from PIL import Image
 
 from densenas.cli.main import densenas
 from densenas.core.sources.spaces import PARENTS
@@ -44,6 +46,10 @@ def tiny(monkeypatch, request):
         monkeypatch.setattr(dense, "_PRESETS", Path("presets"))
     for name in ("photos", "other-photos"):
         write_folders(Path(name), size=(70, 80) if page == "walkthrough" else (14, 12))
+    if page == "detection":
+        write_yolo("labelled", scenes(30))
+        Image.open("labelled/train/images/shot001.png").save("photo.jpg")
+        monkeypatch.setattr("densenas.core.spaces.parent._NECKS", ((1, 0), (0.25, 1)))
     for name in ("sample", "fashion-mnist"):
         monkeypatch.setitem(NAMED, name, lambda: brightness_data(60))
     monkeypatch.setattr(Recipe, "total_steps", lambda *_: 2)

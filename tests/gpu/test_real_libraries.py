@@ -65,6 +65,15 @@ def test_the_real_parser_and_builder_take_int8(floats):
     assert engines(precision="int8").build(graph.SerializeToString())
 
 
+@pytest.mark.parametrize(("precision", "batch_range"), [("fp16", (1, 8)), ("int8", None)])
+def test_a_detector_builds_with_its_picking_of_boxes(precision, batch_range):
+    space = tiny_space(input_size=(30, 44)).for_boxes(2)
+    network = space.architecture([(1, ["mbconv_k3_t1"]), (2, ["mbconv_k5_t2"])]).whole
+    how = {"int8": Quantization("signed-inputs")} if precision == "int8" else {"half": True}
+    graph = build_graph(network, timing_weights, None if batch_range else 1, **how)
+    assert engines(precision=precision).build(graph.SerializeToString(), batch_range)
+
+
 def test_the_graphs_of_a_table_build():
     builder, parts = engines(), EVERY_OP.segments
     for part in (parts[0], parts[2], *parts[-2:]):

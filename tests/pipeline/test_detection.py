@@ -129,10 +129,7 @@ def test_classes_and_boxes_are_never_mixed_up(result):
 
 
 @pytest.mark.parametrize("minutes", [None, 0.01])
-def test_a_classifier_is_pruned_into_a_detector_with_or_without_time_to_search(
-    minutes, monkeypatch
-):
-    monkeypatch.setattr("densenas.search.prune.necks._STEPS", 2)
+def test_a_classifier_is_pruned_into_a_detector_with_or_without_time_to_search(minutes):
     write_yolo("set", scenes(40)), write_yolo("set", scenes(8, seed=1), "valid")
     space = fit_space(load_space(small_parent()), load_data("set")).at_sizes([(48, 64)])
     (table := made_up_table(space)).save("lut.json")
@@ -147,3 +144,21 @@ def test_a_classifier_is_pruned_into_a_detector_with_or_without_time_to_search(
         assert cli("search", "derive", "--target-ms", 0.8 * target)["predicted_ms"] <= 0.8 * target
         compared = cli("search", "compare", "--randoms", 0, "--steps", 2)["contenders"]
         assert [len(one["map50"]) for one in compared] == [1, 1, 1]
+
+
+def test_a_pretrained_network_learns_boxes_without_a_search_and_its_run_finds_it_again():
+    write_yolo("set", scenes(18)), write_yolo("set", scenes(6, seed=1), "valid")
+    flags = ["--steps", 2, "--augment", "photo"]
+    first = cli("search", "train", small_parent(), "--data", "set", "--input-size", 64, *flags)
+    assert cli("search", "train", "run", *flags) == first
+    assert load_model("run").architecture.finds_boxes
+
+
+def test_no_input_is_offered_in_which_the_small_boxes_vanish():
+    for number in range(12):
+        Image.fromarray(
+            np.random.default_rng(number).integers(0, 255, (400, 400, 3), np.uint8)
+        ).save(f"{number}.bmp")
+        Path(f"{number}.txt").write_text("0 .5 .5 .02 .02")
+    space = fit_space(load_space(small_parent()), load_data("."))
+    assert (space.sizes, space.finest_stride) == ([(256, 256), (320, 320), (384, 384)], 4)

@@ -24,6 +24,7 @@ NO_BOX = -1
 _SMALL_SHARE, _LEAST_BOX_PX = 0.1, 5.0
 # A detector's input seldom has more pixels than a square of this side.
 _USUAL_SIDE_PX = 448
+_SIDES_PX = 128, 192, 256, 320, 384, _USUAL_SIDE_PX
 _COCO_SIDES_PX = 32, 96
 _CROPS, _CROP_PX, _CROP_MARGIN = 768, 64, 0.15
 
@@ -120,6 +121,12 @@ class BoxedImages(Images):
     @property
     def least_side_px(self) -> float:
         return min(_LEAST_BOX_PX / self.small_box_share, side_of(usual_size(self)))
+
+    @property
+    def usual_sides_px(self) -> Sequence[int]:
+        least_px, most_px = self.least_side_px, side_of(usual_size(self))
+        found = [side for side in _SIDES_PX if least_px <= side <= most_px]
+        return found or [32 * math.ceil(least_px / 32)]
 
     @property
     def finest_stride(self) -> int:

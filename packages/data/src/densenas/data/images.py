@@ -13,6 +13,7 @@ from PIL import Image
 
 from densenas.core.errors import DensenasError
 from densenas.core.spaces.kinds import AnySpace
+from densenas.core.spaces.parent import DEFAULT_SIDES_PX
 from densenas.data.copies import copy_groups, exact_groups, merged
 from densenas.data.depth import PixelRange
 from densenas.data.image_files import UnreadableImageError
@@ -122,6 +123,11 @@ class Images:
     def least_side_px(self) -> float:
         """That of a square input in which what is labelled can still be seen."""
         return 0
+
+    @property
+    def usual_sides_px(self) -> Sequence[int]:
+        """Those of a pretrained space's inputs, where no budget decides."""
+        return DEFAULT_SIDES_PX
 
     @property
     def label_bytes(self) -> bytes:

@@ -153,7 +153,8 @@ def fit_space(space: AnySpace, data: Data) -> AnySpace:
     sizes, modes = zip(*(((i.height, i.width), i.mode) for i in data.train.probe()), strict=True)
     uniform = len(set(sizes)) == 1
     frame = sizes[0] if uniform else usual_size(data.train)
-    fitted = data.train.fitted(space.for_images(frame, uniform, {*modes} == {"L"}))
+    sized = space.for_images(frame, uniform, {*modes} == {"L"}, data.train.usual_sides_px)
+    fitted = data.train.fitted(sized)
     return fitted.adapt(classes=len(data.class_names))
 
 

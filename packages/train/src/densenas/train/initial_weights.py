@@ -136,6 +136,13 @@ def _home_and_place(
     return None, None
 
 
+def _is_start_of(donor: Architecture, network: Architecture) -> bool:
+    """A detector may start from a classifier, whose tail it has no use for."""
+    if network.finds_boxes and not donor.finds_boxes:
+        return donor.trunk == network.trunk
+    return donor.body == network.body
+
+
 def _lacks_its_weights(architecture: Architecture, home: RunFolder | None, run: RunFolder) -> bool:
     """Whether it was cut from a pretrained network, as its runs or else its ops show."""
     for folder in (run, home):
@@ -173,7 +180,7 @@ def find_start(
             raise DensenasError(
                 f"Fine-tuning would replace {given.model_path} itself. Choose another --out."
             )
-        if donor.architecture.body != found.architecture.body:
+        if not _is_start_of(donor.architecture, found.architecture):
             raise DensenasError(
                 f"{init} has another architecture. Give --init alone, or another model."
             )
@@ -197,7 +204,7 @@ def find_start(
     if weights and weights.exists():
         header = load_header(weights, ModelHeader)
         # Another network may have been put beside them since.
-        if header.parent and header.architecture.body == found.architecture.body:
+        if header.parent and _is_start_of(header.architecture, found.architecture):
             teacher = RunFolder(home.teacher).model if home else None
             start = _from_file(sized, Model.load(weights), weights)
             teacher = teacher if teacher and teacher.exists() else None

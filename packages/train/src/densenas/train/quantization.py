@@ -75,7 +75,7 @@ def _fine_tune(task: Task, rounded: Int8Network, floats: nn.Module, loader: Rank
         optimizer, lambda step: min(10 * (step + 1) / _STEPS, 1 - step / _STEPS)
     )
     with Progress("Fine-tuning in INT8", _STEPS, "steps") as bar:
-        for images, _ in islice(loader.shuffled(_BATCH, 1), _STEPS):
+        for images, _ in islice(loader.shuffled(_BATCH // task.DETAIL**2, 1), _STEPS):
             with torch.no_grad():
                 wanted = floats(images)
             task.divergence(rounded(images), wanted).backward()
@@ -109,7 +109,9 @@ def quantize(
     """And the points that it loses on the validation images."""
     floats = training.ranks.copy_of(model.network)
     rounded = training.ranks.place(Int8Network(model.architecture, model.network, form))
-    batches = [x for x, _ in islice(training.shuffled(_BATCH, 0), _CALIBRATION_BATCHES)]
+    batches = [
+        x for x, _ in islice(training.shuffled(_BATCH // task.DETAIL**2, 0), _CALIBRATION_BATCHES)
+    ]
     rounded.calibrate(batches)
 
     def keep_floats(network: Int8Network, most_points: float) -> float:

@@ -54,8 +54,13 @@ class SearchSpace(FixedParts):
         """For these rising input sizes, or for the last if it can have only one."""
 
     @abstractmethod
-    def for_images(self, frame: tuple[int, int], uniform: bool, grey: bool) -> Self:
-        """For images of about that size. `uniform` says that all have exactly that size."""
+    def for_images(
+        self, frame: tuple[int, int], uniform: bool, grey: bool, sides_px: Sequence[int]
+    ) -> Self:
+        """For images of about that size. `uniform` says that all have exactly that size.
+
+        If it has several input sizes, and nobody chose those, they get these sides.
+        """
 
     @abstractmethod
     def for_boxes(self, finest_stride: int) -> Self:

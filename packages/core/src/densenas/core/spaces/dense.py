@@ -175,7 +175,9 @@ class Space(SearchSpace):
     def at_sizes(self, sizes: Sequence[int | tuple[int, int]]) -> Self:
         return self.replace(input_size=sizes[-1])
 
-    def for_images(self, frame: tuple[int, int], uniform: bool, grey: bool) -> Self:
+    def for_images(
+        self, frame: tuple[int, int], uniform: bool, grey: bool, sides_px: Sequence[int]
+    ) -> Self:
         """Small images keep their size. Otherwise, a preset's square takes their proportions."""
         size = height, width = self.input_size
         if uniform and max(frame) <= max(SMALL_PX, *size):

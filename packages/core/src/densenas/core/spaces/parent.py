@@ -68,9 +68,11 @@ class ParentSpace(SearchSpace):
             )
         return super().adapt(input_size, None, classes)
 
-    def for_images(self, frame: tuple[int, int], uniform: bool, grey: bool) -> Self:
+    def for_images(
+        self, frame: tuple[int, int], uniform: bool, grey: bool, sides_px: Sequence[int]
+    ) -> Self:
         chosen = self.input_sizes != tuple((side, side) for side in DEFAULT_SIDES_PX)
-        return self if chosen else self.at_sizes(rising_sizes(frame, DEFAULT_SIDES_PX))
+        return self if chosen else self.at_sizes(rising_sizes(frame, sides_px))
 
     def for_boxes(self, finest_stride: int) -> Self:
         return self if self.finds_boxes else self.with_neck(finest_stride)

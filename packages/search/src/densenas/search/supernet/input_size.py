@@ -53,12 +53,18 @@ def _smaller(space: Space, fallback: Space | None) -> Iterator[Space]:
 
 
 def size_for_budget(
-    space: Space, target_ms: float, settings: BackendSettings, fallback: Space | None, keep: bool
+    space: Space,
+    target_ms: float,
+    settings: BackendSettings,
+    fallback: Space | None,
+    keep: bool,
+    least_side_px: float = 0,
 ) -> Space:
     """`space` at its own size, or at the nearest one with the budget well inside its range.
 
     With `keep`, its size is the images' own or the user's: that only shrinks, and only when no
     network would meet the budget. `fallback` is a lighter space, for when the smallest is too slow.
+    It does not shrink under `least_side_px`.
     """
     with open_backend(settings) as backend:
         range_ms, chosen = cache(partial(_range_ms, timer=network_timer(backend))), space
@@ -76,7 +82,10 @@ def size_for_budget(
             found = largest_that_fits(larger, lambda s: 0.8 * range_ms(before[s])[1], target_ms)
             chosen = found or space
         elif target_ms < range_ms(space)[0] or not keep:
-            rising = [space, *_smaller(space, fallback)][::-1]
+            smaller = (
+                s for s in _smaller(space, fallback) if side_of(s.input_size) >= least_side_px
+            )
+            rising = [space, *smaller][::-1]
             chosen = largest_that_fits(rising, least_budget_ms, target_ms) or rising[0]
         low, high = range_ms(chosen)
     height, width = chosen.input_size

@@ -81,7 +81,12 @@ class DenseNAS(Method[Space]):
         own_size = {(i.height, i.width) for i in run.data.train.probe()} == {space.input_size}
         keep = own_size or not space.is_preset
         return size_for_budget(
-            space, sizing.target_ms[1], sizing.backend, next(iter(lighter), None), keep
+            space,
+            sizing.target_ms[1],
+            sizing.backend,
+            next(iter(lighter), None),
+            keep,
+            run.data.train.least_side_px,
         )
 
     def forecast(self, run: Run, recipes: Recipes, latency_ms: Latency | None) -> Forecast:
