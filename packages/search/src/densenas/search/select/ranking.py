@@ -48,7 +48,7 @@ class LossRanker:
     penalty: Callable[[Choice], float] = lambda choice: 0.0
 
     @property
-    def _batch_size(self) -> int:
+    def batch_size(self) -> int:
         return max(evaluation_batch_size(self.network.encoding.space.input_size), self.least_batch)
 
     @torch.no_grad()
@@ -58,7 +58,7 @@ class LossRanker:
         Norms use each batch's own statistics, so they are those of the candidate.
         """
         task, validation = self.problem.run.task, self.problem.loaders_alone[1]
-        size = min(self._batch_size, max(len(validation.images), 2))
+        size = min(self.batch_size, max(len(validation.images), 2))
         allowed, scales = self.allowed_batches(size, len(candidates)), self.output_scales
         rounds = max(1, math.ceil(math.log(len(candidates), 1 / _SURVIVORS)) - 1)
         # A very short search cannot afford them all, and keeps the likeliest.
@@ -86,7 +86,7 @@ class LossRanker:
         training, validation = self.problem.loaders_alone
         network = training.ranks.place(self.network.inherit(choice))
         sized = partial(self.network.sized, choice=choice)
-        batches = islice(training.shuffled(self._batch_size, 0), _NORM_BATCHES)
+        batches = islice(training.shuffled(self.batch_size, 0), _NORM_BATCHES)
         recompute_norm_statistics(network, (sized(images) for images, _ in batches))
         run = self.problem.run
         return network, run.task.evaluate(

@@ -28,11 +28,12 @@ from densenas.search.method import Method, Sizing
 from densenas.search.records import SupernetHeader
 from densenas.search.select.candidates import Candidates
 from densenas.search.select.problem import Problem
-from densenas.search.select.ranking import LossRanker, SizeRanker, by_size
+from densenas.search.select.ranking import SizeRanker, by_size
 from densenas.search.supernet.baselines import choose_contenders
 from densenas.search.supernet.blocks import Supernet
 from densenas.search.supernet.diagnosis import diagnose
 from densenas.search.supernet.input_size import size_for_budget
+from densenas.search.supernet.ranking import PooledRanker
 from densenas.search.supernet.trainer import SupernetTrainer
 from densenas.train.engine.loop import count_steps
 from densenas.train.run import Run
@@ -42,7 +43,7 @@ _FEWEST_STEPS, _UNSEARCHED_CANDIDATES = 200, 10
 # A step of the search, with its share of the ranking, takes about as long as so many of training.
 _STEP_COSTS = {"sampled": 1.6, "all": 10.0}
 # Ranking may look at this many images for each one that the search trained on.
-_RANKING_SHARE, _MOST_RANKING_IMAGES = 0.4, 200_000
+_RANKING_SHARE, _MOST_RANKING_IMAGES = 0.25, 200_000
 
 
 def trainer_for(problem: Problem, steps: int) -> SupernetTrainer:
@@ -57,7 +58,7 @@ def _candidates(
     problem: Problem, steps: int, supernet: Supernet, found: Distribution
 ) -> Candidates:
     images = min(_RANKING_SHARE * steps * problem.settings.batch_size, _MOST_RANKING_IMAGES)
-    ranker = LossRanker(problem, supernet, lambda batch_size, _: images / batch_size)
+    ranker = PooledRanker(problem, supernet, lambda batch_size, _: images / batch_size)
     return Candidates(found, ranker, problem.settings.candidates)
 
 
