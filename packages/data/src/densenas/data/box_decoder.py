@@ -28,6 +28,8 @@ class BoxDecoder(Decoder):
     """Its labels are [image, box, value], filled up with rows of `NO_BOX`."""
 
     MAY_WAIT_ON_DEVICE: ClassVar[bool] = False
+    # The sizes of boxes were learnt under the statistics of mosaics, and go wrong under others.
+    NORMS_SEE_FRAMES: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -60,7 +62,7 @@ class BoxDecoder(Decoder):
         index, (height, width) = self.images.indices[position], self.preprocessing.input_size
         if rng is None:
             return self._pixels(index, None, False), self._boxes[index]
-        if not crops or self._augment.kind == "none":
+        if self._augment.kind == "none":
             return self._mirrored(self._pixels(index, rng, False), self._boxes[index], rng)
         regions: list[_Region] = [(0, 0, width, height)]
         if rng.random() < _MOVES[self._augment.kind][2]:

@@ -133,6 +133,8 @@ class Decoder(Dataset[Decoded]):
 
     # Whether whole batches can be augmented, so that small images need decoding only once.
     MAY_WAIT_ON_DEVICE: ClassVar[bool] = True
+    # Whether norms take their statistics from whole frames, if a network will see those.
+    NORMS_SEE_FRAMES: ClassVar[bool] = True
 
     def __init__(
         self,

@@ -203,6 +203,11 @@ class Loader(Generic[ShardT]):
             cropped = self._cache is None or not crops
             yield self._laid_out(self._decoder.augmented(images, rng, cropped)), labels
 
+    def for_norms(self, batch_size: int, seed: int) -> Iterator[Tensor]:
+        """The images that a trained network's norms take their statistics from."""
+        whole = self.augment.whole_frame and self._decoder.NORMS_SEE_FRAMES
+        return (images for images, _ in self.shuffled(batch_size, seed, crops=not whole))
+
     @property
     def positions(self) -> Indices:
         """Those of this rank's images, in the order that `once` gives them."""

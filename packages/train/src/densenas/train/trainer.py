@@ -89,13 +89,10 @@ class Trainer:
         self.optimizer = WeightOptimizer(self._forward, settings, loader.ranks, self._loss, dtype)
 
     def _as_evaluated(self, batches: int) -> Iterator[Tensor]:
-        """Training images for the norms. They are whole frames, if the network will see those."""
-        settings, crops = self.settings, not self.loader.augment.whole_frame
-        size = settings.batch_size // settings.accumulate
-        drawn = self.loader.shuffled(size, settings.seed + 1, crops=crops)
-        return (
-            resized_batch(x, self._size) for x, _ in islice(drawn, min(batches, self.total_steps))
-        )
+        """Training images for the norms."""
+        settings = self.settings
+        drawn = self.loader.for_norms(settings.batch_size // settings.accumulate, settings.seed + 1)
+        return (resized_batch(x, self._size) for x in islice(drawn, min(batches, self.total_steps)))
 
     def _settle_norms(self, layers: nn.Module, batches: Iterator[Tensor]) -> None:
         recompute_norm_statistics(layers, batches)

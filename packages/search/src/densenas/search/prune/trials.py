@@ -133,8 +133,7 @@ class Trials:
                 for choice, network, optimizer in zip(choices, networks, optimizers, strict=True):
                     optimizer.step(network, (inputs[choice.edges[0]], labels), lr)
                 bar.update()
-        drawn = loader.shuffled(self._recipe.batch_size, 0, crops=not loader.augment.whole_frame)
-        images_for_norms = [images for images, _ in islice(drawn, _NORM_BATCHES)]
+        images_for_norms = [*islice(loader.for_norms(self._recipe.batch_size, 0), _NORM_BATCHES)]
         for choice, network in zip(choices, networks, strict=True):
             recompute_norm_statistics(network, (sized(x, choice) for x in images_for_norms))
         return networks

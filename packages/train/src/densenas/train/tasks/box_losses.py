@@ -12,7 +12,7 @@ from densenas.data.decoder import UNREADABLE
 
 # A box's Gaussian has this share of its sides as its deviations, but at least so many cells.
 _SPREAD, _LEAST_SPREAD_CELLS = 0.13, 0.25
-_BOX_WEIGHT = 3.0
+_BOX_WEIGHT = 5.0
 
 
 def _gaussians(labels: Tensor, height: int, width: int) -> Tensor:

@@ -34,7 +34,7 @@ USUAL_THRESHOLD, _FEWEST_BOXES = 0.3, 10
 _PRETRAINED = {
     "lr": 5e-4,
     "norm_lr_scale": 4.0,
-    "classifier_lr_scale": 10.0,
+    "classifier_lr_scale": 25.0,
     "usual_length": (1200, 4, 100),
 }
 

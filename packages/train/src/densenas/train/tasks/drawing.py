@@ -20,10 +20,13 @@ _CONTEXT, _LEAST_SHARE = 2.5, 0.2
 
 
 def draw_boxes(
-    image: Image.Image, boxes: Iterable[tuple[Sequence[float], str]], colour: str = ORANGE
+    image: Image.Image,
+    boxes: Iterable[tuple[Sequence[float], str]],
+    colour: str = ORANGE,
+    thickness: int | None = None,
 ) -> None:
     """Each has its corners in pixels, and a caption."""
-    pen, thickness = ImageDraw.Draw(image), max(2, max(image.size) // 400)
+    pen, thickness = ImageDraw.Draw(image), thickness or max(2, max(image.size) // 400)
     font = ImageFont.load_default(6 * thickness)
     for (left, top, right, bottom), caption in boxes:
         pen.rectangle((left, top, right, bottom), None, colour, thickness)
@@ -52,7 +55,9 @@ class BoxMistakes(Document):
 _Case = tuple[tuple[float, ...], int, int, float, Sequence[float]]
 
 
-def _shown(case: _Case, found: Detections, images: Images, model: Model) -> BoxMistake:
+def _shown(
+    case: _Case, own_colour: str, found: Detections, images: Images, model: Model
+) -> BoxMistake:
     _, number, label, score, corners = case
     index = images.indices[found.positions[number]]
     frame = images.store.open(index, None, model.preprocessing.pixel_range).convert("RGB")
@@ -64,10 +69,14 @@ def _shown(case: _Case, found: Detections, images: Images, model: Model) -> BoxM
     width, height = np.maximum(zoom * sides, 1).astype(int).tolist()
     picture = frame.resize((width, height), box=(*start, *np.minimum(start + sides, size)))
     rows = found.found[number]
-    layers = found.truth[number][:, 1:], rows[rows[:, 4] >= found.threshold, :4]
-    for boxes, colour in zip(layers, (BLUE, ORANGE), strict=True):
+    layers = (
+        (found.truth[number][:, 1:], BLUE, 1),
+        (rows[rows[:, 4] >= found.threshold, :4], ORANGE, 1),
+        (np.array(corners), own_colour, 3),
+    )
+    for boxes, colour, thickness in layers:
         placed = ((boxes.reshape(-1, 2, 2) * size - start) * zoom).reshape(-1, 4)
-        draw_boxes(picture, ((each, "") for each in placed.tolist()), colour)
+        draw_boxes(picture, ((each, "") for each in placed.tolist()), colour, thickness)
     name, title = model.class_names[label], images.store.title(index)
     return BoxMistake(image=title, label=name, score=score, thumbnail=as_jpeg(picture))
 
@@ -98,7 +107,7 @@ def find_box_mistakes(found: Detections, images: Images, model: Model) -> BoxMis
         wrong = rows[sure & (taken < 0)][:_OF_ONE_IMAGE]
         false_finds += [((-row[4],), n, int(row[5]), row[4], row[:4].tolist()) for row in wrong]
     worst = (
-        [_shown(c, found, images, model) for c in sorted(cases)[:_SHOWN]]
-        for cases in (misses, false_finds)
+        [_shown(c, colour, found, images, model) for c in sorted(cases)[:_SHOWN]]
+        for cases, colour in ((misses, BLUE), (false_finds, ORANGE))
     )
     return BoxMistakes(misses=next(worst), false_finds=next(worst))
