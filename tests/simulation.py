@@ -76,5 +76,5 @@ class _Runner(Runner):
         type(backend).clock_s += ms / 1e3
         return ms
 
-    def infer(self, images):
+    def outputs(self, images):
         raise NotImplementedError

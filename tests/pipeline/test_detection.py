@@ -63,7 +63,7 @@ def test_a_run_finds_the_boxes_and_so_do_its_files(result):
         assert exported["exported_map50"] == pytest.approx(result["map50"], abs=points)
     page = Path("run/report.html").read_text()
     assert all(
-        text in page for text in ("has an mAP50 of", "<th>Precision</th>", "def boxes(frame)")
+        text in page for text in ("has an mAP50 of", "<th>Precision</th>", "def examine(frame)")
     )
     assert "Precision" in invoke("search", "eval").stdout
 

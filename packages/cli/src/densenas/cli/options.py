@@ -21,6 +21,7 @@ HELP_GROUPS = {
     "The search": "space|input_size|channels|classes|margin|search_epochs|max_classes",
     "Training": "effort|epochs|preset|augment|mirror|crop_fraction|balance|seed|accumulate|"
     "train_batch_size|device|workers",
+    "Inspection": "good|max_missed_percent",
     "Your own models": r"teacher|rival|onnx_\w+|checkpoint_\w+",
     "Other options": ".*",
 }
@@ -200,6 +201,17 @@ recipe = bundle(
 teacher = option(
     "--teacher", metavar="MODEL", help="Distil from this model, checkpoint or ONNX file."
 )
+good = option("--good", metavar="CLASS", help="The class that passes an inspection.")
+goal = bundle(
+    good,
+    option(
+        "--max-missed",
+        "max_missed_percent",
+        type=click.FloatRange(0, 100, min_open=True, max_open=True),
+        metavar="PERCENT",
+        help="Set the threshold so that at most this share of the defects passes.",
+    ),
+)
 rival = option("--rival", metavar="MODEL", help="Show this model as the one to beat.")
 max_minutes = option("--max-minutes", type=POSITIVE, help="Fit the schedule into this time.")
 max_classes = option("--max-classes", type=int, help="Search on the first N classes only.")
@@ -217,7 +229,7 @@ _READING: dict[str, dict[str, Any]] = {
     "group_column": {"metavar": "NAME", "help": "A sheet's column that says which part is shown."},
     "group_pattern": {"metavar": "REGEX", "help": "The part that is shown, found in the path."},
     "labels": {"type": click.Choice(["classes", "boxes"]), "help": "Where images have both."},
-    "exact_labels": {"is_flag": True, "help": "Keep labels apart that look alike."},
+    "exact_labels": {"is_flag": True, "help": "Take every label as it is written."},
     "pixel_range": {
         "type": Numbers("LO:HI", ":", float, least=-math.inf),
         "help": "Black and white, in images of over 8 bits.",

@@ -9,9 +9,9 @@ from densenas.cli.text import columns, field
 
 if TYPE_CHECKING:
     from densenas.search import BoxScores, Evaluation
-    from densenas.train.tasks.results import Scores
+    from densenas.train.tasks.results import Inspection, Scores
 
-_LISTED_CLASSES = 20
+_LISTED_CLASSES, _LISTED_GROUPS = 20, 5
 
 
 def _percent(value: float | None) -> str:
@@ -69,8 +69,41 @@ def accuracy(result: Scores) -> list[str]:
     grouped = result.groups and result.groups < result.images
     counted = f" It allows for the {result.groups:,} groups that they form." if grouped else ""
     said = "The 95% interval of {} is {:.1f}% to {:.1f}%.".format(result.metric, *result.interval)
-    return [field("Accuracy", scores), field("", said + counted)]
+    lines = [field("Accuracy", scores), field("", said + counted)]
+    if (before := result.figure("init_{}")) is not None:
+        said = f"{result.metric} {before:.2f}% on the same images, before this fine-tuning"
+        lines.append(field("Before", said))
+    if result.unknown_percent is not None:
+        said = f"{result.unknown_percent:.1f}% of them are unlike the training images"
+        lines.append(field("Unknown", said))
+    return lines + (_inspection(result.inspection) if result.inspection else [])
+
+
+def _inspection(found: Inspection) -> list[str]:
+    rates, point = found.shipped, found.operating_point
+    halves = (
+        ("Missed", rates.missed_percent, rates.missed_interval, f"{found.defects:,} defects"),
+        (
+            "Alarms",
+            rates.false_alarm_percent,
+            rates.false_alarm_interval,
+            f"{found.good_images:,} good parts",
+        ),
+    )
+    lines = [
+        field(name, "{:.1f}% of {} ({:.0f}% to {:.0f}%)".format(percent, among, *interval))
+        for name, percent, interval, among in halves
+        if interval and percent is not None
+    ]
+    rule = f"A part is rejected if it is unknown, or from a defect score of {point.reject_from:g}."
+    return [*lines, field("", rule)]
+
+
+def _worst_groups(result: Scores) -> list[str]:
+    worst = [one for one in result.by_group if one.percent is not None and one.percent < 100]
+    said = ", ".join(f"{one.name} {one.percent:.0f}%" for one in worst[:_LISTED_GROUPS])
+    return [field("Groups", f"The worst: {said}")] * bool(said)
 
 
 def evaluation(result: Scores) -> list[str]:
-    return [*accuracy(result), *_WRITERS[result.METRIC][1](result)]
+    return [*accuracy(result), *_worst_groups(result), *_WRITERS[result.METRIC][1](result)]

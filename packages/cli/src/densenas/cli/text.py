@@ -140,7 +140,14 @@ def exported_accuracy(result: Export) -> list[str]:
         return []
     on = result.scored_on
     images = f", on {on.images:,} {'test' if on.own else 'other'} images" if on else ""
-    return [field("Exported", f"{result.metric} {percent:.2f}% in {result.scored_with}{images}")]
+    lines = [field("Exported", f"{result.metric} {percent:.2f}% in {result.scored_with}{images}")]
+    rates = {
+        "of the images are unknown": result.exported_unknown_percent,
+        "of the defects are missed": result.exported_missed_percent,
+        "of the good parts are rejected": result.exported_false_alarm_percent,
+    }
+    said = ", ".join(f"{rate:.1f}% {what}" for what, rate in rates.items() if rate is not None)
+    return lines + [field("", f"There, {said}.")] * bool(said)
 
 
 def frames(result: Export) -> list[str]:
@@ -207,6 +214,4 @@ def data_check(result: DataCheck) -> list[str]:
         harm = ", in both splits" * copies.across_splits
         harm += ", under several labels" * (len(copies.labels) > 1)
         lines.append(field("", f"{' = '.join(copies.images)} ({kind}{harm})"))
-    if by_size[-1][1][0] > 3 * by_size[0][1][0] and not result.boxes:
-        lines.append("The classes are unbalanced: consider --balance.")
     return lines

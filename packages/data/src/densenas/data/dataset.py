@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -112,6 +112,8 @@ class Data:
     warnings: tuple[str, ...] = ()
     # The labels that were left out, each with its file and its line.
     bad_labels: tuple[str, ...] = ()
+    # What the user calls each of the `named_groups`.
+    group_names: Mapping[bytes, str] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, train: Images, test: Images | None, class_names: Sequence[str]) -> "Data":
@@ -162,7 +164,8 @@ class Data:
             together(ours, theirs.showing(lacking))
             for ours, theirs in ((self.train, earlier.train), (self.test, earlier.test))
         )
-        return replace(self, train=train, test=test, unsplit=None)
+        names = {**earlier.group_names, **self.group_names}
+        return replace(self, train=train, test=test, unsplit=None, group_names=names)
 
     def first_classes(self, count: int) -> "Data":
         train, test = (s.of_first_classes(count) for s in (self.train, self.test))

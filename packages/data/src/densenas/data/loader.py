@@ -4,10 +4,12 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from itertools import count
+from statistics import fmean
 from typing import Generic, TypeVar
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from densenas.core.errors import DensenasError, log
@@ -30,6 +32,7 @@ _SMALL_PIXELS = 64 * 64
 _MAX_CACHED_BYTES = 256 * 2**20
 # So many images that are off the model's scale may be strays. More are another camera's.
 _STRAY_IMAGES, _STRAY_SHARE = 2, 0.1
+_ALIKE_DEVIATIONS = 1.1
 
 
 def _refuse_many_strays(strays: list[str], images: int) -> None:
@@ -48,16 +51,19 @@ def preprocessing_for(
     pixel_range: PixelRange | None = None,
     donor: Model | None = None,
     interpolation: Interpolation | None = None,
+    even_channels: bool = False,
 ) -> Preprocessing:
     """With the channel statistics of the `donor`, or else of a few hundred of the images.
 
     A donor that was trained here keeps its resize too, so that its user's code goes on working.
-    A stage that has begun gives its own `interpolation`.
+    A stage that has begun gives its own `interpolation`. `even_channels` is for a network that is
+    about to be trained, and gives all channels one normalisation, as MediaPipe needs.
     """
     if shape.channels not in (1, 3):
         raise DensenasError(f"Images have 1 or 3 channels, not {shape.channels}. Set --channels.")
     found, modes, pixels = plain_preprocessing(shape).replace(pixel_range=pixel_range), set(), []
-    if donor and (donor.trained_on or not donor.parent):
+    is_tuned = bool(donor and (donor.trained_on or not donor.parent))
+    if donor and is_tuned:
         interpolation = interpolation or donor.preprocessing.interpolation
     found = found.replace(interpolation=interpolation or found.interpolation)
     strays = []
@@ -76,9 +82,20 @@ def preprocessing_for(
         crop_fraction=crop_fraction or None,
         grey_frames=modes == {"L"} and shape.channels == 3,
     )
-    if donor is None:
+    if donor:
+        found = found.replace(mean=donor.preprocessing.mean, std=donor.preprocessing.std)
+    # The first norm takes up a shift of the means, but given weights rely on the deviations.
+    is_bound = donor and (is_tuned or max(found.std) > _ALIKE_DEVIATIONS * min(found.std))
+    if is_bound or not even_channels:
         return found
-    return found.replace(mean=donor.preprocessing.mean, std=donor.preprocessing.std)
+    mean, std = ([round(fmean(each), 6)] * shape.channels for each in (found.mean, found.std))
+    return found.replace(mean=mean, std=std)
+
+
+def network_input(image: Image.Image, how: Preprocessing) -> Tensor:
+    """A batch of one, as evaluation gives it."""
+    pixels = torch.tensor(resized(image, how)) / 255
+    return ((pixels - torch.tensor(how.mean)) / torch.tensor(how.std)).permute(2, 0, 1)[None]
 
 
 ShardT = TypeVar("ShardT", bound=Shard)

@@ -20,7 +20,10 @@ class ReadingSettings(Record):
     split_column: str | None = None
     """A sheet's column of splits. By default it is found by its name or its values."""
     exact_labels: bool = False
-    """Keep labels apart that differ only in case, spacing or invisible characters."""
+    """Keep labels apart that differ only in case, spacing or invisible characters.
+
+    CVAT's `no_label` is then a class too.
+    """
     pixel_range: tuple[float, float] | None = None
     """The values that become black and white in images of more than 8 bits."""
     group_column: str | None = added(None)

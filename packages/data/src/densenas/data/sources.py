@@ -16,6 +16,7 @@ from densenas.data.readers.benchmark_files import holds_cifar, holds_idx, read_c
 from densenas.data.readers.boxes import FILE_SUFFIXES, NAMES, boxes_in, boxes_of
 from densenas.data.readers.boxes.listing import read_boxes
 from densenas.data.readers.folders import NoLabelsError, read_folders
+from densenas.data.readers.impulse import INFO, info_files, read_impulse
 from densenas.data.readers.named import NAMED
 from densenas.data.readers.npz import read_npz
 from densenas.data.readers.parquet import parquet_files, read_parquet
@@ -85,6 +86,8 @@ def _read(path: Path, reader: Reader) -> Data:
         return read_cifar(path)
     if path.is_dir():
         return read_idx(path) if holds_idx(path) else _read_folder(Folder(path), reader)
+    if path.name == INFO:
+        return read_impulse(path.parent, [path], reader)
     if (suffix := path.suffix.lower()) in LIST_SUFFIXES:
         return read_lists(path.parent, {path: "train"}, reader)
     if suffix in FILE_SUFFIXES:
@@ -127,6 +130,8 @@ def _read_classes(root: Folder, reader: Reader) -> Data:
             raise NoLabelsError(f"{root.path} holds no sheet to take that column from. Name one.")
         data = read_folders(root, reader)
     except NoLabelsError:
+        if infos := info_files(root):
+            return read_impulse(root.path, infos, reader)
         for folder in wrappers if root.children or root.entries.images else ():
             if sheets := find_sheets(folder, reader):
                 return read_lists(folder.path, sheets, reader)

@@ -34,6 +34,11 @@ def split_for_search(
     return rest, Seen.of(rest).new_among(validation, "the search trains on")
 
 
+def usual_fraction(images: int) -> float:
+    """What the final training holds out of so many."""
+    return min(min(max(_SHARE * images, _ENOUGH_IMAGES), _MOST_IMAGES) / images, _LARGEST_SHARE)
+
+
 def split_for_training(
     images: Images, fraction: float | None, seen: bytes | None = None
 ) -> tuple[Images, Images | None]:
@@ -41,9 +46,7 @@ def split_for_training(
 
     No group is held out that has an image in `seen`, which is as `Model.trained_on`.
     """
-    if fraction is None:
-        count = min(max(_SHARE * len(images), _ENOUGH_IMAGES), _MOST_IMAGES)
-        fraction = min(count / len(images), _LARGEST_SHARE)
+    fraction = usual_fraction(len(images)) if fraction is None else fraction
     if fraction * len(images) < _FEWEST_IMAGES:
         return images, None
     held = images.for_validation(fraction) & ~images.in_group_of(images.among(seen))

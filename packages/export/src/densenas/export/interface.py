@@ -15,7 +15,8 @@ from densenas.core.ops.primitives import INPUT, Conv, Linear
 from densenas.core.sources.model_header import Preprocessing
 
 InputType = Literal["float", "uint8"]
-Infer = Callable[[Floats], Floats]
+# From images to each of a file's outputs.
+Infer = Callable[[Floats], list[Floats]]
 _LEAST_LOG_PROBABILITY = -60.0
 
 
@@ -97,7 +98,7 @@ class PixelInterface(Interface):
         return (self._levels(images) / 255 - mean) / std
 
     def adapted(self, infer: Infer) -> Infer:
-        def answers(images: Floats) -> Floats:
+        def answers(images: Floats) -> list[Floats]:
             pixels = self._levels(torch.from_numpy(images)).byte().permute(0, 2, 3, 1).numpy()
             return infer(np.ascontiguousarray(pixels[..., self._order]))
 
@@ -115,8 +116,14 @@ class SoftmaxInterface(PixelInterface):
         return replace(super().pixels, temperature=self.temperature)
 
     def comparable(self, logits: Tensor) -> Tensor:
-        return (logits / self.temperature).log_softmax(1).clamp_min(_LEAST_LOG_PROBABILITY)
+        shares = (logits / self.temperature).log_softmax(1)
+        return self.temperature * shares.clamp_min(_LEAST_LOG_PROBABILITY)
 
     def adapted(self, infer: Infer) -> Infer:
-        shares, least = super().adapted(infer), np.exp(np.float32(_LEAST_LOG_PROBABILITY))
-        return lambda images: np.log(shares(images).clip(least))
+        outputs, least = super().adapted(infer), np.exp(np.float32(_LEAST_LOG_PROBABILITY))
+
+        def answers(images: Floats) -> list[Floats]:
+            shares, *more = outputs(images)
+            return [np.float32(self.temperature) * np.log(shares.clip(least)), *more]
+
+        return answers

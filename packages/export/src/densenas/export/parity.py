@@ -6,10 +6,12 @@ from torch import Tensor, nn
 
 from densenas.core.errors import DensenasError
 from densenas.core.graphs.weights import Floats
+from densenas.core.networks.novelty import Novelty, with_features
 from densenas.core.networks.peaks import corners_of, logits_of, pick_boxes
 from densenas.core.networks.probes import probe_images
 from densenas.core.spaces.architecture import Architecture
 from densenas.export.interface import Infer, Interface
+from densenas.latency.timing.runner import joined
 
 # TF32 and FP16 both keep 10 bits of each operand. INT8 is set against a module that rounds alike,
 # but one value that falls on the other side of a step moves all that follow it.
@@ -24,6 +26,7 @@ def check_parity(
     infer: Infer,
     batch_size: int,
     precision: str,
+    novelty: Novelty | None = None,
 ) -> float:
     """The RMS difference in logits, over how much logits vary from image to image.
 
@@ -32,10 +35,15 @@ def check_parity(
     batches = -(-_IMAGES // batch_size)
     images = interface.possible(probe_images(architecture, batches * batch_size, seed=1))
     with torch.no_grad():
-        expected = interface.comparable(torch.cat([*map(network, images.split(_IMAGES))]))
-    through_file = interface.adapted(infer)
-    found = np.concatenate([through_file(batch.numpy()) for batch in images.chunk(batches)])
+        parts = [with_features(network, architecture.whole, part) for part in images.split(_IMAGES)]
+        outputs, features = map(torch.cat, zip(*parts, strict=True))
+    through_file, expected = interface.adapted(infer), interface.comparable(outputs)
+    found, *more = joined([through_file(batch.numpy()) for batch in images.chunk(batches)])
     error = (_of_boxes if architecture.finds_boxes else _of_logits)(found, expected)
+    if novelty:
+        # It is made to magnify small differences, so it gets a tenth of their weight.
+        ours, theirs = np.log1p(more[0][:, 0]), novelty(features).log1p().numpy()
+        error = float(np.maximum(error, _rms(ours - theirs) / 10))
     if not error <= TOLERANCE[precision]:
         fix = "Please report this." if precision == "fp32" else "Use --precision fp32."
         raise DensenasError(

@@ -26,6 +26,7 @@ from densenas.latency.measuring.devices import AwayError, backend_for
 from densenas.latency.measuring.measurement import Measurement, not_measured, predicted_only
 from densenas.latency.tables.table import Table
 from densenas.latency.timing.machine import is_installed, sums_overflow
+from densenas.latency.timing.runner import joined
 
 
 def _settings_for(
@@ -111,7 +112,7 @@ def _examined(
         findings = {} if remote else checked_here()
         if not (measure or remote):
             return not_measured(backend.conditions, exported.predicted_ms), findings
-        runner = backend.load_exported(graph, exported.architecture.whole)
+        runner = backend.load_exported(graph, exported.whole)
         try:
             if remote:
                 runtime = f"{backend.name} on {backend.conditions.device}"
@@ -140,6 +141,4 @@ def _on_cpu(
             with working_on(ThisHost()), one(BackendSettings(batch_size=batch_size), exact) as here:
                 return one.name, here.load_graph(graph).infer_batches
     name, infer = kind.reference(graph)
-    return name, lambda images, size: np.concatenate(
-        [*map(infer, np.split(images, len(images) // size))]
-    )
+    return name, lambda images, size: joined([*map(infer, np.split(images, len(images) // size))])

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from densenas.core.errors import DensenasError
 from densenas.core.progress import ms_text
-from densenas.core.sources.model_header import Preprocessing
+from densenas.core.sources.model_header import OperatingPoint, Preprocessing
 from densenas.core.storage.records import Record, added, what_changed
 from densenas.core.storage.run_folder import EXPORT_FORMAT, record_path
 from densenas.export.interface import InputType
@@ -30,7 +30,7 @@ class Export(Measurement, Figures):
     """`parity_error` is the RMS difference from torch, over the logits' variation.
 
     `exported_top1` or `exported_map50` is the file's own test score, in the runtime `scored_with`,
-    on the images `scored_on`.
+    on the images `scored_on`. So are its unknown images, its misses and its false alarms.
 
     `frame_ms` is the time from a decoded frame of `frame_size` to an answer, and
     `network_ms` the file's part of that. Decoding such a frame from JPEG takes `decode_ms` more.
@@ -48,6 +48,10 @@ class Export(Measurement, Figures):
     preprocessing: Preprocessing | None
     exported_top1: float | None = None
     exported_map50: float | None = added(None)
+    exported_unknown_percent: float | None = added(None)
+    exported_missed_percent: float | None = added(None)
+    exported_false_alarm_percent: float | None = added(None)
+    operating_point: OperatingPoint | None = added(None)
     scored_with: str | None = None
     model_identity: str | None = None
     scored_on: ScoredOn | None = added(None)

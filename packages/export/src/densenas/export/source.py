@@ -14,7 +14,9 @@ from densenas.core.graphs.weights import Floats
 from densenas.core.networks.folding import folded_weights
 from densenas.core.networks.int8 import Int8Network
 from densenas.core.networks.model_files import answering, model_of
+from densenas.core.networks.novelty import Novelty
 from densenas.core.networks.probes import probe_images, random_network
+from densenas.core.ops.layers import Segment
 from densenas.core.sources.model_header import RESIZE_RECIPE, plain_preprocessing
 from densenas.core.sources.resolve import find_source
 from densenas.core.spaces.architecture import Architecture, InputSize
@@ -44,8 +46,9 @@ from densenas.train.run_images import RunImages, ScoredOn
 # Fields of an `Export`.
 Findings = dict[str, Any]
 # From whole batches of images, and their size, to the file's outputs.
-Infers = Callable[[Floats, int], Floats]
+Infers = Callable[[Floats, int], list[Floats]]
 _SCORED_AT_ONCE = 16
+_SCREENING = "unknown_percent", "missed_percent", "false_alarm_percent"
 
 
 class ExportSource:
@@ -73,6 +76,7 @@ class ExportSource:
         self.network: nn.Module = (
             answering(model).network if model else random_network(self.architecture)
         )
+        self.novelty = model.novelty if model else Novelty.random(self.architecture.whole)
         self._identity = stored_identity(found.run.model) if model and found.run else None
         if model and found.home and found.home.model.exists():
             set_aside_stale_exports(found.home)
@@ -93,6 +97,11 @@ class ExportSource:
             )
         if found.resized and not found.pretrained:
             self._stem = self.default_path("-{}x{}".format(*self.architecture.input_size))
+            if model:
+                log.warning(
+                    "At another size than it was trained at, a file cannot tell unknown images, "
+                    "and has no operating point. Use `search train --init` with --input-size."
+                )
         self.preprocessing = (
             model.preprocessing if model else plain_preprocessing(self.architecture.input_shape)
         )
@@ -136,11 +145,13 @@ class ExportSource:
     def checked(self, runner: Infers, batch_size: int, precision: str, runtime: str) -> Findings:
         """The file's parity and its accuracy, in whatever `runner` is of."""
 
-        def infer(images: Floats) -> Floats:
+        def infer(images: Floats) -> list[Floats]:
             return runner(images, batch_size)
 
         network, interface = self.network, self.interface
-        error = check_parity(self.architecture, network, interface, infer, batch_size, precision)
+        error = check_parity(
+            self.architecture, network, interface, infer, batch_size, precision, self.novelty
+        )
         at_once = batch_size * -(-_SCORED_AT_ONCE // batch_size)
         found: Findings = {"parity_error": error}
         if self._images and self.model:
@@ -148,6 +159,7 @@ class ExportSource:
             if scores:
                 found |= {"scored_with": runtime, "scored_on": self._scored_on}
                 found |= scores.keyed("exported_{}")
+                found |= {f"exported_{key}": getattr(scores, key) for key in _SCREENING}
         return found
 
     def timed(self, backend: Backend, runner: Runner) -> tuple[Measurement, Findings]:
@@ -207,6 +219,8 @@ class ExportSource:
                 metadata["temperature"] = json.dumps(self.model.temperature)
             if self.model.threshold is not None:
                 metadata["threshold"] = json.dumps(self.model.threshold)
+            if point := self.model.operating_point:
+                metadata["operating_point"] = point.model_dump_json()
             if self.model.parent:
                 metadata["parent"] = self.model.parent.model_dump_json()
         else:
@@ -216,11 +230,17 @@ class ExportSource:
         if form:
             self.network = rounded = self._quantized(form)
             weights, int8 = rounded.weights, rounded.quantization
-        whole = self.architecture.whole
+            self.novelty = rounded.novelty or self.novelty
+        whole, weights = self.whole, self.novelty.beside(weights) if self.novelty else weights
         weights, pixels = self.interface.weights(weights, whole), self.interface.pixels
         return kind.write(
             whole, weights, batch_size, half=half, int8=int8, metadata=metadata, pixels=pixels
         )
+
+    @property
+    def whole(self) -> Segment:
+        """All that the file runs."""
+        return self.architecture.shipped if self.novelty else self.architecture.whole
 
     @property
     def table_hash(self) -> str | None:
@@ -244,6 +264,7 @@ class ExportSource:
             origin=origin,
             table_hash=self.table_hash,
             trained=model is not None,
+            operating_point=model and model.operating_point,
             class_names=model.class_names if model else None,
             preprocessing=model.preprocessing if model else None,
         )

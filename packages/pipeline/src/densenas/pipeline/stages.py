@@ -40,7 +40,7 @@ from densenas.search.settings import SearchSettings
 from densenas.search.stage import Request, find_network
 from densenas.train.engine.distributed import Distributed
 from densenas.train.initial_weights import Start, find_start
-from densenas.train.records import TrainSettings
+from densenas.train.records import Goal, TrainSettings
 from densenas.train.run import Run
 from densenas.train.run_images import RunImages
 from densenas.train.stage import train_network
@@ -83,6 +83,8 @@ def run(
     max_minutes: float | None = None,
     teacher: StrPath | OnnxFile | None = None,
     rival: StrPath | OnnxFile | None = None,
+    good: str | None = None,
+    max_missed_percent: float | None = None,
     more_gpus: Sequence[int] = (),
     max_seconds: float | None = None,
     margin_percent: float | None = None,
@@ -110,6 +112,8 @@ def run(
         max_minutes: The time for the whole run, with its table.
         teacher: A model for the winner to learn from, in place of its fine-tuned parent.
         rival: A model, a checkpoint or an ONNX file for the report to show as the one to beat.
+        good: The class that passes. A finished run gets it without a new training.
+        max_missed_percent: The share of the defects that may pass, which sets the threshold.
         more_gpus: Further cards, identical to the first, that share the work.
         max_seconds: The time to spend on sampling. By default it follows the amount of work.
         margin_percent: How far under the target to stay. By default 0 when measuring, and
@@ -132,6 +136,9 @@ def run(
     )
     stages, ranks = replace(whole, deadline_s=deadline_s and deadline_s - CLOSING_S), whole.ranks
     # They are only needed after the search, which is too late to hear of a mistake.
+    goal = Goal.parse({"good": good, "max_missed_percent": max_missed_percent}, "Settings")
+    if good or (max_missed_percent and not whole.folder.model.exists()):
+        whole.task.good_class(good, whole.data.class_names)
     models = {name: load_vetted(name, whole.data, ranks) for name in {teacher, rival} if name}
     guide = models[teacher] if teacher else None
     searching, training = _recipes(whole, search_settings, train_settings, target_ms)
@@ -167,7 +174,7 @@ def run(
         share = 1 if found.figure("supernet_{}") is None else 1 - DENSE_SEARCH_SHARE
         training = training.replace(max_minutes=share * max_minutes)
     paced = replace(stages, deadline_s=stages.deadline_s or announce.end_of_training_s())
-    trained = train_network(paced, _start(whole, found, inherited), training, guide)
+    trained = train_network(paced, _start(whole, found, inherited), training, guide, goal)
     release_training_memory()  # On every rank, as engines may be built on any of their cards.
 
     def finish() -> PipelineResult:

@@ -151,6 +151,7 @@ def find_network(run: Run, request: Request) -> tuple[SearchResult, Model | None
             wanted_steps=method.steps(problem, in_time=False),
             trial=trial or (begun and begun.trial),
             interpolation=preprocessing.interpolation,
+            even_channels=True,
         )
         if ranks.leads and not run.force:
             _protect_table(folder, wanted.table_hash)

@@ -1,6 +1,7 @@
 """What a training takes over from the run that its network comes from."""
 
 from densenas.core.errors import log
+from densenas.core.networks.model import Model
 from densenas.core.sources.model_header import ModelHeader
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import load_header
@@ -9,8 +10,9 @@ from densenas.data.released_splits import split_as, split_by_position
 from densenas.data.sources import suitable_space
 from densenas.train.engine.plans import SearchedWith, data_records, with_earlier_classes
 from densenas.train.engine.recipe import IMAGE_SETTINGS, SETTLED_ONCE, Recipe
+from densenas.train.evaluation.operating_point import checked
 from densenas.train.initial_weights import Start
-from densenas.train.records import TrainPlan, TrainSettings
+from densenas.train.records import Goal, TrainPlan, TrainSettings
 from densenas.train.run import Run
 from densenas.train.tasks import task_of
 
@@ -74,6 +76,7 @@ def settings_for(
     else:
         preset = "fine-tune" if start.is_init else "default"
     settled = {*SETTLED_ONCE, "frozen_reduction", "feature_weight", "lr_share"}
+    settled.add("validation_fraction")
     settled |= names | (_FINE_TUNING if start.is_init else set())
     kept = begun.settings.values_of(settled) if begun else None
     if photos := suitable_space(run.data) != "small":
@@ -81,6 +84,18 @@ def settings_for(
     if start.is_its_teacher and not (names_teacher or given.given.keys() & {"lr", "optimizer"}):
         earlier["lr_share"] = _GOING_ON_LR_SHARE
     return given.resolved(kept, earlier, preset, photos, run.ranks.is_one_cpu, run.task.RECIPES)
+
+
+def goal_for(run: Run, start: Start, given: Goal) -> Goal:
+    """What is not `given` comes from the folder's own model, or from the one that it follows."""
+    folders = [run.folder] * (not run.force) + [*filter(None, [start.home])]
+    stored: list[ModelHeader | Model] = [
+        load_header(each.model, ModelHeader) for each in folders if each.model.exists()
+    ]
+    for model in (*stored, *filter(None, [start.donor])):
+        if (point := model.operating_point) and {*model.class_names} & {*run.data.class_names}:
+            return checked(given.after(point), run.data)
+    return checked(given, run.data)
 
 
 def _split_for(run: Run, start: Start) -> Data:

@@ -14,6 +14,7 @@ from densenas.core.errors import log
 from densenas.core.graphs.quantization import Int8Form, Range
 from densenas.core.networks.int8 import Int8Network
 from densenas.core.networks.model import Model
+from densenas.core.networks.novelty import Novelty, with_features
 from densenas.core.networks.tensor_files import load_tensors, tensor_bytes
 from densenas.core.progress import Progress
 from densenas.core.storage.records import Document
@@ -23,6 +24,7 @@ from densenas.data.loader import Loader
 from densenas.data.validation import TELLING_GROUPS, split_for_training
 from densenas.train.engine.distributed import Distributed, RankLoader
 from densenas.train.engine.recipe import Recipe
+from densenas.train.evaluation.novelty import fit_novelty
 from densenas.train.tasks import Task, task_for
 
 
@@ -44,6 +46,7 @@ def load_int8(path: Path, model: Model, form: Int8Form) -> Int8Network | None:
     if header.model_sha256 != _sha256(model):
         return None
     network = Int8Network(model.architecture, model.network, form)
+    network.novelty = Novelty.among(tensors)
     network.load_state_dict(tensors)
     network.ranges, network.floats = header.ranges, frozenset(header.floats)
     return network
@@ -149,6 +152,12 @@ def quantize_on(
     crops = recipe.augmentation if recipe and recipe.augmentation.least_area else None
     loaders = Loader(training, how, ranks, crops), Loader(validation or stand_ins, how, ranks)
     network, lost = quantize(task_for(data), model, form, *loaders)
+    if model.novelty:
+        placed, whole = ranks.place(network), model.architecture.whole
+        network.novelty = fit_novelty(
+            model, lambda x: with_features(placed, whole, x)[1], training, validation, ranks
+        )
+        network.cpu()
     if validation and validation.group_count >= TELLING_GROUPS:
         log.info("INT8 loses %.1f points on %d validation images.", lost, len(validation))
     else:

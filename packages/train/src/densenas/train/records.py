@@ -4,9 +4,9 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from densenas.core.sources.model_header import Parent
+from densenas.core.sources.model_header import OperatingPoint, Parent
 from densenas.core.spaces.architecture import Architecture
-from densenas.core.storage.records import added
+from densenas.core.storage.records import Record, added
 from densenas.train.engine.plans import Plan
 from densenas.train.engine.recipe import PAPER_OPTIMIZER, PRETRAINED_OPTIMIZER, Recipe
 
@@ -36,7 +36,8 @@ class TrainSettings(Recipe):
     validation_fraction: float | None = Field(default=None, ge=0, lt=1)
     """The share of the training images that is kept back to calibrate confidence on.
 
-    By default it is 5%, from 50 to 1,000 images, but no more than a tenth.
+    By default it is 5%, from 50 to 1,000 images, but no more than a tenth. With `--max-missed`, it
+    is up to a quarter.
     """
     teacher_weight: float = Field(default=0.7, ge=0, le=1)
     """With a teacher, the share of the loss that is on its answers and not on the labels."""
@@ -49,6 +50,22 @@ class TrainSettings(Recipe):
 
     def lr_at(self, step: int, total_steps: int) -> float:
         return self.lr_share * super().lr_at(step, total_steps)
+
+
+class Goal(Record):
+    """What the user asks of a model's decision. It is met after training, so no plan holds it."""
+
+    good: str | None = None
+    max_missed_percent: float | None = Field(default=None, gt=0, lt=100)
+
+    def after(self, earlier: OperatingPoint | None) -> "Goal":
+        """What is not given stays as it was."""
+        if earlier is None:
+            return self
+        return Goal(
+            good=self.good or earlier.good,
+            max_missed_percent=self.max_missed_percent or earlier.max_missed_percent,
+        )
 
 
 class TrainPlan(Plan):

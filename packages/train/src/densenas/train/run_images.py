@@ -23,6 +23,7 @@ from densenas.data.loader import Loader
 from densenas.train.engine.distributed import Distributed, choose_device
 from densenas.train.engine.failures import explained_failures
 from densenas.train.engine.plans import data_for
+from densenas.train.evaluation.screening import scores_of, screen
 from densenas.train.evaluation.test_images import ScoredImages
 from densenas.train.inheritance import recipe_of
 from densenas.train.quantization import load_int8, quantize_on, save_int8
@@ -103,7 +104,7 @@ class RunImages:
         return network
 
     def scores(
-        self, model: Model, infer: Callable[[Floats], Floats], batch_size: int
+        self, model: Model, infer: Callable[[Floats], list[Floats]], batch_size: int
     ) -> Scores | None:
         if self.data is None and home_of(self.source) is None:
             return None
@@ -115,13 +116,15 @@ class RunImages:
         if found.left_out:
             log.warning("%s", left_out_notice(found.left_out, found.left_out + len(found.test)))
 
-        def answers(images: Tensor) -> Tensor:
+        def answers(images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
             shape = -(-len(images) // batch_size), batch_size, *images.shape[1:]
-            outputs = [*map(infer, np.resize(images.numpy(), shape))]
-            return torch.from_numpy(np.concatenate(outputs)[: len(images)])
+            outputs = zip(*map(infer, np.resize(images.numpy(), shape)), strict=True)
+            first, *more = (torch.from_numpy(np.concatenate(o)[: len(images)]) for o in outputs)
+            return (first, more[0]) if more else first
 
         loader = Loader(
             found.test, model.preprocessing, Distributed(torch.device("cpu"), workers=self.workers)
         )
         with explained_failures():
-            return task_for(found.data).evaluate(answers, loader, found.data.class_names)
+            task = task_for(found.data)
+            return scores_of(task, screen(task, answers, loader, model), loader, found.data)

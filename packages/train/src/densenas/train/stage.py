@@ -23,11 +23,12 @@ from densenas.train.engine.loop import (
     wanted_steps,
 )
 from densenas.train.engine.plans import data_for, data_records, has_more_time, set_aside
-from densenas.train.evaluation.final import conclude
+from densenas.train.evaluation.final import Ending
+from densenas.train.evaluation.operating_point import fraction_for
 from densenas.train.evaluation.test_images import seen_by, warn_of_seen
-from densenas.train.inheritance import data_to_train_on, settings_for
+from densenas.train.inheritance import data_to_train_on, goal_for, settings_for
 from densenas.train.initial_weights import Start, find_start
-from densenas.train.records import TrainPlan, TrainSettings
+from densenas.train.records import Goal, TrainPlan, TrainSettings
 from densenas.train.run import Run
 from densenas.train.tasks import task_for
 from densenas.train.tasks.results import Trained
@@ -47,6 +48,8 @@ def train(
     init: StrPath | None = None,
     teacher: StrPath | OnnxFile | Classifier | None = None,
     input_size: InputSize = None,
+    good: str | None = None,
+    max_missed_percent: float | None = None,
     tensorboard: bool = False,
     device: str | None = None,
     workers: int | None = None,
@@ -68,6 +71,8 @@ def train(
             default, a network from a pretrained space learns from its fine-tuned parent.
         input_size: One side, or (height, width), in place of the network's own. A pretrained
             network takes the images' proportions by default.
+        good: The class that passes. A finished model gets it without a new training.
+        max_missed_percent: The share of the defects that may pass, which sets the threshold.
         tensorboard: Also write TensorBoard logs into the run's folder.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
         workers: Processes that decode images. By default, their number follows the cores.
@@ -82,6 +87,7 @@ def train(
     Raises:
         DensenasError: `out` holds another network, or was started with different settings.
     """
+    goal = Goal.parse({"good": good, "max_missed_percent": max_missed_percent}, "Settings")
     start, folder = find_start(source, init, input_size, out)
     # One that began without groups goes on without.
     has_none = not force and folder.holds_training and not data_records(folder)[0].named_groups
@@ -91,7 +97,7 @@ def train(
         Distributed.join(device, workers),
     )
     run = Run(folder, images, ranks, force, deadline_s, tensorboard, checkpoint_seconds)
-    return train_network(run, start, settings or TrainSettings(), teacher)
+    return train_network(run, start, settings or TrainSettings(), teacher, goal)
 
 
 def train_network(
@@ -99,19 +105,28 @@ def train_network(
     start: Start,
     given: TrainSettings,
     teacher: Classifier | StrPath | OnnxFile | None = None,
+    goal: Goal | None = None,
 ) -> Trained:
-    """A `teacher` that is a `Classifier` has been tried on the run's images already."""
+    """A `teacher` that is a `Classifier` has been tried on the run's images already.
+
+    Without a `goal`, the network is only a search's teacher.
+    """
     folder, ranks = run.folder, run.ranks
     continues = not run.force and folder.holds_training
     begun = ranks.decide(lambda: TrainPlan.load(folder.train_settings) if continues else None)
     data, record = data_to_train_on(run, start, begun)
     run, start = replace(run, data=data), _fitted(start, data, begun)
     settings = ranks.decide(lambda: settings_for(run, start, begun, given, bool(teacher)))
+    if (asked := goal) is not None:
+        goal = ranks.decide(lambda: goal_for(run, start, asked))
+        if not begun and "validation_fraction" not in given.given:
+            fraction = fraction_for(goal, data) or settings.validation_fraction
+            settings = settings.replace(validation_fraction=fraction)
     guide = _teacher(run, start, teacher, begun) if settings.teacher_weight else None
     with run.held():
         replaces = _make_room(run, start, begun, settings)
         run = replace(run, deadline_s=end_of(settings, run.deadline_s))
-        training = _Training(run, start, guide, settings, begun)
+        training = _Training(run, start, guide, settings, begun, goal)
         plan = run.settle(
             training.plan(record),
             folder.train_settings,
@@ -119,6 +134,9 @@ def train_network(
             training.count_steps,
         )
         if finished := ranks.decide(lambda: _finished(run)):
+            met = finished.inspection.operating_point if finished.inspection else None
+            if goal and goal != Goal().after(met):
+                return training.ending.decided_again(finished)
             warn_of_seen(finished)
             return finished
         if ranks.leads:
@@ -143,20 +161,16 @@ class _Training:
         teacher: Classifier | None,
         settings: TrainSettings,
         begun: TrainPlan | None,
+        goal: Goal | None,
     ) -> None:
-        self._run, self._start, self._teacher, data, donor = (
-            run,
-            start,
-            teacher,
-            run.data,
-            start.donor,
-        )
+        self._run, self._start, self._teacher, self._goal = run, start, teacher, goal
+        data, donor = run.data, start.donor
         self.architecture = run.task.with_head(start.source.architecture, data)
         # A training that an earlier release began goes on with the images that it had.
         self._class_names = begun.class_names if begun else data.class_names
-        self._fraction = settings.validation_fraction if not begun or begun.keeps_images_back else 0
+        fraction = settings.validation_fraction if not begun or begun.keeps_images_back else 0
         seen = b"".join(m.trained_on or b"" for m in (donor, teacher) if m and self._class_names)
-        images, self._validation = split_for_training(data.train, self._fraction, seen)
+        images, self._validation = split_for_training(data.train, fraction, seen)
         self._known = Seen.of(images) | seen_by(donor, data.train) | seen_by(teacher, data.train)
         if begun:
             self._test = data.test.where(~self._known.knows(data.test)) or data.test
@@ -188,6 +202,7 @@ class _Training:
             wanted_steps=wanted_steps(self._settings, self._loader),
             trial=self._trial,
             interpolation=self._preprocessing.interpolation,
+            even_channels=True,
         )
 
     def count_steps(self) -> int:
@@ -217,11 +232,24 @@ class _Training:
             parent=self._start.parent,
             foreign_sources=tuple(dict.fromkeys(n for m in learnt_from for n in m.foreign_sources)),
         )
-        validation = self._validation and self._validation.where(~known.knows(self._validation))
-        return conclude(
-            *(run, model, self._teacher, self._loader.images, self._test, validation, history),
-            ships=self._fraction != 0,
+        return self.ending.of_training(model, history, self._teacher, self._earlier)
+
+    @property
+    def ending(self) -> Ending:
+        validation = self._validation and self._validation.where(
+            ~self._known.knows(self._validation)
         )
+        return Ending(self._run, self._loader.images, validation, self._test, self._goal)
+
+    @property
+    def _earlier(self) -> Classifier | None:
+        """The model that is fine-tuned, if it can be scored on these classes."""
+        donor, names = self._start.donor, self._run.data.class_names
+        if not (donor and self._start.is_init and self._start.tuned):
+            return None
+        same_task = donor.architecture.finds_boxes == self.architecture.finds_boxes
+        knows = donor.class_names == names[: len(donor.class_names)]
+        return Classifier.of(donor) if same_task and knows else None
 
 
 def _teacher(

@@ -9,6 +9,7 @@ from densenas.cli.command import Command, Output
 
 _DEMO_SEARCH_EPOCHS, _DEMO_TRAIN_EPOCHS = 10, 12
 _TIMES = "predicted_ms", "measured_ms", "median_ms", "p90_ms", "paced_ms"
+_SCREENING = "unknown_percent", "missed_percent", "false_alarm_percent"
 
 
 def _summary(result: Any) -> Output:
@@ -19,7 +20,7 @@ def _summary(result: Any) -> Output:
         ),
         f"exported_{metric}": exported.figure("exported_{}"),
         f"supernet_{metric}": found.figure("supernet_{}"),
-        **result.train.model_dump(include={*result.train.COMPARED, "top5"}),
+        **result.train.model_dump(include={*result.train.COMPARED, "top5", *_SCREENING}),
         "parent": found.parent,
         "input_size": found.architecture.input_size,
         **result.model_dump(mode="json"),
@@ -77,6 +78,7 @@ def demo(out: str, force: bool) -> Output:
 @click.option("--epochs", "--train-epochs", type=int, help="Of the winner's training.")
 @click.option("--train-batch-size", type=int, help="Images in a training step, over all ranks.")
 @click.option("--max-minutes", type=options.POSITIVE, help="For the whole run, with its table.")
+@options.goal
 @options.teacher
 @options.rival
 @options.model_files("teacher", "rival", "space")

@@ -134,6 +134,7 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
 @options.recipe
 @options.max_minutes
 @options.input_size
+@options.goal
 @options.teacher
 @options.model_files("teacher", "init", "source")
 @click.option("--init", metavar="MODEL", help="Fine-tune this model, on any classes.")
@@ -149,6 +150,7 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
     how = resolving.taken(
         flags, "init", "teacher", "input_size", "device", "workers", "force", "tensorboard"
     )
+    how |= resolving.taken(flags, "good", "max_missed_percent")
     result = train(source, data, resolving.recipe(TrainSettings, flags), out, **how)
     lines = [*text.parent(result.parent), *scores_text.evaluation(result)]
     lines.append(text.field("Written", result.model))
@@ -162,6 +164,7 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
 @click.argument("model", default="run")
 @options.data
 @options.device
+@options.good
 @click.option("--csv", metavar="FILE", help="Also write each image's prediction to this file.")
 @options.force
 @options.model_files("model")
@@ -175,7 +178,7 @@ def eval_(model: str, data: str | None, **flags: Any) -> Output:
 
 @search.command()
 @click.argument("model")
-@click.argument("images", metavar="IMAGE|FOLDER...", nargs=-1, required=True)
+@click.argument("images", metavar="IMAGE|VIDEO|FOLDER...", nargs=-1, required=True)
 @click.option(
     "--top", default=3, show_default=True, type=click.IntRange(1), help="Classes to list."
 )
@@ -183,7 +186,7 @@ def eval_(model: str, data: str | None, **flags: Any) -> Output:
 @options.force
 @options.model_files("model", kinds=("checkpoint",))
 def predict(model: str, images: tuple[str, ...], top: int, draw: str | None, force: bool) -> Output:
-    """Classify image files, or find their boxes. A folder stands for all of its images."""
+    """Classify images and videos, or find their boxes. A folder stands for all of its images."""
     from densenas.core import DensenasError, load_model
     from densenas.core.networks.model_files import answering
     from densenas.train.evaluation.predict import answers, save_drawings
@@ -194,7 +197,7 @@ def predict(model: str, images: tuple[str, ...], top: int, draw: str | None, for
     results = [*answers(loaded, images, top)]
     lines = text.columns([result.image, result] for result in results)
     if draw:
-        save_drawings(loaded, results, Path(draw), force)
+        save_drawings(loaded, images, results, Path(draw), force)
         lines.append(text.field("Written", draw))
     failure = "\n".join(result.error for result in results if result.error)
     return Output({"predictions": [r.model_dump() for r in results]}, lines, failure=failure)

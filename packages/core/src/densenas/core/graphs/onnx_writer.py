@@ -20,7 +20,7 @@ from densenas.core.graphs.quantization import (
     weight_scales,
 )
 from densenas.core.graphs.weights import Floats, PixelInput, Weights
-from densenas.core.ops.layers import Laterals, Segment
+from densenas.core.ops.layers import NOVELTY, Laterals, Segment
 from densenas.core.ops.primitives import Linear, Primitive, Shape
 
 # The newest pair that TensorRT 8.6 reads.
@@ -156,6 +156,20 @@ class _Writer:
             group=spec.groups,
         )
 
+    def novelty(self, maps: list[str], network: Segment, weights: Weights) -> None:
+        """Always in float32. Its nodes count as part of the last layer."""
+        path, pairs = f"{len(network.layers) - 1}.{NOVELTY}", weights(NOVELTY, network.novelty_map)
+        means = [self.emit("GlobalAveragePool", [x], f"{path}.mean{n}") for n, x in enumerate(maps)]
+        x = self.emit(
+            "Flatten", [self.emit("Concat", means, f"{path}.means", axis=1)], f"{path}.flat"
+        )
+        if self.half:
+            x = self.emit("Cast", [x], f"{path}.float", to=onnx.TensorProto.FLOAT)
+        names = f"{path}.weight", f"{path}.bias"
+        tensors = map(self.constant, names, pairs, (np.float32, np.float32))
+        whitened = self.emit("Gemm", [x, *tensors], f"{path}.whitened", transB=1)
+        self.emit("ReduceSumSquare", [whitened], NOVELTY, axes=[1])
+
 
 def build_graph(
     segment: Segment,
@@ -172,7 +186,7 @@ def build_graph(
 
     Unless it `picks` its boxes, a detector gives its maps.
     """
-    writer, laterals = _Writer(half, int8), Laterals[str]()
+    writer, laterals, layer_outputs = _Writer(half, int8), Laterals[str](), []
     last = writer.normalised(pixels) if pixels else INPUT_NAME
     last = writer.rounded(last, int8.grid(IMAGES) if int8 and 0 not in int8.floats else None)
     if half:
@@ -191,6 +205,7 @@ def build_graph(
                 grid = same or int8.grid(path, node.primitive in ("relu", "relu6"))
                 last = writer.rounded(last, grid)
             names[node.name] = last
+        layer_outputs.append(last)
     if half:
         last = writer.emit("Cast", [last], "to_float", to=onnx.TensorProto.FLOAT)
     output, dims = OUTPUT_NAME, segment.output_dims
@@ -205,6 +220,8 @@ def build_graph(
         calibrated = writer.emit("Mul", [last, softening], "calibrated")
         writer.emit("Softmax", [calibrated], "shares", axis=1)
     writer.nodes[-1].output[0] = output
+    if segment.novelty:
+        writer.novelty([layer_outputs[n] for n in segment.novelty_taps], segment, weights)
 
     def declare(
         name: str, dims: tuple[int, ...], kind: int = onnx.TensorProto.FLOAT
@@ -214,8 +231,10 @@ def build_graph(
     source = declare(INPUT_NAME, segment.input)
     if pixels:
         source = declare(INPUT_NAME, (*segment.input[1:], pixels.channels), onnx.TensorProto.UINT8)
-    result, constants = declare(output, dims), list(writer.constants.values())
-    graph = helper.make_graph(writer.nodes, "densenas", source, result, constants)
+    results = declare(output, dims) + declare(NOVELTY, (1,)) * segment.novelty
+    graph = helper.make_graph(
+        writer.nodes, "densenas", source, results, [*writer.constants.values()]
+    )
     model = helper.make_model(
         graph,
         producer_name="densenas",

@@ -18,7 +18,8 @@ from densenas.core.graphs.quantization import (
 from densenas.core.graphs.weights import Floats
 from densenas.core.networks.convolution import convolve
 from densenas.core.networks.folding import folded_weights
-from densenas.core.networks.modules import WEIGHTLESS
+from densenas.core.networks.modules import WEIGHTLESS, Watch
+from densenas.core.networks.novelty import Novelty
 from densenas.core.ops.channels import TiedChannels, tied_channels
 from densenas.core.ops.layers import Laterals, Layer
 from densenas.core.ops.primitives import Conv, Linear, Node, Primitive
@@ -48,13 +49,17 @@ def _best_range(sample: Tensor, form: Int8Form) -> Range:
 
 
 class Int8Network(nn.Module):
-    """Norms are folded into the weights. Without `ranges`, it computes in floats."""
+    """Norms are folded into the weights. Without `ranges`, it computes in floats.
+
+    Calibration scales its channels, so it needs a `novelty` of its own.
+    """
 
     def __init__(self, architecture: Architecture, network: nn.Module, form: Int8Form) -> None:
         super().__init__()
         self.form, self.layers, fold = form, architecture.whole.layers, folded_weights(network)
         self.ranges: dict[str, Range] = {}
         self.floats: frozenset[int] = frozenset()
+        self.novelty: Novelty | None = None
         for index, layer in enumerate(self.layers):
             for node in layer.nodes:
                 if not isinstance(node.primitive, str):
@@ -102,7 +107,9 @@ class Int8Network(nn.Module):
             return nn.functional.linear(x.flatten(1), weight, bias)
         return convolve(x, weight, None, spec.stride, spec.groups) + bias.view(-1, 1, 1)
 
-    def _run(self, x: Tensor, at_rounding: Callable[[str, Tensor], Tensor]) -> Tensor:
+    def _run(
+        self, x: Tensor, at_rounding: Callable[[str, Tensor], Tensor], watch: Watch | None = None
+    ) -> Tensor:
         x, plan = x if 0 in self.floats else at_rounding(IMAGES, x), self.quantization
         laterals = Laterals[Tensor]()
         for index, layer in enumerate(self.layers):
@@ -118,12 +125,15 @@ class Int8Network(nn.Module):
                 if plan.rounds(index, layer, node.name):
                     x = at_rounding(path, x)
                 values[node.name] = x
+            if watch:
+                watch(index, x)
         return x
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.ranges:
-            return self._run(x, lambda path, values: values)
-        return self._run(x, lambda path, values: _rounded(values, self.ranges[path], self.form))
+    def forward(self, x: Tensor, watch: Watch | None = None) -> Tensor:
+        def rounded(path: str, values: Tensor) -> Tensor:
+            return _rounded(values, self.ranges[path], self.form) if self.ranges else values
+
+        return self._run(x, rounded, watch)
 
     def _equalise(self, batches: list[Tensor]) -> None:
         """All channels share one grid, so each is scaled to fill it, and scaled back when read."""

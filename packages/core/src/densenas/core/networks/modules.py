@@ -13,6 +13,8 @@ from densenas.core.ops.layers import Laterals, Layer, named_inputs
 from densenas.core.ops.primitives import Conv, Linear, Node
 from densenas.core.spaces.architecture import Architecture
 
+# It is shown each layer's number and its output.
+Watch = Callable[[int, Tensor], None]
 WEIGHTLESS: dict[str, Callable[..., Tensor]] = {
     "relu": torch.relu,
     "relu6": functional.relu6,
@@ -90,12 +92,14 @@ class LayerModule(nn.ModuleDict):
 class Layers(nn.Sequential):
     """Layers in sequence, of which a neck also reads earlier maps."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, watch: Watch | None = None) -> Tensor:
         laterals = Laterals[Tensor]()
-        for module in self:
+        for number, module in enumerate(self):
             # A user may have put a module of their own in the place of one.
             more = laterals.read_by(module.layer, x) if isinstance(module, LayerModule) else []
             x = module(x, *more)
+            if watch:
+                watch(number, x)
         return x
 
 

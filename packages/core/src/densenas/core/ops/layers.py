@@ -20,6 +20,10 @@ from densenas.core.ops.primitives import (
 )
 
 T = TypeVar("T")
+# A file's second output, and the name of its weights. Above 1, an image is unknown.
+NOVELTY = "novelty"
+# Its matrix is read once for each image, so a weight costs as much as about ten MACs do.
+_MACS_FOR_EACH_NOVELTY_WEIGHT, _NOVELTY_ROWS = 400, (32, 256)
 
 
 @dataclass(frozen=True)
@@ -78,11 +82,14 @@ class Segment:
     """Layers in sequence on an input: one table entry, or a whole network.
 
     `laterals` are the finer maps that a neck reads, if the layers that make them are left out.
+    A whole network with `novelty` also says how unlike its training images an image is. That is the
+    sum of the squares of `novelty_map`, which reads the means of the channels of `novelty_taps`.
     """
 
     input: Shape
     layers: tuple[Layer, ...]
     laterals: tuple[Shape, ...] = ()
+    novelty: bool = False
 
     @cached_property
     def key(self) -> str:
@@ -121,6 +128,19 @@ class Segment:
     @property
     def picks_boxes(self) -> bool:
         return self.layers[-1].op == HEAD
+
+    @property
+    def novelty_taps(self) -> tuple[int, ...]:
+        """The numbers of the layers that give the last three sizes of map before the tail."""
+        trunk = self.layers[:-2]
+        ends = [number - 1 for number, layer in enumerate(trunk) if number and layer.stride > 1]
+        return *ends[-2:], len(trunk) - 1
+
+    @property
+    def novelty_map(self) -> Linear:
+        width = sum(self.layers[number].out_channels for number in self.novelty_taps)
+        affordable = self.macs // (_MACS_FOR_EACH_NOVELTY_WEIGHT * width)
+        return Linear(width, min(width + 1, max(affordable, _NOVELTY_ROWS[0]), _NOVELTY_ROWS[1]))
 
     @property
     def output_dims(self) -> tuple[int, ...]:

@@ -82,6 +82,25 @@ class TrainingSet(Record):
     group_pattern: str | None = None
 
 
+class OperatingPoint(Record):
+    """A part passes if its image is known, and its defect score is below `reject_from`.
+
+    That score is 1 less the probability of the class `good`. For a detector, it is the best score
+    of a box of any other class. With `max_missed_percent`, the threshold was chosen on `defects`
+    independent ones, and it takes `needed_defects` to promise that figure.
+    """
+
+    good: str | None
+    reject_from: float = Field(ge=0, le=1)
+    max_missed_percent: float | None = None
+    defects: int = 0
+    needed_defects: int = 0
+
+    @property
+    def is_promised(self) -> bool:
+        return self.defects >= self.needed_defects > 0
+
+
 class ModelHeader(Document):
     FORMAT: ClassVar[str] = "densenas-model"
 
@@ -94,6 +113,8 @@ class ModelHeader(Document):
     foreign_sources: tuple[str, ...] = added(())
     training_set: TrainingSet | None = added(None)
     threshold: float | None = added(None, ge=0, le=1)
+    has_novelty: bool = added(False)
+    operating_point: OperatingPoint | None = added(None)
 
 
 def plain_preprocessing(shape: Shape) -> Preprocessing:

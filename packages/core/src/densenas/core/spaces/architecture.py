@@ -148,6 +148,11 @@ class Architecture(FixedParts, Document):
         return Segment(self.input_shape, layers)
 
     @property
+    def shipped(self) -> Segment:
+        """All that a newly trained model's file runs, and so all that a budget must cover."""
+        return replace(self.whole, novelty=True)
+
+    @property
     def body(self) -> tuple[Layer, ...]:
         """The layers before the head, which is the last one and belongs to the task."""
         return self.whole.layers[:-1]

@@ -11,7 +11,7 @@ from densenas.data.readers.tree import IMAGE_SUFFIXES
 
 LABEL_COLUMNS = (
     *("label", "labels", "class", "class_name", "category", "target", "fine_label"),
-    *("label_name", "classname", "class_id", "label_id", "category_id", "classes"),
+    *("label_name", "classname", "class_id", "label_id", "category_id", "classes", "choice"),
 )
 _PATH_COLUMNS = (
     *("path", "file", "filename", "file_name", "filepath", "file_path", "image", "image_path"),
@@ -31,6 +31,13 @@ class NoLabelColumnError(DensenasError):
 
 def _key(heading: str) -> str:
     return "_".join(filter(None, map(visible, re.split("[ _-]", heading.lower()))))
+
+
+def names_columns(cells: list[str]) -> bool:
+    """Whether these are surely headings, and no title."""
+    keys = [*filter(None, map(_key, cells))]
+    names_images = any(key in _PATH_COLUMNS or re.fullmatch(_ID_COLUMN, key) for key in keys)
+    return len(keys) > 1 and names_images and not any(map(str.isdecimal, keys[1:2]))
 
 
 def is_header(first: list[str]) -> bool:

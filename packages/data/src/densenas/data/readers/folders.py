@@ -102,11 +102,12 @@ def _say_what_lies_deeper(nests: set[str], reader: Reader) -> None:
 
 
 def _say_what_is_left_out(level: Folder, reader: Reader) -> None:
-    if loose := level.entries.images:
-        reader.warnings.append(
-            f"{len(loose):,} images lie in {level.path} itself, outside any class, and are left "
-            "out."
-        )
+    for kind, loose in (("images", level.entries.images), ("videos", level.entries.videos)):
+        if loose:
+            reader.warnings.append(
+                f"{len(loose):,} {kind} lie in {level.path} itself, outside any class, and are "
+                "left out."
+            )
     for folder in level.entries.folders:
         if folder not in level.children:
             files = (name for each in folder.walk() for name in each.entries.others)
@@ -141,7 +142,7 @@ def read_folders(root: Folder, reader: Reader) -> Data:
         items = nested.setdefault(splits.get(folder, "train"), [])
         _say_what_is_left_out(level, reader)
         above = len(level.path.relative_to(top.path).parts)
-        names = (name for one in found for name in one.images(top.path))
+        names = (name for one in found for name in one.images(top.path, with_videos=True))
         items += [(name, composed(name).split("/", above)[-1].rpartition("/")[0]) for name in names]
         items.sort(key=lambda item: composed(item[0]))
     nests = {split: {nest for _, nest in items} for split, items in nested.items()}

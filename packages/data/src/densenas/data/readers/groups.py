@@ -44,12 +44,12 @@ def _with_groups(images: Images, groups: Sequence[str], reader: Reader) -> Image
     flag = "--group-column" if settings.group_column else "--group-pattern"
     keys = [*map(_key, groups)]
     lone = [title for title, key in zip(titles, keys, strict=True) if not key]
-    if len({*keys} - {""}) < 2:
+    if len({*keys} - {""}) < 2 and settings.names_groups:
         raise DensenasError(
             f"{flag} gives fewer than two groups. Make it tell apart the parts in images such as "
             f"{some(titles[:2])}."
         )
-    if lone:
+    if lone and settings.names_groups:
         reader.warnings.append(
             f"{flag} gives no group for {len(lone):,} images, so only their near twins are kept "
             f"with them: {some(lone)}."
@@ -70,9 +70,11 @@ def split_data(
 ) -> Data:
     """The last `test_count` images are the user's test images. `groups` has one for each image."""
     test = np.arange(len(images)) >= len(images) - test_count
-    if reader.settings.names_groups:
+    called = {}
+    if reader.settings.names_groups or any(groups):
         images = _with_groups(images, groups, reader)
         assert images.named_groups is not None
+        called = {k: g for k, g in zip(images.named_groups.tolist(), groups, strict=True) if g}
         parted = test & np.isin(images.named_groups, images.named_groups[~test])
         if parted.any():
             anew = 2 * parted.sum() > test_count
@@ -82,4 +84,4 @@ def split_data(
                 + ("all images are split again, by group." if anew else "they are trained on.")
             )
             test &= ~parted & (not anew)
-    return Data.of(images.where(~test), images.where(test), names)
+    return replace(Data.of(images.where(~test), images.where(test), names), group_names=called)

@@ -13,12 +13,12 @@ from densenas.data.dataset import Data
 from densenas.data.image_files import HEIC_SUFFIXES, INSTALL_HEIC, reads_heic
 from densenas.data.images import Images
 from densenas.data.readers.groups import group_in_path, split_data
-from densenas.data.readers.reader import Reader, merge_splits, some, visible
+from densenas.data.readers.reader import Listing, Reader, merge_splits, some, visible
+from densenas.data.readers.videos import with_frames
 from densenas.data.stores import FileStore, Indices
+from densenas.data.videos import FrameStore
 
-# Each split's images, as (name in the store, class name).
-Listing = dict[str, list[tuple[str, str]]]
-_NAMED = 4
+_NAMED, _NO_LABEL = 4, "no_label"
 
 
 def say_what_validation_is(listing: Mapping[str, Sequence[object]], reader: Reader) -> None:
@@ -32,12 +32,31 @@ def from_listing(
 ) -> Data:
     """`groups` holds each image's cell in the column of groups."""
     say_what_validation_is(listing, reader)
+    listing, frames = with_frames(root, _without_unlabelled(listing, reader), reader)
     splits = merge_splits(listing if reads_heic() else _without_heic(listing, reader))
     class_names, labels = number_classes(*splits, reader)
     names, pattern = [name for items in splits for name, _ in items], reader.settings.group_pattern
-    images = Images.of(FileStore(root, names), np.concatenate(labels))
-    found = [group_in_path(pattern, n) if pattern else (groups or {}).get(n, "") for n in names]
-    return split_data(images, len(splits[1]), class_names, found, reader)
+    files = {name: frame.file for name, frame in frames.items()}
+    store = FrameStore(root, names, files) if frames else FileStore(root, names)
+
+    def group_of(name: str) -> str:
+        listed, own = frames[name][1:] if name in frames else (name, "")
+        return (group_in_path(pattern, listed) if pattern else (groups or {}).get(listed)) or own
+
+    images = Images.of(store, np.concatenate(labels))
+    return split_data(images, len(splits[1]), class_names, [*map(group_of, names)], reader)
+
+
+def _without_unlabelled(listing: Listing, reader: Reader) -> Listing:
+    if reader.settings.exact_labels:
+        return listing
+    kept = {s: [item for item in items if item[1] != _NO_LABEL] for s, items in listing.items()}
+    if count := sum(len(listing[split]) - len(kept[split]) for split in listing):
+        reader.warnings.append(
+            f"{count:,} images are left out, as '{_NO_LABEL}' is CVAT's name for those without a "
+            "label. If it is a class of yours, give --exact-labels."
+        )
+    return kept
 
 
 def _without_heic(listing: Listing, reader: Reader) -> Listing:

@@ -8,6 +8,8 @@ from typing import TypeVar
 
 from densenas.data.settings import ReadingSettings
 
+# Each split's images, as (name in the store, class name).
+Listing = dict[str, list[tuple[str, str]]]
 _NAMED = 4
 
 
@@ -30,6 +32,12 @@ def some(names: Iterable[object]) -> str:
 def composed(name: str) -> str:
     """macOS stores an accent apart from its letter."""
     return unicodedata.normalize("NFC", name)
+
+
+def class_called(name: str, class_names: Iterable[str]) -> str | None:
+    """That very one, or else one that differs only in case."""
+    alike = [each for each in class_names if each.casefold() == composed(name).casefold()]
+    return name if name in alike else next(iter(alike), None)
 
 
 def visible(text: str) -> str:

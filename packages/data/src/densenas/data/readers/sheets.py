@@ -4,17 +4,21 @@ import csv
 import io
 import os
 import posixpath
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from densenas.core.errors import DensenasError
 from densenas.core.storage.files import read_text
 from densenas.data.dataset import Data
-from densenas.data.readers.columns import NoLabelColumnError, find_columns, is_header
+from densenas.data.readers.columns import NoLabelColumnError, find_columns, is_header, names_columns
 from densenas.data.readers.groups import unmerged
-from densenas.data.readers.listing import Listing, from_listing
-from densenas.data.readers.reader import Reader, composed, some, split_of
+from densenas.data.readers.listing import from_listing
+from densenas.data.readers.reader import Listing, Reader, composed, some, split_of
 from densenas.data.readers.tree import IMAGE_SUFFIXES, Folder
 
 
@@ -23,6 +27,22 @@ def _parts(name: str) -> list[str]:
     *folders, file = composed(name).lower().split("/")
     stem = file.rpartition(".")[0] if file.endswith(IMAGE_SUFFIXES) else file
     return [*folders, stem.lstrip("0") if stem.isdecimal() else stem]
+
+
+def _server_path(name: str) -> str | None:
+    """What an address or a whole path holds of a file's path. The address is never visited."""
+    if not re.match(r"/|[A-Za-z][\w+.-]*:/", name):
+        return None
+    with suppress(ValueError):
+        address = urlsplit(name)
+        if address.netloc or "/local-files/" in address.path:
+            # Label Studio serves local files as /data/local-files/?d=PATH.
+            return parse_qs(address.query).get("d", [unquote(address.path)])[0]
+    return name
+
+
+def _shared_end(first: list[str], second: list[str]) -> int:
+    return sum(takewhile(bool, map(str.__eq__, reversed(first), reversed(second))))
 
 
 class Locator:
@@ -38,6 +58,16 @@ class Locator:
             found.setdefault(_parts(name)[-1], []).append(name)
         return found
 
+    def _ending_alike(self, path: str) -> list[str]:
+        """Those with the longest end of another machine's path."""
+        # Label Studio puts eight digits before the name of an upload.
+        for spelt in (path, unquote(path), re.sub(r"/[0-9a-f]{8}-([^/]*)$", r"/\1", unquote(path))):
+            wanted = _parts(spelt)
+            shared = {n: _shared_end(_parts(n), wanted) for n in self._by_stem.get(wanted[-1], [])}
+            if shared:
+                return [name for name, count in shared.items() if count == max(shared.values())]
+        return []
+
     def find(self, name: str, label: str, split: str) -> str:
         """A name that leads to no file stays as it is, and is reported as unreadable."""
         if os.path.isfile(self.root / name):  # noqa: PTH113
@@ -45,6 +75,7 @@ class Locator:
         wanted = _parts(name)
         same_stem = self._by_stem.get(wanted[-1], [])
         found = [n for n in same_stem if _parts(n)[-len(wanted) :] == wanted]
+        found = self._ending_alike(path) if (path := _server_path(name)) else found
         for suits in (
             lambda n: n.endswith(f"/{name}") or n.rpartition(".")[0].endswith(name),
             lambda n: split in map(split_of, n.split("/")[:-1]),
@@ -61,12 +92,25 @@ class Locator:
 
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst")
-_MAX_BYTES = 2**30
+_MAX_BYTES, _HEAD_BYTES, _MOST_TITLE_LINES = 2**30, 2**16, 10
+
+
+def _title_lines(text: str) -> int:
+    """How many lines stand above a header that names its columns."""
+    for number, line in enumerate(text[:_HEAD_BYTES].split("\n")[:_MOST_TITLE_LINES]):
+        cells = [cell.strip('" \r') for cell in re.split("[\t;,]", line)]
+        if any(cell.lower().endswith(IMAGE_SUFFIXES) for cell in cells):
+            break
+        if names_columns(cells):
+            return number
+    return 0
 
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Each row that holds something, with its line number."""
     text = read_text(path, _MAX_BYTES)
+    title = _title_lines(text)
+    text = "\n" * title + text.split("\n", title)[-1]
     first = text.lstrip().partition("\n")[0]
     # Spreadsheets use semicolons where the comma is the decimal mark.
     delimiter = max("\t;,", key=first.count)

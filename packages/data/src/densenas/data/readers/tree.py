@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from densenas.data.image_files import HEIC_SUFFIXES
+from densenas.data.videos import is_video
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
@@ -21,6 +22,13 @@ class _Entries:
     folders: list["Folder"]
     images: list[str]
     others: list[str]
+
+    @property
+    def videos(self) -> list[str]:
+        """They are among the `others`. One that is named as a photo is a phone's part of that."""
+        found = [*filter(is_video, self.others)]
+        stems = {Path(name).stem for name in self.images} if found else set()
+        return [name for name in found if Path(name).stem not in stems]
 
 
 class Folder:
@@ -69,8 +77,9 @@ class Folder:
 
     @cached_property
     def children(self) -> list["Folder"]:
-        """Those with images in or below them."""
-        return [f for f in self.entries.folders if any(each.entries.images for each in f.walk())]
+        """Those with images or videos in or below them."""
+        folders = self.entries.folders
+        return [f for f in folders if any(e.entries.images or e.entries.videos for e in f.walk())]
 
     def wrappers(self) -> list["Folder"]:
         """This folder, and each below it that is the only one with images, as archives leave."""
@@ -79,8 +88,9 @@ class Folder:
             found += found[-1].children
         return found
 
-    def images(self, root: Path) -> Iterator[str]:
+    def images(self, root: Path, with_videos: bool = False) -> Iterator[str]:
         """All in or below it, by their paths from `root`."""
         for folder in self.walk():
             prefix = "".join(f"{part}/" for part in folder.path.relative_to(root).parts)
-            yield from (prefix + name for name in folder.entries.images)
+            names = folder.entries.images + (folder.entries.videos if with_videos else [])
+            yield from (prefix + name for name in names)

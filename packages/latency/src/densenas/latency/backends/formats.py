@@ -70,7 +70,7 @@ class GraphFormat(ABC):
         """Those of the file's weights. None if it is damaged, or of another format."""
 
     @abstractmethod
-    def reference(self, graph: bytes) -> tuple[str, Callable[[Floats], Floats]]:
+    def reference(self, graph: bytes) -> tuple[str, Callable[[Floats], list[Floats]]]:
         """What computes the graph where none of its runtimes is installed, and that one's name."""
 
 
@@ -111,8 +111,8 @@ class Onnx(GraphFormat):
         found = {names.get(weights.data_type, "fp32") for weights in model.graph.initializer}
         return found if model.graph.node and model.opset_import else None
 
-    def reference(self, graph: bytes) -> tuple[str, Callable[[Floats], Floats]]:
+    def reference(self, graph: bytes) -> tuple[str, Callable[[Floats], list[Floats]]]:
         from onnx.reference import ReferenceEvaluator  # Slow to import.
 
         run: Any = ReferenceEvaluator(onnx.load_from_string(graph)).run
-        return "ONNX's reference evaluator", lambda images: run(None, {INPUT_NAME: images})[0]
+        return "ONNX's reference evaluator", lambda images: run(None, {INPUT_NAME: images})

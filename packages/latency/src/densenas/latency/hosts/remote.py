@@ -62,12 +62,13 @@ class RemoteRunner(Runner):
     def time_ms(self) -> float:
         return float(self.held.ask(_Ms, "time_ms"))
 
-    def infer(self, images: Floats) -> Floats:
+    def outputs(self, images: Floats) -> list[Floats]:
         return self.infer_batches(images, len(images))
 
-    def infer_batches(self, images: Floats, batch_size: int) -> Floats:
-        found: Floats = self.held.ask(InstanceOf[np.ndarray], "infer_batches", images, batch_size)
-        if found.dtype.kind != "f" or found.shape[:1] != images.shape[:1]:
+    def infer_batches(self, images: Floats, batch_size: int) -> list[Floats]:
+        kind = list[InstanceOf[np.ndarray]]
+        found: list[Floats] = self.held.ask(kind, "infer_batches", images, batch_size)
+        if {(each.dtype.kind, each.shape[:1]) for each in found} != {("f", images.shape[:1])}:
             raise DensenasError(f"The answer from {self.held.link.name} is not one for each image.")
         return found
 

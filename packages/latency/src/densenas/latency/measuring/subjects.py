@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from densenas.core.errors import log
+from densenas.core.ops.layers import Segment
 from densenas.core.sources.model_header import ModelHeader, Preprocessing
 from densenas.core.sources.resolve import find_source
 from densenas.core.spaces.architecture import Architecture, InputSize
@@ -41,17 +42,17 @@ class _Timed(Protocol):
 
 @dataclass(frozen=True)
 class _Unexported:
-    network: Architecture
+    network: Segment
     how: Preprocessing | None
 
     def load(self, backend: Backend) -> Runner:
-        return backend.load(self.network.whole)
+        return backend.load(self.network)
 
     def load_budgeted(self, backend: Backend) -> Runner:
-        return backend.load_budgeted(self.network.whole, self.how)
+        return backend.load_budgeted(self.network, self.how)
 
     def profile(self, backend: Backend, frames: int) -> list[NodeTime]:
-        return backend.profile_network(self.network.whole, frames)
+        return backend.profile_network(self.network, frames)
 
 
 @dataclass(frozen=True)
@@ -116,10 +117,13 @@ def subject_of(
     home = found.home if is_int8_model else None
     if home and (shipped := shipped_int8(home, wanted.backend, wanted.batch_size)):
         return Subject(ShippedFile(shipped), table, settings, network, found.run)
-    how = None
-    if found.model_path and not found.pretrained and wanted.frame_size:
+    # A network that is yet to be trained will get a novelty. A model has it or not.
+    how, has_novelty = None, not (found.pretrained or found.model_path)
+    if found.model_path and found.model_path.suffix == ".safetensors" and not found.pretrained:
         header = load_header(found.model_path, ModelHeader)
         how = header.preprocessing.replace(input_size=network.input_size)
+        has_novelty = header.has_novelty and not found.resized
+    timed = _Unexported(network.shipped if has_novelty else network.whole, how)
     stands_in = bool(home and any(home.path.glob("int8-*.safetensors")))
     run = None if stands_in else found.run
-    return Subject(_Unexported(network, how), table, settings, network, run, stands_in)
+    return Subject(timed, table, settings, network, run, stands_in)

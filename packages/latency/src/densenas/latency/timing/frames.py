@@ -51,8 +51,8 @@ class FrameRunner(Runner):
         self._network.infer(batch).argmax(1)
         return (time.perf_counter() - start) * 1e3
 
-    def infer(self, images: Floats) -> Floats:
-        return self._network.infer(images)
+    def outputs(self, images: Floats) -> list[Floats]:
+        return self._network.outputs(images)
 
 
 class DecodingRunner(Runner):
@@ -64,5 +64,5 @@ class DecodingRunner(Runner):
         self._cv2.imdecode(self._file, self._cv2.IMREAD_UNCHANGED)
         return (time.perf_counter() - start) * 1e3
 
-    def infer(self, images: Floats) -> Floats:
+    def outputs(self, images: Floats) -> list[Floats]:
         raise DensenasError("Decoding a file gives no answers.")

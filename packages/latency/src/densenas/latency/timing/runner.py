@@ -43,13 +43,22 @@ class Runner(ABC):
         """Run once and say how long it took, without transfers to or from a GPU."""
 
     @abstractmethod
+    def outputs(self, images: Floats) -> list[Floats]:
+        """All of them, for one batch."""
+
     def infer(self, images: Floats) -> Floats:
         """The first output for one batch."""
+        return self.outputs(images)[0]
 
-    def infer_batches(self, images: Floats, batch_size: int) -> Floats:
-        """Several whole batches in one call, since a call may have to cross a slow link."""
+    def infer_batches(self, images: Floats, batch_size: int) -> list[Floats]:
+        """Each output of several whole batches, since a call may have to cross a slow link."""
         starts = range(0, len(images), batch_size)
-        return np.concatenate([self.infer(images[at : at + batch_size]) for at in starts])
+        return joined([self.outputs(images[at : at + batch_size]) for at in starts])
+
+
+def joined(batches: list[list[Floats]]) -> list[Floats]:
+    """From the outputs of each batch to those of all."""
+    return [np.concatenate(parts) for parts in zip(*batches)]
 
 
 def tried(runner: Runner) -> Runner:

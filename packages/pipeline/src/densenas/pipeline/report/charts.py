@@ -119,6 +119,26 @@ def alternatives(contents: RunContents) -> Iterator[Chart]:
         yield _finished("Baselines, trained with one recipe", axes)
 
 
+def inspection(contents: RunContents) -> Iterator[Chart]:
+    found = contents.train and contents.train.inspection
+    if not (found and found.defects and found.good_images):
+        return
+    axes, shipped = _axes("Missed defects (%)", "False alarms (%)"), found.shipped
+    missed = [rates.missed_percent for rates in found.curve]
+    low, high = np.array([rates.false_alarm_interval for rates in found.curve]).T
+    axes.fill_between(
+        np.array(missed), low, high, step="post", color=_BLUE, alpha=0.15, linewidth=0
+    )
+    alarms = np.array([rates.false_alarm_percent for rates in found.curve])
+    axes.step(np.array(missed), alarms, where="post", color=_BLUE, label="Any threshold")
+    point = np.array([[shipped.missed_percent], [shipped.false_alarm_percent]])
+    spans = np.abs(np.array([shipped.missed_interval, shipped.false_alarm_interval]) - point)
+    across, up = spans[..., None]
+    axes.errorbar(point[0], point[1], up, across, "o", color=_ORANGE, capsize=3, label="Shipped")
+    axes.set(xlim=(-2, 102), ylim=(-2, 102))
+    yield _finished("What fewer misses cost, with 95% intervals", axes)
+
+
 def evidence(contents: RunContents) -> Iterator[Chart]:
     table = contents.table
     if table and table.complete and table.networks:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -17,6 +18,7 @@ from densenas.latency.backends.formats import Onnx
 from densenas.pipeline.report import charts, limits, summary
 from densenas.pipeline.report.contents import RunContents
 from densenas.pipeline.report.diagram import draw_space
+from densenas.train.tasks.results import Rates
 
 
 def _prediction(contents: RunContents) -> Prediction | None:
@@ -38,6 +40,10 @@ def _snippet(contents: RunContents) -> str | None:
 def _prose(sentences: str) -> Markup:
     """Messages put commands between backticks."""
     return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(sentences))))
+
+
+def _last_within(missed_percent: float, curve: Sequence[Rates]) -> Rates:
+    return [rates for rates in curve if (rates.missed_percent or 0) <= missed_percent][-1]
 
 
 def write_report(run: StrPath = "run") -> Path:
@@ -62,6 +68,7 @@ def write_report(run: StrPath = "run") -> Path:
         trim_blocks=True,
     )
     environment.filters["ms"] = lambda ms: ms_text(ms).replace(" ", "\N{NO-BREAK SPACE}")
+    environment.filters["last_within"] = _last_within
     environment.filters["prose"] = _prose
     html = environment.get_template("report.html.jinja").render(
         **vars(contents),
@@ -78,6 +85,7 @@ def write_report(run: StrPath = "run") -> Path:
         prediction=prediction,
         diagram=distribution
         and draw_space(distribution, contents.search.blocks if contents.search else ()),
+        inspection=list(charts.inspection(contents)),
         learning=list(charts.learning(contents)),
         alternatives=list(charts.alternatives(contents)),
         evidence=list(charts.evidence(contents)),

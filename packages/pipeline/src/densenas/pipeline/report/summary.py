@@ -77,6 +77,8 @@ def others(contents: RunContents) -> str:
         said.append(
             reached("Its teacher", train.figure("teacher_{}"), train.teacher_input_size, ms)
         )
+    if train and (before := train.figure("init_{}")) is not None:
+        said.append(f"Before this fine-tuning, the model got {before:.1f}% on the same images.")
     if rival:
         name = f"The model to beat, {rival.name},"
         said.append(reached(name, rival.figure(), rival.input_size, rival.measured_ms))
@@ -133,6 +135,31 @@ def may_be_far_lower(contents: RunContents) -> bool:
     return apart < (1 - _MANY_TWINS_SHARE) * train.images
 
 
+def _of_screening(train: Trained, plan: TrainPlan) -> Iterator[str]:
+    yield from filter(None, [train.drift_notice])
+    if train.knows_blank_frames:
+        yield (
+            "Some flat or noisy frames are not unknown to this model, so it may answer for a dead "
+            "camera. Remove any such frames from the training images, or check for them yourself."
+        )
+    point = train.inspection and train.inspection.operating_point
+    if not (point and (wanted := point.max_missed_percent)):
+        return
+    if not point.is_promised:
+        share = train.validation_images / plan.data.train_images
+        in_all = f", and so about {point.needed_defects / share:,.0f} in all" if share else ""
+        yield (
+            f"There are too few defects to promise that at most {wanted:g}% are missed. The "
+            f"validation images are worth {point.defects} independent ones, and it takes "
+            f"{point.needed_defects}{in_all}. Add defects of other parts."
+        )
+    elif (train.missed_percent or 0) > wanted:
+        yield (
+            f"{train.missed_percent:.1f}% of the defects in the test images are missed, where "
+            f"{wanted:g}% were allowed. They may differ from those in the training images."
+        )
+
+
 def _of_training(train: Trained, plan: TrainPlan) -> Iterator[str]:
     yield from filter(None, [twins(train, plan)])
     if left_out := train.left_out_images:
@@ -156,6 +183,7 @@ def _of_training(train: Trained, plan: TrainPlan) -> Iterator[str]:
             "Add more."
         )
     yield from train.doubts()
+    yield from _of_screening(train, plan)
     if train.unreadable_images:
         yield f"{train.unreadable_images:,} test images could not be read, and are not counted."
     settings = plan.settings
@@ -178,6 +206,9 @@ def doubts(contents: RunContents) -> Iterator[str]:
     sources = [n for m in (contents.model, contents.rival) if m for n in m.foreign_sources]
     yield from filter(None, [foreign_warning([*dict.fromkeys(sources)])])
     for export in contents.exports:
+        own = (contents.train and contents.train.missed_percent) or 0
+        if (missed := export.exported_missed_percent or 0) > own + 1:
+            yield f"{export.path} misses {missed:.1f}% of the defects, and the model {own:.1f}%."
         if contents.train and (lost := contents.train.percent - export.figure("exported_{}")) > 1:
             images = contents.train.images
             if (contents.train.groups or images) < TELLING_GROUPS:

@@ -113,7 +113,7 @@ class Selection:
         if self.measuring and (table := cost_model.table):
             measurement = measure_under(
                 table,
-                lambda backend: backend.load_budgeted(architecture.whole),
+                lambda backend: backend.load_budgeted(architecture.shipped),
                 table.total_ms(architecture),
                 seconds_for_measuring(self.deadline_s),
             )

@@ -29,7 +29,7 @@ class Plan(Document):
 
     `wanted_steps` is what it would be without a time limit. `trial` says how the augmentation was
     decided, if a trial did that. Earlier releases stored no `interpolation`, and used Pillow's.
-    `command` is the command line that began it.
+    `command` is the command line that began it. `even_channels` is as for `preprocessing_for`.
     """
 
     data: DataRecord
@@ -39,6 +39,7 @@ class Plan(Document):
     trial: str | None = added(None)
     interpolation: Interpolation | None = added(None)
     command: str | None = added(None)
+    even_channels: bool = added(False)
 
     @property
     def cut_short(self) -> bool:

@@ -5,10 +5,12 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from csv import QUOTE_NONNUMERIC, writer
+from dataclasses import replace
 from typing import Any
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
+from densenas.core.sources.model_header import OperatingPoint
 from densenas.core.storage.writing import StrPath, write_new
 from densenas.data.dataset import Data
 from densenas.data.leaks import twins_warning
@@ -17,6 +19,7 @@ from densenas.data.readers.reader import some
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.failures import explained_failures
 from densenas.train.engine.plans import data_for
+from densenas.train.evaluation.screening import scores_of, screen
 from densenas.train.evaluation.test_images import (
     ScoredImages,
     foreign_warning,
@@ -36,6 +39,7 @@ def evaluate(
     device: str | None = None,
     workers: int | None = None,
     *,
+    good: str | None = None,
     csv: StrPath | None = None,
     force: bool = False,
 ) -> Any:
@@ -51,6 +55,7 @@ def evaluate(
         data: The images, or what `load_data` takes. By default, those of the run.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
         workers: Processes that decode images. By default, their number follows the cores.
+        good: The class that passes, for a model that has none or another one.
         csv: A file to write each image's prediction to.
         force: Replace that file.
 
@@ -67,6 +72,10 @@ def evaluate(
     name = "The model" if isinstance(model, Model) else model
     ranks = Distributed.join(device, workers)
     found = vetted(name, found, images, ranks, relied_on=False)
+    task, own = task_for(images), found.operating_point
+    if good and (good := task.good_class(good, found.class_names)) != (own and own.good):
+        point = OperatingPoint(good=good, reject_from=task.usual_reject_from(found))
+        found = replace(found, operating_point=point)
     return score_on(found, ScoredImages.of(found, found.home, images), ranks, csv, force)
 
 
@@ -84,14 +93,18 @@ def score_on(
     task = task_for(scored.data)
     with explained_failures():
         loader = Loader(test, model.preprocessing, ranks)
-        predictions = task.predict(ranks.copy_of(model.network), loader, model)
+        found = screen(task, ranks.copy_of(model.with_novelty or model.network), loader, model)
     if csv and ranks.leads:
-        write_new(csv, _as_csv(task.sheet(predictions, test, names)), force)
-    counts = test.take(predictions.positions).class_counts(len(names))
+        write_new(
+            csv, _as_csv(found.with_verdicts(task.sheet(found.predictions, test, names))), force
+        )
+    counts = found.images.class_counts(len(names))
     unknown = {names[n]: counts[n] for n in range(len(model.class_names), len(names)) if counts[n]}
-    scores = task.score(predictions, loader, names).replace(unknown_classes=unknown)
+    scores = scores_of(task, found, loader, scored.data).replace(unknown_classes=unknown)
     scores = with_left_out(scores, scored.left_out, model)
     warn_of_seen(scores)
+    if drift := scores.drift_notice:
+        log.warning("%s", drift)
     if foreign := foreign_warning(model.foreign_sources):
         log.warning("%s", foreign)
     ours = scored.own and scored.data.test_held_out and test.named_groups is None

@@ -1,19 +1,28 @@
 """The end of a training: calibrating the model, scoring it and storing it."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from densenas.core.errors import log
 from densenas.core.networks.model import Model
+from densenas.core.networks.novelty import Novelty
+from densenas.core.storage.run_folder import set_aside_stale_exports
 from densenas.data.images import Images
 from densenas.data.loader import Loader
+from densenas.train.engine.distributed import RankLoader
 from densenas.train.engine.inference import fixed_network
 from densenas.train.engine.loop import History
+from densenas.train.evaluation.novelty import fit_novelty, float_features, knows_blank_frames
+from densenas.train.evaluation.operating_point import with_operating_point
+from densenas.train.evaluation.screening import scores_of, screen
 from densenas.train.evaluation.test_images import seen_by, warn_of_seen, with_left_out
+from densenas.train.records import Goal
 from densenas.train.run import Run
 from densenas.train.tasks.base import Network
-from densenas.train.tasks.results import Trained
+from densenas.train.tasks.results import Scores, Trained
 from densenas.train.teachers.classifier import Classifier
 from densenas.train.teachers.distillation import Teacher
 
@@ -42,62 +51,109 @@ def _with_preprocessing_errors(
 
 
 def _percent_of(run: Run, model: Classifier, images: Images) -> float:
-    loader, asked = (
-        Loader(images, model.preprocessing, run.ranks),
-        Teacher(model, model.preprocessing, run.ranks),
-    )
-    return run.task.evaluate(lambda x: asked.answers(x).outputs, loader, model.class_names).percent
+    loader = Loader(images, model.preprocessing, run.ranks)
+    asked, names = Teacher(model, model.preprocessing, run.ranks), run.data.class_names
+    return run.task.evaluate(lambda x: asked.answers(x).outputs, loader, names).percent
 
 
-def conclude(
-    run: Run,
-    model: Model,
-    teacher: Classifier | None,
-    trained: Images,
-    test: Images,
-    validation: Images | None,
-    history: History,
-    ships: bool,
-) -> Trained:
-    """`test` holds the test images that are new to it. A search's teacher never `ships`."""
-    data, task, ranks, folder = run.data, run.task, run.ranks, run.folder
-    ships = ships and test.store.encoded  # Arrays come from no camera.
-    if ships:
-        test.keep_decoded()
-    model, fitted = task.calibrated(
-        model, Loader(validation, model.preprocessing, ranks) if validation else None
-    )
-    loader = Loader(test, model.preprocessing, ranks)
-    predictions = task.predict(model.network, loader, model)
-    scores = task.score(predictions, loader, data.class_names)
-    scores = with_left_out(scores, len(data.test) - len(test), model)
-    if seen_by(model).knows(test).all():  # An earlier release split these images.
-        scores = scores.replace(similar_images=len(test))
-    warn_of_seen(scores)
-    counts = [images.class_counts(len(data.class_names)) for images in (data.train, test)]
-    others: dict[str, Any] = {"teacher_{}": _percent_of(run, teacher, test)} if teacher else {}
-    if ships:
-        sample = trained.sample(_TRAINING_IMAGES)
-        others["training_{}"] = _percent_of(run, Classifier.of(model), sample)
-        others["{}_with_slips"] = _with_preprocessing_errors(run, model, test, scores.percent)
-    result = task.RESULT(
-        **dict(scores),
-        **fitted,
-        **{name.format(scores.METRIC): value for name, value in others.items()},
-        model=str(folder.model),
-        history=tuple(history),
-        parent=model.parent and model.parent.name,
-        input_size=model.architecture.input_size,
-        validation_images=len(validation or ()),
-        validation_groups=validation.group_count if validation else 0,
-        copied_images=0,
-        counts=dict(zip(data.class_names, np.transpose(counts).tolist(), strict=True)),
-        data_warnings=data.warnings,
-        teacher_input_size=teacher.preprocessing.input_size if teacher else None,
-    )
-    if ranks.leads:
-        model.save(folder.model)
-        task.mistakes(predictions, test, model).save(folder.mistakes)
-        result.save(folder.train_result)
-        folder.train_checkpoint.unlink()
-    return result
+@dataclass(frozen=True)
+class Ending:
+    """`validation` and `test` hold only the images that are new to the model.
+
+    A search's teacher has no `goal`, and is not made ready for a production line.
+    """
+
+    run: Run
+    trained: Images
+    validation: Images | None
+    test: Images
+    goal: Goal | None
+
+    def _loader(self, images: Images | None, model: Model) -> RankLoader | None:
+        return Loader(images, model.preprocessing, self.run.ranks) if images else None
+
+    def _ready(self, model: Model) -> tuple[Model, dict[str, Any]]:
+        """With its novelty and its operating point, and the fields of its result that say so."""
+        if self.goal is None:
+            return model, {}
+        ranks = self.run.ranks
+
+        def fitted() -> tuple[Novelty, bool]:
+            features = float_features(model, ranks.alone)
+            found = fit_novelty(model, features, self.trained, self.validation, ranks.alone)
+            return found, knows_blank_frames(replace(model, novelty=found), features, ranks.device)
+
+        novelty, is_lax = ranks.decide(fitted)
+        ready = replace(model, novelty=novelty.to(ranks.device))
+        validation = self._loader(self.validation, model)
+        ready = with_operating_point(self.run.task, ready, self.goal, validation)
+        return ready, {"knows_blank_frames": is_lax}
+
+    def _scored(self, model: Model) -> tuple[Scores, Any]:
+        run, test = self.run, self.test
+        loader = Loader(test, model.preprocessing, run.ranks)
+        found = screen(run.task, model.with_novelty or model.network, loader, model)
+        scores = scores_of(run.task, found, loader, run.data)
+        scores = with_left_out(scores, len(run.data.test) - len(test), model)
+        if seen_by(model).knows(test).all():  # An earlier release split these images.
+            scores = scores.replace(similar_images=len(test))
+        warn_of_seen(scores)
+        return scores, found.predictions
+
+    def _store(self, model: Model, predictions: Any, result: Trained) -> Trained:
+        folder = self.run.folder
+        if self.run.ranks.leads:
+            model.save(folder.model)
+            self.run.task.mistakes(predictions, self.test, model).save(folder.mistakes)
+            result.save(folder.train_result)
+            folder.train_checkpoint.unlink(missing_ok=True)
+            set_aside_stale_exports(folder)
+        return result
+
+    def of_training(
+        self,
+        model: Model,
+        history: History,
+        teacher: Classifier | None,
+        earlier: Classifier | None,
+    ) -> Trained:
+        """`earlier` is the model that was fine-tuned, if it has the same classes."""
+        run, data, test, validation = self.run, self.run.data, self.test, self.validation
+        from_camera = self.goal is not None and test.store.encoded  # Arrays come from none.
+        if from_camera:
+            test.keep_decoded()
+        drawn = self.trained.class_counts(len(data.class_names))
+        model, fitted = run.task.calibrated(model, self._loader(validation, model), drawn)
+        model, ready = self._ready(model)
+        scores, predictions = self._scored(model)
+        counts = [images.class_counts(len(data.class_names)) for images in (data.train, test)]
+        rivals = {"teacher_{}": teacher, "init_{}": earlier}
+        others: dict[str, Any] = {k: _percent_of(run, m, test) for k, m in rivals.items() if m}
+        if from_camera:
+            sample = self.trained.sample(_TRAINING_IMAGES)
+            others["training_{}"] = _percent_of(run, Classifier.of(model), sample)
+            others["{}_with_slips"] = _with_preprocessing_errors(run, model, test, scores.percent)
+        result = run.task.RESULT(
+            **dict(scores) | fitted | ready,
+            **{name.format(scores.METRIC): value for name, value in others.items()},
+            model=str(run.folder.model),
+            history=tuple(history),
+            parent=model.parent and model.parent.name,
+            input_size=model.architecture.input_size,
+            validation_images=len(validation or ()),
+            validation_groups=validation.group_count if validation else 0,
+            copied_images=0,
+            counts=dict(zip(data.class_names, np.transpose(counts).tolist(), strict=True)),
+            data_warnings=data.warnings,
+            teacher_input_size=teacher.preprocessing.input_size if teacher else None,
+        )
+        return self._store(model, predictions, result)
+
+    def decided_again(self, finished: Trained) -> Trained:
+        """Another goal needs no new training."""
+        log.info("The model keeps its weights, and gets a new operating point.")
+        model = self.run.ranks.decide(lambda: Model.load(self.run.folder.model))
+        self.run.ranks.place(model.network)
+        model, ready = self._ready(model)
+        scores, predictions = self._scored(model)
+        return self._store(model, predictions, finished.replace(**dict(scores), **ready))

@@ -20,19 +20,21 @@ from densenas.data.image_files import (
     UnreadableImageError,
     decode,
     in_memory,
-    resized,
 )
+from densenas.data.loader import network_input
 from densenas.data.readers.tree import Folder
+from densenas.data.videos import frame_name, is_video, sampled_frames
 from densenas.train.tasks import task_of
 from densenas.train.tasks.classification import Classified
 from densenas.train.tasks.detection import Detected
 from densenas.train.tasks.drawing import draw_boxes
+from densenas.train.tasks.results import Answer
 
 AnyImage = StrPath | Image.Image | NDArray[np.generic] | Tensor
 
 
-def _each(images: AnyImage | Iterable[AnyImage]) -> Iterator[tuple[str, AnyImage]]:
-    """Each image, with the name that its answer gets."""
+def _sources(images: AnyImage | Iterable[AnyImage]) -> Iterator[tuple[str, AnyImage]]:
+    """Each image or video, with its name."""
     one_array = isinstance(images, np.ndarray | Tensor) and images.ndim < 4
     alone = one_array or isinstance(images, str | os.PathLike | Image.Image)
     for number, source in enumerate(cast(Iterable[AnyImage], [images] if alone else images)):
@@ -40,33 +42,58 @@ def _each(images: AnyImage | Iterable[AnyImage]) -> Iterator[tuple[str, AnyImage
             yield f"image {number}", source
         elif not (root := Path(source)).is_dir():
             yield str(source), source
-        elif names := sorted(Folder(root).images(root)):
+        elif names := sorted(Folder(root).images(root, with_videos=True)):
             yield from ((str(root / name), root / name) for name in names)
         else:
             raise DensenasError(f"{root} holds no images. Check the path.")
+
+
+def _frames(
+    model: Model, images: AnyImage | Iterable[AnyImage]
+) -> Iterator[tuple[str, Image.Image | UnreadableImageError]]:
+    """Each with the name that its answer gets."""
+    pixel_range = model.preprocessing.pixel_range
+    for name, source in _sources(images):
+        try:
+            if not isinstance(source, str | os.PathLike):
+                yield name, in_memory(source, name, pixel_range)
+            elif is_video(name):
+                frames = sampled_frames(Path(source))
+                yield from ((frame_name(name, number), frame) for number, frame in frames)
+            else:
+                yield name, decode(Path(source), name, None, pixel_range)
+        except UnreadableImageError as error:
+            yield name, error
 
 
 def _as_model(model: Model | StrPath) -> Model:
     return answering(model if isinstance(model, Model) else load_model(model))
 
 
+@torch.no_grad()
+def _answer(model: Model, name: str, image: Image.Image, top: int) -> Answer:
+    task, point, unknown = task_of(model.architecture), model.operating_point, None
+    values = network_input(image, model.preprocessing)
+    if network := model.with_novelty:
+        outputs, novelty = network(values)
+        unknown = not novelty <= 1
+    else:
+        outputs = model.network(values)
+    passes = point and not unknown and bool(task.defect_scores(outputs, model) < point.reject_from)
+    answer = task.answer(model, name, outputs, image.size, top)
+    return answer.replace(unknown=unknown, passes=passes)
+
+
 def answers(model: Model, images: AnyImage | Iterable[AnyImage], top: int = 5) -> Iterator[Any]:
     """Those of the model's task, in order."""
-    settings, task = model.preprocessing, task_of(model.architecture)
-    for path, source in _each(images):
+    for name, image in _frames(model, images):
         try:
-            if isinstance(source, str | os.PathLike):
-                image = decode(Path(source), path, None, settings.pixel_range)
-            else:
-                image = in_memory(source, path, settings.pixel_range)
-            pixels = torch.tensor(resized(image, settings)) / 255
+            if isinstance(image, UnreadableImageError):
+                raise image
+            yield _answer(model, name, image, top)
         except UnreadableImageError as error:
-            yield task.no_answer(path, str(error))
-            continue
-        values = (pixels - torch.tensor(settings.mean)) / torch.tensor(settings.std)
-        with torch.no_grad():
-            outputs = model.network(values.permute(2, 0, 1)[None])
-        yield task.answer(model, path, outputs, image.size, top)
+            refused = task_of(model.architecture).no_answer(name, str(error))
+            yield refused.replace(passes=False if model.operating_point else None)
 
 
 def classify(
@@ -76,14 +103,14 @@ def classify(
 
     Args:
         model: A model, its file or its run.
-        images: Files, folders, PIL images, HWC arrays or CHW tensors, or one of those. Arrays and
-            tensors are RGB or grey, as uint8, as uint16 or from 0 to 1.
+        images: Files, videos, folders, PIL images, HWC arrays or CHW tensors, or one of those.
+            Arrays and tensors are RGB or grey, as uint8, as uint16 or from 0 to 1.
         top: How many classes to list for each.
 
     Returns:
         An answer for each image, in order. A folder gives one for each image in or below it, in
         the order of their paths. An image that is unreadable, or whose values lie far outside the
-        model's range, has an `error`.
+        model's range, has an `error`. One that is unlike the training images is `unknown`.
 
     Raises:
         DensenasError: The model is missing or damaged, a folder holds no images, or an array is no
@@ -109,13 +136,15 @@ def detect(model: Model | StrPath, images: AnyImage | Iterable[AnyImage]) -> lis
     return [*answers(model, images)]
 
 
-def save_drawings(model: Model, found: Sequence[Detected], folder: Path, force: bool) -> None:
-    """A copy of each image file with its boxes, under the part of its path that tells it apart."""
+def save_drawings(
+    model: Model, files: Sequence[StrPath], found: Sequence[Detected], folder: Path, force: bool
+) -> None:
+    """A copy of each image with its boxes, under the part of its path that tells it apart."""
     paths = [Path(os.path.normpath(Path(one.image).absolute())) for one in found]
     common = os.path.commonpath([path.parent for path in paths])
-    for one, path in zip(found, paths, strict=True):
-        if not one.error:
-            image = decode(path, one.image, None, model.preprocessing.pixel_range).convert("RGB")
+    for one, path, (_, frame) in zip(found, paths, _frames(model, files), strict=True):
+        if isinstance(frame, Image.Image) and not one.error:
+            image = frame.convert("RGB")
             draw_boxes(image, ((box.xyxy, f"{box.label} {box.score:.0%}") for box in one.boxes))
             image.info = {}
             image.save(content := io.BytesIO(), "JPEG", quality=90)

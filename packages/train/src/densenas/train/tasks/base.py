@@ -1,19 +1,21 @@
 """All that differs between one thing that a network may be asked for and another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
 from densenas.core.networks.model import Model
 from densenas.core.spaces.architecture import Architecture
-from densenas.core.storage.records import Document, Record
+from densenas.core.spaces.encoding import Array
+from densenas.core.storage.records import Document
 from densenas.data.augmentation import Augment
 from densenas.data.dataset import Data
 from densenas.data.images import Images
+from densenas.data.stores import Indices
 from densenas.train.engine.distributed import RankLoader
-from densenas.train.tasks.results import Scores, Trained
+from densenas.train.tasks.results import Answer, Scores, Trained
 
 Network = Callable[[Tensor], Tensor]
 # A task's own record of a network's answers for some images.
@@ -62,9 +64,31 @@ class Task(ABC, Generic[P]):
 
     @abstractmethod
     def calibrated(
-        self, model: Model, validation: RankLoader | None
+        self, model: Model, validation: RankLoader | None, counts: Indices
     ) -> tuple[Model, dict[str, Any]]:
-        """With whatever is fitted after training, and the fields of its result that say so."""
+        """With whatever is fitted after training, and the fields of its result that say so.
+
+        `counts` has each class's training examples.
+        """
+
+    @abstractmethod
+    def good_class(self, name: str | None, class_names: tuple[str, ...]) -> str | None:
+        """What stands in an operating point, if the user gave that `name` for the good class."""
+
+    @abstractmethod
+    def defect_scores(self, outputs: Tensor, model: Any) -> Tensor:
+        """From 0 to 1 for each image. The `model` has an operating point."""
+
+    def usual_reject_from(self, model: Any) -> float:
+        return 0.5
+
+    def rejecting_from(self, model: Model, defect_score: float) -> Model:
+        """With whatever else must follow its operating point."""
+        return model
+
+    @abstractmethod
+    def percent_of_each(self, predictions: P, members: Sequence[Indices], classes: int) -> Array:
+        """The main figure of each set of rows, or NaN where there is nothing to score."""
 
     @abstractmethod
     def predict(self, network: Network, loader: RankLoader, model: Any = None) -> P:
@@ -93,8 +117,8 @@ class Task(ABC, Generic[P]):
     @abstractmethod
     def answer(
         self, model: Model, image: str, outputs: Tensor, size: tuple[int, int], top: int
-    ) -> Record:
+    ) -> Answer:
         """For one image of that width and height."""
 
     @abstractmethod
-    def no_answer(self, image: str, error: str) -> Record: ...
+    def no_answer(self, image: str, error: str) -> Answer: ...

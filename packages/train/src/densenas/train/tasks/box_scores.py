@@ -62,6 +62,7 @@ class DetectorResult(BoxScores, Trained):
     threshold_is_fitted: bool = False
     teacher_map50: float | None = None
     training_map50: float | None = None
+    init_map50: float | None = None
     map50_with_slips: dict[str, float] = added({})
 
 

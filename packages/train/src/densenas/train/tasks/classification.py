@@ -1,14 +1,11 @@
 """One class for each image."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,45 +13,30 @@ from densenas.core.errors import DensenasError
 from densenas.core.networks.model import Model
 from densenas.core.networks.modules import head_of
 from densenas.core.spaces.architecture import Architecture
-from densenas.core.storage.records import Record
+from densenas.core.spaces.encoding import Array
 from densenas.data.dataset import Data
 from densenas.data.decoder import UNREADABLE
 from densenas.data.images import Images
+from densenas.data.readers.reader import class_called, some
+from densenas.data.stores import Indices
 from densenas.data.validation import TELLING_GROUPS
 from densenas.train.engine.distributed import RankLoader
 from densenas.train.tasks.base import Network, Task
+from densenas.train.tasks.calibration import fit_temperature, lifted_by, logits_of, rare_class_lift
 from densenas.train.tasks.mistakes import Mistakes, find_mistakes
+from densenas.train.tasks.results import Answer
 from densenas.train.tasks.scores import Evaluation, Predictions, TrainResult, score
 
-# How far ln T is expected to lie from 0. Without this, a few images that are all right give T = 0.
-_PRIOR_SPREAD = 0.5
 
+class Classified(Answer):
+    """`probabilities` holds the likeliest classes, best first."""
 
-@torch.no_grad()
-def fit_temperature(network: Network, loader: RankLoader) -> float:
-    """The likeliest one, given the loader's labels (Guo et al., 2017)."""
-    batches = [(network(x).cpu().numpy(), y.cpu().numpy()) for x, y in loader.once()]
-    everyones = [batch for own in loader.ranks.gather(batches) for batch in own]
-    logits, labels = map(np.concatenate, zip(*everyones, strict=True))
-    rows = np.flatnonzero(labels != UNREADABLE)
-
-    def loss(log_t: float) -> float:
-        on_images = log_softmax(logits.astype(float) / math.exp(log_t), 1)[rows, labels[rows]]
-        return float((log_t / _PRIOR_SPREAD) ** 2 / 2 - on_images.sum())
-
-    return round(math.exp(minimize_scalar(loss, bounds=(-3, 3)).x), 3)
-
-
-class Classified(Record):
-    """`probabilities` holds the likeliest classes, best first. An unreadable image has `error`."""
-
-    image: str
     label: str | None
     probabilities: dict[str, float]
-    error: str | None = None
 
     def __str__(self) -> str:
-        return ", ".join(f"{name} {share:.1%}" for name, share in self.probabilities.items()) or "-"
+        likeliest = ", ".join(f"{name} {share:.1%}" for name, share in self.probabilities.items())
+        return "; ".join([*self.verdicts, likeliest or "-"])
 
 
 class Classification(Task[Predictions]):
@@ -123,13 +105,37 @@ class Classification(Task[Predictions]):
                 lost += sign * torch.stack(right).cpu()
         return 100 * float(lost.max()) / max(count, 1)
 
+    @torch.no_grad()
     def calibrated(
-        self, model: Model, validation: RankLoader | None
+        self, model: Model, validation: RankLoader | None, counts: Indices
     ) -> tuple[Model, dict[str, Any]]:
-        if validation is None or validation.images.group_count < TELLING_GROUPS:
+        """A lift of the rare classes goes into the classifier's own biases."""
+        if validation is None:
             return model, {}
-        fitted: dict[str, Any] = {"temperature": fit_temperature(model.network, validation)}
-        return replace(model, **fitted), fitted
+        (logits, labels), fitted = logits_of(model.network, validation), {}
+        if (lift := rare_class_lift(logits, labels, counts)) is not None:
+            fitted["rare_class_lift"], shift = lift, lifted_by(lift, counts)
+            logits, bias = logits + shift, head_of(model.network).get_parameter("linear.bias")
+            bias.add_(bias.new_tensor(shift))
+        if validation.images.group_count >= TELLING_GROUPS:
+            fitted["temperature"] = fit_temperature(logits, labels)
+        return replace(model, temperature=fitted.get("temperature", 1.0)), fitted
+
+    def good_class(self, name: str | None, class_names: tuple[str, ...]) -> str:
+        if (found := name and class_called(name, class_names)) is None:
+            cause = f"There is no class '{name}'" if name else "--max-missed needs the good class"
+            raise DensenasError(f"{cause}. Give --good one of {some(class_names)}.")
+        return found
+
+    def defect_scores(self, outputs: Tensor, model: Any) -> Tensor:
+        shares: Tensor = (outputs.double() / model.temperature).softmax(1)
+        return 1 - shares[:, model.class_names.index(model.operating_point.good)]
+
+    def percent_of_each(
+        self, predictions: Predictions, members: Sequence[Indices], classes: int
+    ) -> Array:
+        right = predictions.guesses[:, 0] == predictions.labels
+        return np.array([100 * right[rows].mean() for rows in members])
 
     @torch.no_grad()
     def predict(self, network: Network, loader: RankLoader, model: Any = None) -> Predictions:

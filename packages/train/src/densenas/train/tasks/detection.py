@@ -1,7 +1,7 @@
 """Boxes around objects, each with a class."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -16,17 +16,21 @@ from densenas.core.networks.modules import head_of
 from densenas.core.networks.peaks import logits_of, pick_boxes
 from densenas.core.ops.detector import BOX_VALUES
 from densenas.core.spaces.architecture import Architecture
+from densenas.core.spaces.encoding import Array
 from densenas.core.storage.records import Record
 from densenas.data.boxes import BoxedImages
 from densenas.data.dataset import Data
 from densenas.data.decoder import UNREADABLE
 from densenas.data.images import Images
+from densenas.data.readers.reader import class_called
+from densenas.data.stores import Indices
 from densenas.train.engine.distributed import RankLoader
 from densenas.train.tasks.base import Network, Task
 from densenas.train.tasks.box_losses import box_loss, map_divergence
 from densenas.train.tasks.box_scores import BoxScores, DetectorResult, score_boxes
 from densenas.train.tasks.drawing import BoxMistakes, find_box_mistakes
 from densenas.train.tasks.matching import Detections
+from densenas.train.tasks.results import Answer
 
 # It serves where the validation images have fewer boxes than this.
 USUAL_THRESHOLD, _FEWEST_BOXES = 0.3, 10
@@ -47,17 +51,15 @@ class Box(Record):
     xyxy: tuple[float, float, float, float]
 
 
-class Detected(Record):
-    """The surest of its `boxes` comes first. An unreadable image has `error`."""
+class Detected(Answer):
+    """The surest of its `boxes` comes first."""
 
-    image: str
     boxes: tuple[Box, ...]
-    error: str | None = None
 
     def __str__(self) -> str:
         counts = Counter(box.label for box in self.boxes)
         said = ", ".join(f"{count} {label}" for label, count in counts.items())
-        return said or ("-" if self.error else "nothing")
+        return "; ".join([*self.verdicts, said or ("-" if self.error else "nothing")])
 
 
 def _boxes(rows: Floats, size: tuple[int, int], names: tuple[str, ...]) -> list[Box]:
@@ -121,12 +123,40 @@ class Detection(Task[Detections]):
         return before - after
 
     def calibrated(
-        self, model: Model, validation: RankLoader | None
+        self, model: Model, validation: RankLoader | None, counts: Indices
     ) -> tuple[Model, dict[str, Any]]:
         if validation is None or validation.images.class_counts(0).sum() < _FEWEST_BOXES:
             return replace(model, threshold=USUAL_THRESHOLD), {}
         best = self.predict(model.network, validation).best_threshold(len(model.class_names))
         return replace(model, threshold=best), {"threshold_is_fitted": True}
+
+    def good_class(self, name: str | None, class_names: tuple[str, ...]) -> str | None:
+        """A class that no box has stands for the images without any."""
+        return name and (class_called(name, class_names) or name)
+
+    def defect_scores(self, outputs: Tensor, model: Any) -> Tensor:
+        rows, good = (
+            outputs if outputs.dim() == 3 else pick_boxes(outputs),
+            model.operating_point.good,
+        )
+        number = model.class_names.index(good) if good in model.class_names else -1
+        return (rows[..., 4] * (rows[..., 5] != number)).amax(1)
+
+    def usual_reject_from(self, model: Any) -> float:
+        return float(model.threshold or USUAL_THRESHOLD)
+
+    def rejecting_from(self, model: Model, defect_score: float) -> Model:
+        """A rejected part shows its boxes."""
+        return replace(model, threshold=defect_score)
+
+    def percent_of_each(
+        self, predictions: Detections, members: Sequence[Indices], classes: int
+    ) -> Array:
+        weights = np.zeros((len(members), len(predictions.truth)))
+        for own, rows in zip(weights, members, strict=True):
+            own[rows] = 1
+        has_boxes = weights @ predictions.true_counts(classes).sum(1) > 0
+        return np.where(has_boxes, predictions.weighted_map50(weights, classes), np.nan)
 
     @torch.no_grad()
     def predict(self, network: Network, loader: RankLoader, model: Any = None) -> Detections:

@@ -3,28 +3,31 @@
 import base64
 import io
 from collections import Counter
+from functools import cache
 from typing import ClassVar
 
 import numpy as np
 from PIL import Image
 
 from densenas.core.networks.model import Model
-from densenas.core.storage.records import Document, Record
+from densenas.core.storage.records import Document, Record, added
 from densenas.data.images import Images
+from densenas.train.tasks.heat_maps import heat_map
 from densenas.train.tasks.scores import Predictions
 
 _CONFIDENT, _PAIRS, _OF_EACH_PAIR = 12, 6, 4
-_THUMBNAIL_PX = 160
+_THUMBNAIL_PX = 512
 
 
 class Mistake(Record):
-    """`thumbnail` is a JPEG, in Base64."""
+    """`thumbnail` and `heat_map` are JPEGs, in Base64."""
 
     image: str
     label: str
     taken_for: str
     confidence: float
     thumbnail: str
+    heat_map: str = added("")
 
 
 class ConfusedPair(Record):
@@ -52,9 +55,11 @@ def find_mistakes(predictions: Predictions, images: Images, model: Model) -> Mis
     names, labels, guesses = model.class_names, predictions.labels, predictions.guesses[:, 0]
     wrong = [row for row in np.argsort(-predictions.confidence) if labels[row] != guesses[row]]
 
+    @cache
     def shown(row: int) -> Mistake:
         index = images.indices[predictions.positions[row]]
-        image = images.store.open(index, _THUMBNAIL_PX, model.preprocessing.pixel_range)
+        image = images.store.open(index, None, model.preprocessing.pixel_range)
+        heat = heat_map(model, image, guesses[row], labels[row])
         image.thumbnail((_THUMBNAIL_PX, _THUMBNAIL_PX))
         return Mistake(
             image=images.store.title(index),
@@ -62,6 +67,7 @@ def find_mistakes(predictions: Predictions, images: Images, model: Model) -> Mis
             taken_for=names[guesses[row]],
             confidence=predictions.confidence[row],
             thumbnail=as_jpeg(image),
+            heat_map=as_jpeg(heat),
         )
 
     pair_of = {row: tuple(sorted((labels[row], guesses[row]))) for row in wrong}

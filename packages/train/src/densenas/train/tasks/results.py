@@ -4,11 +4,13 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from densenas.core.sources.model_header import OperatingPoint
 from densenas.core.spaces.architecture import Size
 from densenas.core.storage.records import Document, Record, added
 
 # The key of each task's main figure, and what a person reads for it.
 METRICS = {"top1": "top-1", "map50": "mAP50"}
+_DRIFT_PERCENT, _DRIFT_IMAGES = 10, 5
 
 
 class Figures(Record):
@@ -26,6 +28,57 @@ class Figures(Record):
         return next((said for key, said in METRICS.items() if key in filled), "")
 
 
+class Answer(Record):
+    """For one image. `unknown` says that it is unlike the training images, if the model can tell.
+
+    `passes` is set if the model has a good class. An unreadable image has `error`.
+    """
+
+    image: str
+    unknown: bool | None = None
+    passes: bool | None = None
+    error: str | None = None
+
+    @property
+    def verdicts(self) -> list[str]:
+        decided = [] if self.passes is None else ["pass" if self.passes else "reject"]
+        return ["unknown"] * bool(self.unknown) + decided
+
+
+class Rates(Record):
+    """If parts are rejected from that defect score on, and when they are unknown. Percentages.
+
+    The intervals are at 95%. Without defects or without good parts, that half is None.
+    """
+
+    reject_from: float
+    missed_percent: float | None
+    missed_interval: tuple[float, float] | None
+    false_alarm_percent: float | None
+    false_alarm_interval: tuple[float, float] | None
+
+
+class Inspection(Record):
+    """On so many `defects` and `good_images`: the rates of the `shipped` threshold, and others."""
+
+    operating_point: OperatingPoint
+    defects: int
+    good_images: int
+    shipped: Rates
+    curve: tuple[Rates, ...]
+
+
+class GroupScore(Record):
+    """`percent` is the main figure, if the group has anything to score."""
+
+    name: str
+    images: int
+    percent: float | None
+    unknown: int | None
+    missed: int | None
+    false_alarms: int | None
+
+
 class Scores(Figures):
     """Percentages, of so many `images` in so many `groups`.
 
@@ -33,6 +86,9 @@ class Scores(Figures):
     a near twin or their group. Earlier releases scored those, and counted them in `seen_images` and
     `similar_images`. Both are now 0, or None if the model may have seen images that are unknown.
     `unknown_classes` counts the examples of each class that the model lacks. They are all wrong.
+
+    `unknown_percent` of the images are unlike the training images. They count in the accuracy as
+    any other. `by_group` has the groups that the user named, the worst first.
     """
 
     METRIC: ClassVar[str]
@@ -49,6 +105,11 @@ class Scores(Figures):
     similar_images: int | None = added(None)
     unknown_classes: dict[str, int] = added({})
     left_out_images: int | None = added(None)
+    unknown_percent: float | None = None
+    missed_percent: float | None = None
+    false_alarm_percent: float | None = None
+    inspection: Inspection | None = added(None)
+    by_group: tuple[GroupScore, ...] = added(())
 
     @property
     def percent(self) -> float:
@@ -72,6 +133,17 @@ class Scores(Figures):
     def near_chance(self, balanced: bool) -> str | None:
         """The figures that show that the network has learnt next to nothing, if it has."""
 
+    @property
+    def drift_notice(self) -> str | None:
+        unknown = self.unknown_percent or 0
+        if unknown <= _DRIFT_PERCENT or unknown * self.images / 100 < _DRIFT_IMAGES:
+            return None
+        return (
+            f"{unknown:.0f}% of the test images are unlike the training images, where about 2% is "
+            "usual. The camera, the light or the parts may have changed. Look at those images, and "
+            "if they are sound, train on some with `search train --init`."
+        )
+
     def doubts(self) -> Iterator[str]:
         """Those that only this task has."""
         yield from ()
@@ -85,7 +157,7 @@ class Trained(Scores, Document):
     """The scores on the test images, which are looked at once, after the last step.
 
     `copied_images` counts the scored images with a copy among the training images, which only
-    earlier releases scored.
+    earlier releases scored. `knows_blank_frames` says that a flat or noisy frame is not unknown.
     """
 
     model: str
@@ -99,3 +171,4 @@ class Trained(Scores, Document):
     counts: dict[str, tuple[int, int]] | None = None
     data_warnings: tuple[str, ...] = ()
     teacher_input_size: Size | None = added(None)
+    knows_blank_frames: bool = added(False)

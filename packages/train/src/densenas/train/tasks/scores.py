@@ -27,15 +27,20 @@ def wilson_percent(share: float, images: float) -> tuple[float, float]:
     return max(low, 0), min(high, 100)
 
 
+def independent_images(groups: Indices) -> float:
+    """How many they are worth, if those of a group are all right or all wrong (Kish, 1965)."""
+    return len(groups) ** 2 / max(
+        float(np.square(np.unique(groups, return_counts=True)[1]).sum()), 1
+    )
+
+
 def interval_percent(right: Mask, groups: Indices) -> tuple[float, float]:
     """Wilson's, for the number of independent images that would vary as much as these groups do.
 
-    That is after Korn and Graubard (1998). It is never less than if the images of a group were all
-    right or all wrong (Kish, 1965).
+    That is after Korn and Graubard (1998). It is never less than `independent_images`.
     """
-    numbers = np.unique(groups, return_inverse=True)[1]
+    numbers, least = np.unique(groups, return_inverse=True)[1], independent_images(groups)
     sizes, hits = np.bincount(numbers), np.bincount(numbers, right)
-    least = len(right) ** 2 / float(np.square(sizes).sum())
     freedom, usual_size = max(least - 1, 1), len(right) / least
     total = len(right) + 2 * _UNSEEN_GROUPS * usual_size
     share = (hits.sum() + _UNSEEN_GROUPS * usual_size) / total
@@ -111,6 +116,8 @@ class TrainResult(Evaluation, Trained):
     """A classifier's training. `training_top1` is on a sample of the training images.
 
     `temperature` was fitted on `validation_images`, unless their `validation_groups` are too few.
+    `rare_class_lift` times the logarithm of each class's share was taken from its logit.
+    `init_top1` is that of the model that was fine-tuned, on the same test images.
     """
 
     FORMAT: ClassVar[str] = "densenas-train-result"
@@ -119,6 +126,8 @@ class TrainResult(Evaluation, Trained):
     teacher_top1: float | None = added(None)
     training_top1: float | None = added(None)
     top1_with_slips: dict[str, float] = added({})
+    rare_class_lift: float | None = added(None)
+    init_top1: float | None = added(None)
 
 
 @dataclass(frozen=True)

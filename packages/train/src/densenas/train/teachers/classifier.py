@@ -13,7 +13,7 @@ from densenas.core.networks.heads import with_own_head
 from densenas.core.networks.model import Model
 from densenas.core.networks.model_files import answering, load_model, model_of
 from densenas.core.ops.detector import BOX_VALUES
-from densenas.core.sources.model_header import Preprocessing, TrainingSet
+from densenas.core.sources.model_header import OperatingPoint, Preprocessing, TrainingSet
 from densenas.core.sources.pretrained.description import ModelFile, describing, description_of
 from densenas.core.sources.resolve import find_source, home_of
 from densenas.core.spaces.architecture import Architecture
@@ -47,6 +47,8 @@ class Classifier:
     assumed: frozenset[str] = frozenset()
     architecture: Architecture | None = None
     threshold: float | None = None
+    operating_point: OperatingPoint | None = None
+    with_novelty: nn.Module | None = None
 
     @classmethod
     def of(cls, model: Model, identity: str = "", home: RunFolder | None = None) -> "Classifier":
@@ -56,7 +58,7 @@ class Classifier:
             own["foreign_sources"] = (model.parent.name,)
             if model.class_names == tuple(map(str, range(len(model.class_names)))):
                 own["assumed"] = frozenset(["classes"])
-        return cls(**own, identity=identity, home=home)
+        return cls(**own, identity=identity, home=home, with_novelty=model.with_novelty)
 
     def knowing(self, class_names: tuple[str, ...]) -> "Classifier":
         """With the data's spelling of its classes. If it names none, it is taken to have these."""
@@ -83,7 +85,8 @@ class Classifier:
         numbers = [*map(self.class_names.index, class_names)]
         outputs = _Outputs(numbers + [*range(-BOX_VALUES, 0)] * (self.threshold is not None))
         network = nn.Sequential(self.network, outputs)
-        return replace(self, class_names=class_names, network=network, architecture=None)
+        plain = replace(self, architecture=None, operating_point=None, with_novelty=None)
+        return replace(plain, class_names=class_names, network=network)
 
 
 def check_task(name: object, model: Model | Classifier, data: Data) -> None:
@@ -113,12 +116,12 @@ def _without_number(name: str) -> str:
 
 
 def _from_onnx(file: ModelFile) -> Classifier:
-    path, (network, classes, how, temperature, threshold) = Path(file.path), read_onnx(file)
+    path, (network, classes, how, temperature, more) = Path(file.path), read_onnx(file)
     names = tuple(map(str, range(classes))) if isinstance(classes, int) else classes
     digest = weights_digest(path)
     identity = short_hash(f"{digest} {names} {how}")
     found = Classifier(names, how, network, None, temperature, (str(path),), identity)
-    found = replace(found, threshold=threshold)
+    found = replace(found, **more)
     # Our own file, beside the model that it was made from, has that model's training images.
     home, record = home_of(path), export_record(path) or {}
     if (

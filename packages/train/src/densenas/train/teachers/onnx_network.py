@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from densenas.core.errors import DensenasError, log
-from densenas.core.sources.model_header import Preprocessing
+from densenas.core.ops.layers import NOVELTY
+from densenas.core.sources.model_header import OperatingPoint, Preprocessing
 from densenas.core.sources.pretrained.class_names import listed_names
 from densenas.core.sources.pretrained.description import ModelFile
 from densenas.core.storage.run_folder import warn_if_edited
@@ -69,9 +70,33 @@ class _OnnxNetwork(nn.Module):
             [[row[k] for k in labels] if labels else row for row in rows[: len(x)]]
         ), labels
 
+    @property
+    def output_names(self) -> list[str]:
+        return [output.name for output in self._session.get_outputs()]
+
+    def output(self, name: str, images: Tensor) -> Tensor:
+        return torch.from_numpy(self._run(images.numpy(force=True), name)[0]).to(images.device)
+
     def forward(self, images: Tensor) -> Tensor:
-        found = self._run(images.numpy(force=True), self._session.get_outputs()[0].name)[0]
-        return torch.from_numpy(found).to(images.device)
+        return self.output(self.output_names[0], images)
+
+
+class _WithNovelty(nn.Module):
+    def __init__(self, network: _OnnxNetwork) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return self.network(images), self.network.output(NOVELTY, images)
+
+
+def _screening(network: _OnnxNetwork, ours: dict[str, str]) -> dict[str, Any]:
+    """What one of our own files has for a production line."""
+    point = ours.get("operating_point")
+    return {
+        "operating_point": point and OperatingPoint.parse(json.loads(point), "The file's metadata"),
+        "with_novelty": _WithNovelty(network) if ours and NOVELTY in network.output_names else None,
+    }
 
 
 class _OnnxClassifier(_OnnxNetwork):
@@ -91,7 +116,7 @@ class _OnnxClassifier(_OnnxNetwork):
         found = {
             output.name: scores
             for output in session.get_outputs()
-            if "string" not in output.type or "map" in output.type
+            if ("string" not in output.type or "map" in output.type) and output.name != NOVELTY
             if (scores := self._run(probes, output.name)[0]).size
             == len(probes) * max(scores.shape[1:], default=1)
             and (scores.dtype.kind == "f" or scores.size > len(probes))
@@ -149,13 +174,13 @@ def _session(path: Path) -> Any:
 
 
 class OnnxModel(NamedTuple):
-    """`classes` are their names, or else their number."""
+    """`classes` are their names, or else their number. `more` has fields of a `Classifier`."""
 
     network: nn.Module
     classes: tuple[str, ...] | int
     preprocessing: Preprocessing
-    temperature: float = 1.0
-    threshold: float | None = None
+    temperature: float
+    more: dict[str, Any]
 
 
 def read_onnx(file: ModelFile) -> OnnxModel:
@@ -187,7 +212,8 @@ def read_onnx(file: ModelFile) -> OnnxModel:
     how = file.replace(classes=None).completed(stored, channels, 0).preprocessing(known, channels)
     if "threshold" in ours:
         detector, classes = _OnnxNetwork(file, session, how, last), json.loads(ours["class_names"])
-        return OnnxModel(detector, tuple(classes), how, threshold=float(ours["threshold"]))
+        more = {"threshold": float(ours["threshold"]), **_screening(detector, ours)}
+        return OnnxModel(detector, tuple(classes), how, 1.0, more)
     counts = {len(names) for names in ([file.classes] if file.classes else listed_names(stored))}
     network = _OnnxClassifier(file, session, how, last, counts)
     names = file.completed(stored, channels, network.classes).classes
@@ -197,4 +223,5 @@ def read_onnx(file: ModelFile) -> OnnxModel:
         not file.classes or {*file.classes} == {*labels}
     ):
         names = labels
-    return OnnxModel(network, names or network.classes, how, float(ours.get("temperature", 1)))
+    temperature = float(ours.get("temperature", 1))
+    return OnnxModel(network, names or network.classes, how, temperature, _screening(network, ours))

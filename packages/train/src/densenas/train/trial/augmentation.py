@@ -162,8 +162,9 @@ def settle_preprocessing(
     for a pretrained `donor`, and only on images that are not tiny.
     """
     resize = begun.resizes_with(donor) if begun else None
+    even = begun.even_channels if begun else True
     seen = preprocessing_for(
-        typical, shape, settings.crop_fraction, run.data.pixel_range, donor, resize
+        typical, shape, settings.crop_fraction, run.data.pixel_range, donor, resize, even
     )
 
     def tried() -> tuple[Augmentation, str]:

@@ -68,7 +68,8 @@ class LiteRTRuntime(Runtime):
 class _LiteRTRunner(Runner):
     def __init__(self, interpreter: Any) -> None:
         self._interpreter, inputs = interpreter, interpreter.get_input_details()
-        self._input, self._output = inputs[0]["index"], interpreter.get_output_details()[0]["index"]
+        self._input = inputs[0]["index"]
+        self._outputs = [one["index"] for one in interpreter.get_output_details()]
         for one in inputs:
             interpreter.set_tensor(one["index"], timing_input(tuple(one["shape"]), one["dtype"]))
         # The interpreter may use an input's memory again, so each call brings its input, as in use.
@@ -80,10 +81,10 @@ class _LiteRTRunner(Runner):
         self._interpreter.invoke()
         return (time.perf_counter() - start) * 1e3
 
-    def infer(self, images: Floats) -> Floats:
+    def outputs(self, images: Floats) -> list[Floats]:
         """Floats come and go with their channels first, and the graph has them last."""
         values = images if images.dtype == np.uint8 else images.transpose(0, 2, 3, 1)
         self._interpreter.set_tensor(self._input, values)
         self._interpreter.invoke()
-        found: Floats = self._interpreter.get_tensor(self._output)
-        return found.transpose(0, 3, 1, 2) if found.ndim == 4 else found
+        found = map(self._interpreter.get_tensor, self._outputs)
+        return [each.transpose(0, 3, 1, 2) if each.ndim == 4 else each for each in found]

@@ -155,8 +155,8 @@ class _CpuRunner(Runner):
         self._session.run(None, self._feeds)
         return (time.perf_counter() - start) * 1e3
 
-    def infer(self, images: Floats) -> Floats:
-        return np.array(self._session.run(None, {next(iter(self._feeds)): images})[0])
+    def outputs(self, images: Floats) -> list[Floats]:
+        return [*self._session.run(None, {next(iter(self._feeds)): images})]
 
 
 class _CudaRunner(Runner):
@@ -187,10 +187,10 @@ class _CudaRunner(Runner):
         with device_errors():
             return self._stream.time_ms(self._launch)
 
-    def infer(self, images: Floats) -> Floats:
+    def outputs(self, images: Floats) -> list[Floats]:
         with device_errors():
             self._inputs[0].update_inplace(np.ascontiguousarray(images))
             self._binding.synchronize_inputs()
             self._launch()
             self._stream.synchronize()
-            return np.array(self._binding.copy_outputs_to_cpu()[0])
+            return [*map(np.array, self._binding.copy_outputs_to_cpu())]

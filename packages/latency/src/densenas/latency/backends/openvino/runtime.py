@@ -95,6 +95,6 @@ class _OpenVinoRunner(Runner):
         self._request.infer()
         return (time.perf_counter() - start) * 1e3
 
-    def infer(self, images: Floats) -> Floats:
+    def outputs(self, images: Floats) -> list[Floats]:
         self._request.input_tensors[0].data[...] = images
-        return np.array(self._request.infer()[0])
+        return [*map(np.array, self._request.infer().to_tuple())]

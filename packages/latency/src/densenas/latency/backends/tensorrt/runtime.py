@@ -139,7 +139,7 @@ class _EngineRunner(Runner):
                 stream.write(buffer, values)
             self._checked(context.set_tensor_address(name, buffer.address), f"bind '{name}'")
             self._tensors[name] = buffer, dims, values.dtype
-        self._input, self._output = inputs[0], next(name for name in names if name not in inputs)
+        self._input, self._outputs = inputs[0], [name for name in names if name not in inputs]
         if profiler:  # It waits for the card in each call, which a CUDA graph cannot do.
             context.profiler = self._profiler = profiler
         as_graph = engines.settings.cuda_graphs and not profiler
@@ -152,12 +152,13 @@ class _EngineRunner(Runner):
         with device_errors():
             return self._stream.time_ms(self._replay or self._launch)
 
-    def infer(self, images: Floats) -> Floats:
+    def outputs(self, images: Floats) -> list[Floats]:
         buffer, dims, dtype = self._tensors[self._input]
-        result, result_dims, result_dtype = self._tensors[self._output]
-        out = np.empty(result_dims, result_dtype)
+        found = []
         with device_errors():
             self._stream.write(buffer, images.astype(dtype).reshape(dims))
             (self._replay or self._launch)()
-            self._stream.read(result, out)
-        return out.astype(np.float32)
+            for result, result_dims, result_dtype in map(self._tensors.__getitem__, self._outputs):
+                self._stream.read(result, out := np.empty(result_dims, result_dtype))
+                found.append(out.astype(np.float32))
+        return found

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from densenas.core.networks.devices import (
     torch_problem,
 )
 from densenas.core.networks.modules import LayerModule, build_layers, to_device
+from densenas.core.networks.novelty import Novelty, WithNovelty
 from densenas.core.networks.peaks import PickBoxes
 from densenas.core.ops.layers import Laterals, Segment
 from densenas.latency.timing.gpu.streams import device_errors
@@ -63,7 +65,9 @@ class TorchRuntime(Runtime):
 
     def profile_layers(self, segment: Segment, frames: int, period_s: float) -> list[NodeTime]:
         """Eager torch runs one layer after another, so each is simply timed in its turn."""
-        runner = _LayerRunner(*self._placed(segment), self.stream, graphs=False)
+        runner = _LayerRunner(
+            *self._placed(replace(segment, novelty=False)), self.stream, graphs=False
+        )
         return self._profiled(runner, lambda: runner.nodes, frames, period_s)
 
     def load_layers(self, segment: Segment) -> Runner:
@@ -72,14 +76,17 @@ class TorchRuntime(Runtime):
 
     def _placed(self, segment: Segment) -> tuple[nn.Module, torch.Tensor]:
         with torch.random.fork_rng(devices=[]):
-            module = build_layers(segment.layers).eval().requires_grad_(False)
+            layers = build_layers(segment.layers).eval().requires_grad_(False)
         if segment.picks_boxes:
-            module[-1] = nn.Sequential(module[-1], PickBoxes())
-        for norm in module.modules():
+            layers[-1] = nn.Sequential(layers[-1], PickBoxes())
+        for norm in layers.modules():
             if isinstance(norm, nn.BatchNorm2d):
                 # Activations must not fade into denormals, which are slow.
                 nn.init.ones_(norm.weight)
                 nn.init.constant_(norm.bias, 0.1)
+        module = (
+            WithNovelty(layers, segment, Novelty.random(segment)) if segment.novelty else layers
+        )
         images = timing_input((self.settings.batch_size, *segment.input))
         with device_errors():
             memory_format = FORMATS[self._format]
@@ -98,9 +105,9 @@ class _TorchRunner(Runner):
         self._replay = stream.capture(self._forward) if stream and graphs else None
 
     @torch.inference_mode()
-    def _forward(self) -> torch.Tensor:
-        output: torch.Tensor = self._module(self._images)
-        return output
+    def _forward(self) -> tuple[torch.Tensor, ...]:
+        found = self._module(self._images)
+        return found if isinstance(found, tuple) else (found,)
 
     def _time_ms(self, work: Callable[[], object]) -> float:
         if self._stream:
@@ -113,9 +120,9 @@ class _TorchRunner(Runner):
     def time_ms(self) -> float:
         return self._time_ms(self._replay or self._forward)
 
-    def infer(self, images: Floats) -> Floats:
+    def outputs(self, images: Floats) -> list[Floats]:
         self._images.copy_(torch.from_numpy(images))
-        return self._forward().float().cpu().numpy()
+        return [each.float().cpu().numpy() for each in self._forward()]
 
 
 class _LayerRunner(_TorchRunner):

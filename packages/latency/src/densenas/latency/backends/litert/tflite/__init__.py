@@ -32,5 +32,5 @@ class Tflite(GraphFormat):
         names = {kinds.FLOAT16: "fp16", kinds.INT8: "int8"}
         return {names.get(tensor.type, "fp32") for tensor in tensors}
 
-    def reference(self, graph: bytes) -> tuple[str, Callable[[Floats], Floats]]:
+    def reference(self, graph: bytes) -> tuple[str, Callable[[Floats], list[Floats]]]:
         raise UnavailableError(f"Only LiteRT can check this file. {INSTALL}")

@@ -100,7 +100,10 @@ class TfliteFile:
             made.builtinOptions = _made(f"{options}Options", **fields)
         self._operators.append(made)
 
-    def to_bytes(self, source: int, result: int, metadata: Mapping[str, str]) -> bytes:
+    def _by_name(self, numbers: Sequence[int]) -> list[Any]:
+        return [_made("TensorMap", name=self.tensors[n].name, tensorIndex=n) for n in numbers]
+
+    def to_bytes(self, source: int, results: Sequence[int], metadata: Mapping[str, bytes]) -> bytes:
         codes = []
         for name, version in self._codes:
             number = getattr(schema().BuiltinOperator, name)
@@ -112,17 +115,19 @@ class TfliteFile:
             tensors=self.tensors,
             operators=self._operators,
             inputs=[source],
-            outputs=[result],
+            outputs=[*results],
         )
+        ends = {"inputs": self._by_name([source]), "outputs": self._by_name(results)}
         model = _made(
             "Model",
             version=_SCHEMA_VERSION,
             description="densenas",
             operatorCodes=codes,
             subgraphs=[graph],
+            signatureDefs=[_made("SignatureDef", signatureKey="serving_default", **ends)],
             metadata=[
-                _made("Metadata", name=key, buffer=self._buffer(text.encode()))
-                for key, text in metadata.items()
+                _made("Metadata", name=key, buffer=self._buffer(content))
+                for key, content in metadata.items()
             ],
             buffers=self._buffers,
         )

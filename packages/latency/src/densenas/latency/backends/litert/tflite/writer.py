@@ -8,8 +8,9 @@ import numpy as np
 from densenas.core.graphs.onnx_writer import BOXES_NAME, INPUT_NAME, OUTPUT_NAME, PROBABILITIES_NAME
 from densenas.core.graphs.quantization import IMAGES, Grid, Quantization, grid_for, weight_scales
 from densenas.core.graphs.weights import Floats, PixelInput, Weights
-from densenas.core.ops.layers import Laterals, Layer, Segment
+from densenas.core.ops.layers import NOVELTY, Laterals, Layer, Segment
 from densenas.core.ops.primitives import Conv, Linear, Node, Shape, output_shape
+from densenas.latency.backends.litert.tflite.description import described
 from densenas.latency.backends.litert.tflite.file import Rounding, TfliteFile
 from densenas.latency.backends.litert.tflite.peaks import write_peaks
 
@@ -123,14 +124,16 @@ class _Writer:
             )
         return self.emit("CONV_2D", [x, *tensors], out, "Conv2D", **how)
 
+    def _dense(self, path: str, x: int, weight: Floats, bias: Floats) -> int:
+        tensors = map(self.file.constant, (f"{path}.weight", f"{path}.bias"), (weight, bias))
+        out = self.file.tensor(path, (self.batch, len(bias)), "float32")
+        self.file.operator("FULLY_CONNECTED", [x, *tensors], out, "FullyConnected")
+        return out
+
     def _linear(self, path: str, spec: Linear, x: _Value) -> _Value:
         """Always in floats, as the logits are not rounded."""
-        names = f"{path}.weight", f"{path}.bias"
-        tensors = map(self.file.constant, names, self._weights(path, spec))
-        logits = self.file.tensor(path, (self.batch, spec.out_channels), "float32")
-        out = _Value(logits, Shape(spec.out_channels, 1, 1), None)
-        floats = self.on_grid(path, x, None)
-        return self.emit("FULLY_CONNECTED", [floats, *tensors], out, "FullyConnected")
+        logits = self._dense(path, self.on_grid(path, x, None).number, *self._weights(path, spec))
+        return _Value(logits, Shape(spec.out_channels, 1, 1), None)
 
     def _gate(self, path: str, x: _Value, hard: bool, grid: Grid | None) -> _Value:
         if not hard:
@@ -203,6 +206,30 @@ class _Writer:
                 x = values[last.name] = self.node(f"{index}.{node.name}", node, inputs, fused, grid)
         return self.on_grid(f"{index}.output", x, grid_after(layer.nodes[-1])) if in_floats else x
 
+    def novelty(self, maps: list[_Value], network: Segment) -> int:
+        """Always in floats. Its operators count as part of the last layer."""
+        file, path, spec = self.file, f"{len(network.layers) - 1}.{NOVELTY}", network.novelty_map
+        means = [
+            self.node(
+                f"{path}.mean{n}",
+                Node("", "pool"),
+                [self.on_grid(f"{path}.{n}", x, None)],
+                "",
+                None,
+            )
+            for n, x in enumerate(maps)
+        ]
+        x = self.value(f"{path}.means", Shape(spec.in_channels, 1, 1), None)
+        x = self.emit("CONCATENATION", means, x, "Concatenation", axis=3) if means[1:] else means[0]
+        weight, bias = self._weights(NOVELTY, spec)
+        whitened = self._dense(f"{path}.whitened", x.number, weight, bias)
+        squares = file.tensor(f"{path}.squares", (self.batch, len(bias)), "float32")
+        file.operator("MUL", [whitened, whitened], squares, "Mul")
+        # Older versions of XNNPACK take no SUM.
+        total = self._dense(f"{path}.total", squares, np.ones_like(bias)[None], 0 * bias[:1])
+        file.tensors[total].name = NOVELTY
+        return total
+
 
 def write_tflite(
     segment: Segment,
@@ -221,8 +248,9 @@ def write_tflite(
     else:
         source = (x := writer.value(INPUT_NAME, segment.input, None)).number
     x = writer.on_grid(INPUT_NAME, x, int8.grid(IMAGES) if int8 and 0 not in int8.floats else None)
+    layer_outputs = []
     for index, layer in enumerate(segment.layers):
-        x = writer.layer(index, layer, x, int8)
+        layer_outputs.append(x := writer.layer(index, layer, x, int8))
     result = writer.on_grid(OUTPUT_NAME, x, None).number
     writer.file.tensors[result].name = OUTPUT_NAME
     if segment.picks_boxes:
@@ -236,4 +264,7 @@ def write_tflite(
         file.operator("MUL", [result, softening], soft, "Mul")
         file.operator("SOFTMAX", [soft], shares, "Softmax", beta=1.0)
         result = shares
-    return writer.file.to_bytes(source, result, metadata or {})
+    results = [result]
+    if segment.novelty:
+        results.append(writer.novelty([layer_outputs[n] for n in segment.novelty_taps], segment))
+    return described(writer.file, source, results, metadata or {})

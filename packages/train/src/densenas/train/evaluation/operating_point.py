@@ -1,0 +1,86 @@
+"""Choosing the threshold that misses no more than a given share of the defects."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import betaincinv
+
+from densenas.core.errors import log
+from densenas.core.networks.model import Model
+from densenas.core.sources.model_header import OperatingPoint
+from densenas.core.spaces.encoding import Array
+from densenas.data.dataset import Data
+from densenas.data.stores import Indices
+from densenas.data.validation import usual_fraction
+from densenas.train.engine.distributed import RankLoader
+from densenas.train.evaluation.screening import screen, shows_defect
+from densenas.train.records import Goal
+from densenas.train.tasks import Task, task_for
+from densenas.train.tasks.scores import independent_images
+
+_CONFIDENCE, _LEAST_THRESHOLD = 0.95, 1e-6
+# With just enough defects, the one worst decides. More let the threshold pass over a few.
+_DEFECTS_TO_SPARE, _MOST_FRACTION = 3, 0.25
+
+
+def needed_defects(max_missed_percent: float) -> int:
+    """If none of so many is missed, the true share is below that one."""
+    return math.ceil(math.log(1 - _CONFIDENCE) / math.log1p(-max_missed_percent / 100))
+
+
+def checked(goal: Goal, data: Data) -> Goal:
+    """With the good class as the data spells it."""
+    if goal == Goal():
+        return goal
+    good = task_for(data).good_class(goal.good, data.class_names)
+    if good and good not in data.class_names:
+        log.info("No box has the class '%s', so an image is good if it has no box.", good)
+    return goal.replace(good=good)
+
+
+def fraction_for(goal: Goal, data: Data) -> float | None:
+    """The share of the training images to hold out, if the goal needs more than the usual one."""
+    if not goal.max_missed_percent:
+        return None
+    defects = data.train.groups[shows_defect(data.train, data.class_names, goal.good)]
+    wanted = _DEFECTS_TO_SPARE * needed_defects(goal.max_missed_percent)
+    fraction = min(wanted / max(independent_images(defects), 1), _MOST_FRACTION)
+    return round(fraction, 3) if fraction > usual_fraction(len(data.train)) else None
+
+
+def highest_threshold(scores: Array, groups: Indices, max_missed_percent: float) -> float:
+    """Of some defects' scores, the highest below which no more than that share is to be expected.
+
+    The bound is Clopper and Pearson's, on one side. With too few defects, it is the lowest score.
+    """
+    independent = independent_images(groups)
+    missed = np.arange(len(scores)) * independent / len(scores)
+    bounds = 100 * betaincinv(missed + 1, independent - missed, _CONFIDENCE)
+    return float(np.sort(scores)[max(int((bounds <= max_missed_percent).sum()) - 1, 0)])
+
+
+def with_operating_point(
+    task: Task, model: Model, goal: Goal, validation: RankLoader | None
+) -> Model:
+    if goal == Goal():
+        return model
+    usual, wanted = task.usual_reject_from(model), goal.max_missed_percent
+    point = OperatingPoint(**dict(goal), reject_from=usual)
+    if wanted:
+        point = point.replace(needed_defects=needed_defects(wanted))
+    model = replace(model, operating_point=point)
+    if not (wanted and validation):
+        return model
+    found = screen(task, model.with_novelty or model.network, validation, model)
+    if not (defective := shows_defect(found.images, model.class_names, goal.good)).any():
+        return model
+    assert found.defect_scores is not None
+    groups = validation.images.groups[found.predictions.positions][defective]
+    point = point.replace(defects=int(independent_images(groups) + 1e-9))
+    # A little lower, so that a runtime's rounding does not let that very defect pass.
+    edge = 0.995 * min(highest_threshold(found.defect_scores[defective], groups, wanted), 1)
+    edge = max(float(f"{edge if point.is_promised else min(edge, usual):.3g}"), _LEAST_THRESHOLD)
+    return task.rejecting_from(
+        replace(model, operating_point=point.replace(reject_from=edge)), edge
+    )
