@@ -30,6 +30,8 @@ ifeq ($(shell uname -sm),Linux x86_64)
 	@# GPU libraries that need no card. onnxruntime-gpu would overwrite onnxruntime, so it stays apart.
 	$(INSTALL) tensorrt-rtx-cu13-libs tensorrt-rtx-cu13-bindings
 	$(INSTALL) --no-deps --upgrade --target .venv/onnxruntime-gpu onnxruntime-gpu==1.32.0
+	@# MediaPipe would bring another OpenCV.
+	$(INSTALL) --no-deps --upgrade --target .venv/mediapipe mediapipe==1.5.0 absl-py certifi
 endif
 	touch $@
 

@@ -46,7 +46,7 @@ def trained(*flags, channels=3):
 
 def assert_as_predict(lines, photos, tolerance):
     for line, ours in zip(lines.splitlines(), classify("run", photos), strict=True):
-        label, share = line.rsplit(" ", 1)
+        label, share = line.removesuffix(" unknown").rsplit(" ", 1)
         assert float(share) == pytest.approx(ours.probabilities[label], abs=tolerance)
         assert label == ours.label or float(share) < 0.5 + tolerance
 
@@ -66,7 +66,7 @@ def test_the_metadatas_own_calls_and_a_uint8_file_give_the_answers_of_predict(bg
     for photo, ours in zip(photos, classify("run", photos), strict=True):
         frame = cv2.imread(photo)[..., :: 1 if bgr else -1].copy()
         image = eval(recipe, {"cv2": cv2, "frame": frame, "height": 12, "width": 16})
-        [[shares]] = session.run(None, {"images": image[None]})
+        [shares], _ = session.run(None, {"images": image[None]})
         assert shares.max() == pytest.approx(ours.probabilities[ours.label], abs=1e-4)
     assert "With BGR in place of RGB" in Path(cli("report")["path"]).read_text()
 

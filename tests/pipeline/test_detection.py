@@ -82,7 +82,8 @@ def test_predict_and_the_examples_give_the_same_boxes_in_the_frames_own_pixels(r
         commands.append([program, "run/model.onnx"])
     for command in commands:
         said = subprocess.check_output([*command, "large.png"], text=True)
-        rows = [line.split("\t") for line in said.splitlines()]
+        rows = [line.split("\t") for line in said.splitlines() if not line.endswith("unknown")]
+        assert said.endswith("unknown\n") == answer["unknown"]
         assert [row[1] for row in rows] == [box["label"] for box in answer["boxes"]]
         assert np.float32([row[3:] for row in rows]) == pytest.approx(ours, abs=0.2)
 
@@ -162,3 +163,18 @@ def test_no_input_is_offered_in_which_the_small_boxes_vanish():
         Path(f"{number}.txt").write_text("0 .5 .5 .02 .02")
     space = fit_space(load_space(small_parent()), load_data("."))
     assert (space.sizes, space.finest_stride) == ([(256, 256), (320, 320), (384, 384)], 4)
+
+
+def test_an_image_without_boxes_is_good_and_a_blank_one_never_passes(result):
+    decided = cli("search", "train", "--epochs", 30, "--batch-size", 8, "--max-missed", 30)
+    point = decided["inspection"]["operating_point"]
+    assert point["defects"] > 0 and load_model("run").threshold == point["reject_from"]
+    empty = sum(not boxes for _, boxes in scenes(24, seed=1))
+    assert decided["inspection"]["good_images"] == empty > 0
+    Image.new("RGB", (96, 72), "white").save("blank.png")
+    [blank, *others] = detect("run", ["blank.png", "set/valid/images"])
+    assert blank.unknown and not blank.passes
+    assert [one.passes for one in others] == [not (one.boxes or one.unknown) for one in others]
+    cli("export", "onnx", "--force")
+    command = [sys.executable, "run/model-example/detect.py", "blank.png"]
+    assert subprocess.check_output(command, text=True).endswith("blank.png\tunknown\treject\n")

@@ -22,6 +22,8 @@ from densenas.train.tasks.results import Trained
 _HANDFUL = 10
 _WIDE_INTERVAL = 10.0
 _SHORT_SHARE = 0.7
+# After pruning, only the search's validation images are new to the teacher.
+_HELD_FOR_A_PROMISE = 0.15
 _MANY_TWINS_SHARE = 0.05
 _BASELINES = {
     "parent": "Fine-tuning the whole pretrained network at {size} pixels",
@@ -146,12 +148,12 @@ def _of_screening(train: Trained, plan: TrainPlan) -> Iterator[str]:
     if not (point and (wanted := point.max_missed_percent)):
         return
     if not point.is_promised:
-        share = train.validation_images / plan.data.train_images
-        in_all = f", and so about {point.needed_defects / share:,.0f} in all" if share else ""
+        share = max(train.validation_images / plan.data.train_images, _HELD_FOR_A_PROMISE)
         yield (
             f"There are too few defects to promise that at most {wanted:g}% are missed. The "
             f"validation images are worth {point.defects} independent ones, and it takes "
-            f"{point.needed_defects}{in_all}. Add defects of other parts."
+            f"{point.needed_defects}. That needs about {point.needed_defects / share:,.0f} "
+            "defective parts among the training images, and --max-missed given from the start."
         )
     elif (train.missed_percent or 0) > wanted:
         yield (

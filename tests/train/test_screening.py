@@ -1,0 +1,71 @@
+"""The statistics behind unknown images, operating points and rare classes."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import binom
+
+from densenas.train.evaluation.novelty import _whitening, fitted_to
+from densenas.train.evaluation.operating_point import highest_threshold, needed_defects
+from densenas.train.evaluation.screening import rates_at
+from densenas.train.tasks.calibration import lifted_by, rare_class_lift
+
+
+def test_the_score_is_a_mahalanobis_distance():
+    rng = np.random.default_rng(0)
+    own = rng.normal(size=(4000, 6)) @ (np.eye(6) + 0.2 * rng.normal(size=(6, 6))) + 3
+    weight, bias = _whitening(own, own + 1, rows=7)
+    apart = 2 * rng.normal(size=(20, 6))
+    expected = np.einsum("ij,jk,ik->i", apart, np.linalg.inv(np.cov(own.T)), apart)
+    found = np.square((own.mean(0) + apart) @ weight[:-1].T + bias[:-1]).sum(1)
+    assert 6 * found == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize("rows", [41, 16])
+def test_about_two_in_a_hundred_images_of_new_groups_are_unknown(rows):
+    """With 40 channels, a fit knows its own 80 groups far better than any others."""
+    shares = []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        own, new = (
+            rng.normal(size=(count, 40)).repeat(4, 0) + 0.2 * rng.normal(size=(4 * count, 40))
+            for count in (80, 500)
+        )
+        novelty = fitted_to(own, np.arange(320) // 4, own + 2, own[:0], rows)
+        shares.append(float((novelty(torch.tensor(new).float()) > 1).float().mean()))
+        assert (novelty(torch.tensor(new + 2).float()) > 1).all()
+    assert 0.003 < np.mean(shares) < 0.03
+
+
+def test_the_defects_that_a_promise_needs_follow_the_rule_of_three():
+    assert [*map(needed_defects, (10, 5, 1))] == [29, 59, 299]
+
+
+@pytest.mark.parametrize(("defects", "shots"), [(29, 1), (100, 1), (60, 4)])
+def test_a_promise_is_broken_at_most_once_in_twenty(defects, shots):
+    """Scores are uniform, so a threshold is the share of the defects that it misses."""
+    rng, groups = np.random.default_rng(0), np.arange(defects).repeat(shots)
+    missed = [highest_threshold(rng.random(defects)[groups], groups, 10) for _ in range(1000)]
+    assert 0.01 < np.mean(np.array(missed) > 0.1) < 0.065
+
+
+def test_the_threshold_passes_as_many_defects_as_the_binomial_allows():
+    allowed = max(k for k in range(200) if binom.cdf(k, 200, 0.1) <= 0.05)
+    assert highest_threshold(np.arange(200) / 200, np.arange(200), 10) == allowed / 200
+
+
+def test_misses_and_false_alarms_by_hand():
+    scores, defective = np.array([0.1, 0.5, np.inf, 0.2, 0.3, 0.6, np.inf]), np.arange(7) < 3
+    rates = rates_at(0.5, scores, defective, np.arange(7))
+    assert (rates.missed_percent, rates.false_alarm_percent) == pytest.approx((100 / 3, 50))
+    assert rates_at(0.5, scores, scores < 0, np.arange(7)).missed_percent is None
+
+
+def test_rare_classes_are_lifted_only_where_that_pays():
+    rng, counts = np.random.default_rng(0), np.array([900, 100])
+    labels = np.repeat([0, 1], counts)
+    evidence = 1.5 * rng.normal(1.5 * labels - 0.75)
+    true = np.c_[0 * evidence, evidence - np.log(9)]  # The exact posterior.
+    assert rare_class_lift(true, labels, counts) in (0.5, 0.75)
+    assert rare_class_lift(true + lifted_by(1, counts), labels, counts) == 0
+    assert rare_class_lift(true, labels, np.array([600, 400])) is None
