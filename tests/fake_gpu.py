@@ -136,7 +136,7 @@ class Context:
         return True
 
     def _compute(self):
-        source, target = (self.device.memory[self.addresses[name]] for name in self.engine.shapes)
+        source, *targets = (self.device.memory[self.addresses[name]] for name in self.engine.shapes)
         assert source.written, "the input was never written"
         if self.session is None or source.bytes is not self.seen:
             options = onnxruntime.SessionOptions()
@@ -146,9 +146,11 @@ class Context:
             images = np.frombuffer(source.bytes, self.engine.takes).reshape(
                 self.get_tensor_shape("images")
             )
-            logits = self.session.run(None, {"images": images})[0]
-            assert logits.nbytes == len(target.bytes), "wrong size"
-            self.seen, target.bytes = source.bytes, logits.tobytes()
+            for target, found in zip(
+                targets, self.session.run(None, {"images": images}), strict=True
+            ):
+                assert found.nbytes == len(target.bytes), "wrong size"
+                self.seen, target.bytes = source.bytes, found.tobytes()
         self.device.clock_ms += 0.5 + self.engine.ms
 
 
@@ -167,12 +169,11 @@ def tensorrt(device, version):
     made = []
 
     class Engine:
-        num_io_tensors = 2
-
         def __init__(self, least, most, model):
             graph = onnx.load_from_string(model).graph
             self.least, self.most, self.model = int(least), int(most), model
             self.shapes = {value.name: dims_of(value) for value in (*graph.input, *graph.output)}
+            self.num_io_tensors = len(self.shapes)
             self.takes = onnx.helper.tensor_dtype_to_np_dtype(
                 graph.input[0].type.tensor_type.elem_type
             )

@@ -23,7 +23,6 @@ SMALLER = {
     "densenas.search.prune.trials._NORM_BATCHES": 2,
     "densenas.search.supernet.input_size._TIMING_S": 0.02,
     "densenas.train.evaluation.novelty._IMAGES": 256,
-    "densenas.train.evaluation.novelty._SPOILT_IMAGES": 16,
     "densenas.train.quantization._CALIBRATION_BATCHES": 2,
     "densenas.train.quantization._STAND_IN_IMAGES": 64,
     "densenas.train.quantization._STEPS": 5,

@@ -31,7 +31,7 @@ def random_architecture(seed):
 
 def runner(graph):
     session = onnxruntime.InferenceSession(graph.SerializeToString())
-    return lambda images: session.run(None, {"images": images})[0]
+    return lambda images: session.run(None, {"images": images})
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -47,7 +47,7 @@ def test_counts_and_onnx_agree_with_torch(seed):
     assert graph.opset_import[0].version == 17
     assert "BatchNormalization" not in {node.op_type for node in graph.graph.node}
     assert expected.std(0).mean() > 1e-2
-    np.testing.assert_allclose(runner(graph)(images.numpy()), expected, atol=1e-4)
+    np.testing.assert_allclose(runner(graph)(images.numpy())[0], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", [0, 1, 2, "densenas-a"])

@@ -113,9 +113,8 @@ def test_away_from_the_device_it_is_predicted_only_and_fp16_is_in_the_graph(monk
     half = table.replace(conditions=table.conditions.replace(precision="fp16"))
     result = export_onnx(network, "half.onnx", half)
     assert (result.predicted_ms, result.measured_ms) == (table.total_ms(network), None)
-    assert {t.data_type for t in onnx.load("half.onnx").graph.initializer} == {
-        onnx.TensorProto.FLOAT16
-    }
+    tensors = onnx.load("half.onnx").graph.initializer
+    assert {t.data_type for t in tensors if "novelty" not in t.name} == {onnx.TensorProto.FLOAT16}
     # Without ONNX Runtime, ONNX's own evaluator checks the file.
     monkeypatch.setattr(onnx_file, "is_installed", lambda name: False)
     assert 0 < export_onnx(network, "full.onnx", table).parity_error < 1e-4

@@ -282,7 +282,7 @@ def test_measuring_a_run_times_its_int8_file_and_a_comparison_scores_in_int8(mon
     # An INT8 network that is always wrong shows which one is scored.
     forward = Int8Network.forward
     monkeypatch.setattr(Int8Network, "forward", lambda *given: -forward(*given))
-    monkeypatch.setattr("densenas.train.quantization.points_lost", lambda *_: 0.0)
+    monkeypatch.setattr("densenas.train.tasks.Classification.points_lost", lambda *_: 0.0)
     compared = cli("search", "compare", "--randoms", 0, "--epochs", 1, "--no-measure")
     assert compared["contenders"][0]["top1"][0] < 5 < result["top1"]
 
@@ -300,9 +300,9 @@ def test_fine_tuning_in_int8_wins_back_what_rounding_lost(monkeypatch):
     rounded = Int8Network(model.architecture, model.network, "unsigned")
     rounded.calibrate([next(loaders[0].shuffled(64, 0))[0]])
     monkeypatch.setattr(quantizing, "_RELATIVE_LR", 2e-2)
-    before = quantizing.points_lost(model.network, rounded, loaders[1])
+    before = Classification().points_lost(model.network, rounded, loaders[1])
     quantizing._fine_tune(Classification(), rounded, model.network, loaders[0])
-    assert quantizing.points_lost(model.network, rounded, loaders[1]) < before / 2 > 1
+    assert Classification().points_lost(model.network, rounded, loaders[1]) < before / 2 > 1
 
 
 @pytest.mark.parametrize("op", ["ir_k3_e32_silu", "ir_k3_e32_hswish", "basic_block"])

@@ -58,7 +58,7 @@ def test_a_run_in_mixed_precision_on_ampere_builds_only_what_it_can_use(machine,
     )
     with pose_as(AMPERE, monkeypatch) as card:
         # A barely trained network gives nearly one answer, which FP16's rounding would swamp.
-        result = run_on_the_card("--precision", "fp16", "--target-ms", 1000, epochs=12)
+        result = run_on_the_card("--precision", "fp16", "--target-ms", 1000, epochs=20)
     assert card.convolutions[torch.float16, True] and answers == {False}
     assert not card.convolutions[torch.bfloat16, True]
     assert result["budget"] == "met" and len(trt.builds) < 70
@@ -86,8 +86,8 @@ def test_the_precision_follows_what_it_does_to_the_answers(monkeypatch, scale, e
     ("target", "fault", "message"),
     [
         ("data.decoder.Shard.place", lambda _, module: module, "two devices"),
-        ("data.loader.augment_batch", lambda x, *_, **__: x * torch.ones(12), "two devices"),
-        ("data.loader.augment_batch", lambda x, *_, **__: x.numpy(), "NumPy"),
+        ("data.decoder.augment_batch", lambda x, *_, **__: x * torch.ones(12), "two devices"),
+        ("data.decoder.augment_batch", lambda x, *_, **__: x.numpy(), "NumPy"),
     ],
 )
 def test_a_planted_fault_is_found(monkeypatch, target, fault, message):

@@ -362,6 +362,7 @@ def test_the_gpu_check_goes_through_its_steps_on_a_doubled_card(machine, gpu_che
         "search run, on cpu",
         "search train, on cpu",
         "export trt",
+        "export trt, a detector",
         "measure, paced and by layer",
         "export trt, INT8",
         "build-lut, tensorrt, INT8",

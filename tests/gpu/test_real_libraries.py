@@ -51,7 +51,7 @@ def engines(**settings):
 def test_real_engines_build(network, batch_range, precision):
     builder = engines(precision=precision, batch_size=2)
     graph = build_graph(
-        network.whole, timing_weights, None if batch_range else 2, half=precision == "fp16"
+        network.shipped, timing_weights, None if batch_range else 2, half=precision == "fp16"
     )
     engine = builder.build(graph.SerializeToString(), batch_range)
     assert builder.types == {"HALF" if precision == "fp16" else "FLOAT"}
@@ -61,14 +61,14 @@ def test_real_engines_build(network, batch_range, precision):
 @pytest.mark.parametrize("floats", [(), (0, 3)])
 def test_the_real_parser_and_builder_take_int8(floats):
     signed = Quantization("signed-inputs", floats=frozenset(floats))
-    graph = build_graph(EVERY_OP.whole, timing_weights, 1, int8=signed)
+    graph = build_graph(EVERY_OP.shipped, timing_weights, 1, int8=signed)
     assert engines(precision="int8").build(graph.SerializeToString())
 
 
 @pytest.mark.parametrize(("precision", "batch_range"), [("fp16", (1, 8)), ("int8", None)])
 def test_a_detector_builds_with_its_picking_of_boxes(precision, batch_range):
     space = tiny_space(input_size=(30, 44)).for_boxes(2)
-    network = space.architecture([(1, ["mbconv_k3_t1"]), (2, ["mbconv_k5_t2"])]).whole
+    network = space.architecture([(1, ["mbconv_k3_t1"]), (2, ["mbconv_k5_t2"])]).shipped
     how = {"int8": Quantization("signed-inputs")} if precision == "int8" else {"half": True}
     graph = build_graph(network, timing_weights, None if batch_range else 1, **how)
     assert engines(precision=precision).build(graph.SerializeToString(), batch_range)
@@ -84,7 +84,7 @@ def test_the_graphs_of_a_table_build():
 
 def test_failures_carry_tensorrts_log():
     builder = engines()
-    graph = build_graph(EVERY_OP.whole, timing_weights, 1)
+    graph = build_graph(EVERY_OP.shipped, timing_weights, 1)
     graph.graph.node[1].op_type = "NoSuchOp"
     with pytest.raises(DensenasError, match=r"could not read the graph.*NoSuchOp"):
         builder.build(graph.SerializeToString())
@@ -95,7 +95,7 @@ def test_failures_carry_tensorrts_log():
         def configure(self, builder, network, batch_range):
             return builder.create_builder_config()
 
-    dynamic = build_graph(EVERY_OP.whole, timing_weights, None).SerializeToString()
+    dynamic = build_graph(EVERY_OP.shipped, timing_weights, None).SerializeToString()
     with pytest.raises(DensenasError, match=r"could not build the engine. Its log: [^(]"):
         NoProfile(builder.trt, builder.settings, Path("timings")).build(dynamic)
 

@@ -95,7 +95,7 @@ def test_a_tflite_file_of_any_size_is_timed_at_the_given_one():
     file.operator("LOGISTIC", [source], middle)
     file.operator("HARD_SWISH", [middle], result)
     Path("free.tflite").write_bytes(
-        file.to_bytes(source, result, {}).replace(b"densenas", b"somebody")
+        file.to_bytes(source, [result], {}).replace(b"densenas", b"somebody")
     )
     assert "Give --input-size" in refused(*MEASURE, "free.tflite")
     small, large = (cli(*MEASURE, "free.tflite", "--input-size", n, "--layers") for n in (16, 400))

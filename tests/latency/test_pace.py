@@ -105,7 +105,7 @@ def test_verdicts_at_a_pace(p90_ms, assured_ms, uncorrected_ms, verdict):
 
 def test_calls_start_one_period_apart_and_a_slow_network_gets_no_pause():
     class Sleeper(Runner):
-        infer = None
+        outputs = None
 
         def __init__(self, seconds):
             self.seconds, self.starts_s = seconds, []

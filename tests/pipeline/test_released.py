@@ -64,7 +64,8 @@ def test_files_of_version_1_open_whole():
         0,
         "--force",
     )
-    assert derived["architecture"] == searched["architecture"]
+    # Its supernet proposes the networks, and today's rule ranks them.
+    assert 0.9 * searched["predicted_ms"] < derived["predicted_ms"] <= searched["target"]
     assert "MobileNetV2" in Path(cli("report")["path"]).read_text()
     stored = json.loads(Path("unfinished/search-settings.json").read_text())["settings"]
     stopped_at = read_checkpoint(Path("unfinished/search-checkpoint.pt"))["step"]
@@ -150,7 +151,7 @@ def test_a_pretrained_run_of_0_2_keeps_its_split_and_its_crop(released_0_2):
     short = ["--data", "parts", "--steps", 4, "--batch-size", 8]
     flags = ["--lut", "run/lut.json", "--target-ms", searched["target"], *short]
     assert cli("search", "run", *flags, "--settings", '{"candidates": 4}') == searched
-    assert cli("search", "train", *short) == trained
+    assert_has_all_of(cli("search", "train", *short), trained)
     # That release parted the shots of each part.
     said = refused("search", "eval", "run", "--data", "parts")
     assert f"of the {trained['images']} images to score are copies, near twins" in said

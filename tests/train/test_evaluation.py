@@ -21,7 +21,7 @@ from densenas.data.loader import Loader
 from densenas.data.stores import ArrayStore
 from densenas.search import classify
 from densenas.train.engine.distributed import Distributed
-from densenas.train.tasks.classification import fit_temperature
+from densenas.train.tasks.calibration import fit_temperature, logits_of
 from densenas.train.tasks.scores import interval_percent
 
 
@@ -48,11 +48,13 @@ def test_a_planted_temperature_is_found(temperature):
     labels = (pixels.reshape(-1, 4) / 50 + rng.gumbel(size=(4000, 4))).argmax(1)
     as_logits = Preprocessing(input_size=(1, 4), mean=(0,), std=(50 / 255 / temperature,))
     loader = Loader(Images.of(ArrayStore(pixels), labels), as_logits, Distributed.join("cpu"))
-    assert fit_temperature(torch.nn.Flatten(), loader) == pytest.approx(temperature, rel=0.06)
+    assert fit_temperature(*logits_of(torch.nn.Flatten(), loader)) == pytest.approx(
+        temperature, rel=0.06
+    )
 
 
 def test_the_sheet_the_thresholds_and_the_mistakes_agree_with_predict(monkeypatch):
-    monkeypatch.setattr("densenas.train.evaluation.final.TELLING_GROUPS", 1)
+    monkeypatch.setattr("densenas.train.tasks.classification.TELLING_GROUPS", 1)
     for split, each in (("train", 40), ("test", 6)):
         write_folders(Path("d", split), ("=1+1", "dog"), each, size=(14, 12 + each))
     Path("d/test/=1+1/00.png").rename("d/test/dog/a;=b <i>.png")
@@ -74,7 +76,7 @@ def test_the_sheet_the_thresholds_and_the_mistakes_agree_with_predict(monkeypatc
     top = page[: page.index("<h2>")]
     assert "<b>91.7%</b> of 12 test images" in top and "64.6% to 98.5%" in top
     assert "too few" in top and "cut short" in top
-    assert page.count("data:image/jpeg") == page.count("test/dog/a;=b &lt;i&gt;.png") == 2
+    assert page.count("data:image/jpeg") == 2 * page.count("test/dog/a;=b &lt;i&gt;.png") == 4
 
 
 @pytest.mark.parametrize(("channels", "augment", "batch"), [(3, "photo", 1), (1, "light", 4)])

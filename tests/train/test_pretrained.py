@@ -116,7 +116,7 @@ def test_fine_tuning_learns_photos_and_its_run_never_needs_the_hub_again(monkeyp
     assert cli(*command) == result
     model = load_model("run")
     assert (model.parent, model.preprocessing.interpolation) == (parent, "opencv-linear-area")
-    assert model.preprocessing.mean == (0.485, 0.456, 0.406)
+    assert model.preprocessing.mean == (0.449,) * 3  # The mean of ImageNet's.
     assert cli("search", "eval")["top1"] == result["top1"]
     assert cli("export", "onnx")["parity_error"] < 1e-4
     page = Path(cli("report")["path"]).read_text()

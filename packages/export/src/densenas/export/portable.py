@@ -57,6 +57,9 @@ def export_graph(
     form = _int8_form(wanted, None if force else export_record(path))
     batch_size = None if dynamic_batch else wanted.batch_size
     graph = exported.graph(kind, batch_size, wanted.precision, form)
+    stored = None if force or not path.is_file() else export_record(path)
+    if stored and stored.get("sha256") == sha256(content := path.read_bytes()):
+        graph = content if kind.same_graph(content, graph) else graph
     if notice := overflow_notice(path.name, form):
         log.warning("%s", notice)
     origin = Origin(graph_sha256=sha256(graph))

@@ -27,7 +27,7 @@ _MEASURE_SECONDS = 2.0
 
 
 def measured_alone_ms(timer: Timer | None, network: Architecture) -> float | None:
-    return timer.time_ms(network.whole, _MEASURE_SECONDS) if timer else None
+    return timer.time_ms(network.shipped, _MEASURE_SECONDS) if timer else None
 
 
 @dataclass(frozen=True)

@@ -243,13 +243,14 @@ class _Training:
 
     @property
     def _earlier(self) -> Classifier | None:
-        """The model that is fine-tuned, if it can be scored on these classes."""
+        """The model that is fine-tuned, if it can be scored on these images."""
         donor, names = self._start.donor, self._run.data.class_names
         if not (donor and self._start.is_init and self._start.tuned):
             return None
         same_task = donor.architecture.finds_boxes == self.architecture.finds_boxes
         knows = donor.class_names == names[: len(donor.class_names)]
-        return Classifier.of(donor) if same_task and knows else None
+        reads = donor.preprocessing.pixel_range == self._preprocessing.pixel_range
+        return Classifier.of(donor) if same_task and knows and reads else None
 
 
 def _teacher(

@@ -95,7 +95,9 @@ class Segment:
     def key(self) -> str:
         """The full description, under which a latency table stores it."""
         sizes = (f"{shape.height}x{shape.width}" for shape in (self.input, *self.laterals[::-1]))
-        return f"{' + '.join(map(str, self.layers))} @{','.join(sizes)}"
+        return (
+            f"{' + '.join([*map(str, self.layers), *[NOVELTY] * self.novelty])} @{','.join(sizes)}"
+        )
 
     @cached_property
     def shapes(self) -> list[dict[str, Shape]]:

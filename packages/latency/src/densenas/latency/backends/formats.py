@@ -61,6 +61,10 @@ class GraphFormat(ABC):
         """The graph with all that it needs, to be sent to a device."""
         return path.read_bytes()
 
+    def same_graph(self, first: bytes, second: bytes) -> bool:
+        """Whether two files differ in no more than how they describe themselves."""
+        return first == second
+
     @abstractmethod
     def at_size(self, path: Path, size: tuple[int, int]) -> bytes | None:
         """The graph for images of that height and width. None if it has another size built in."""

@@ -79,7 +79,7 @@ def validate(
     networks = spread_networks(encoding, encoding.costs(table.cost_ms), nets, rng, known)
     if len(networks) < _MIN_NETWORKS:
         raise DensenasError("The space has too few networks that the table has not seen. Widen it.")
-    graphs = [network.whole for network in networks]
+    graphs = [*map(table.graph_of, networks)]
     try:
         with table_backend(table) as backend:
             conditions, timer = backend.conditions, timer_for(backend, table)

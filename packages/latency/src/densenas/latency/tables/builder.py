@@ -100,6 +100,7 @@ def _empty(space: AnySpace, backend: Backend) -> Table:
         gpu_index=backend.settings.gpu,
         complete=False,
         environment={LACKED_TENSORRT: 1} if backend.card and stands_in else {},
+        has_novelty=True,
         references=reference_networks(space),
         entries={},
     )

@@ -130,6 +130,8 @@ class Table(Document):
     resizing_ms: dict[str, float] = added({})
     scale: Scale | None = None
     pace: Pace | None = added(None)
+    # Whether its `networks` were timed with their novelty, so that its predictions include that.
+    has_novelty: bool = added(False)
     references: tuple[Architecture, ...] = ()
     networks: tuple[TimedNetwork, ...] = ()
     entries: dict[str, Entry]
@@ -152,6 +154,10 @@ class Table(Document):
     @property
     def settings(self) -> BackendSettings:
         return self.conditions.settings(self.gpu_index or 0)
+
+    def graph_of(self, network: Architecture) -> Segment:
+        """What its prediction for that network is of."""
+        return network.shipped if self.has_novelty else network.whole
 
     def to_dict(self) -> dict[str, Any]:
         if self._stored:

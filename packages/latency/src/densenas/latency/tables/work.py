@@ -80,7 +80,9 @@ class Work:
             for segment in table.space.segments()
             if segment.key not in table.entries
         }
-        self.networks = {n: (n.whole, held) for n, held in _planned_networks(table).items()}
+        self.networks = {
+            n: (table.graph_of(n), held) for n, held in _planned_networks(table).items()
+        }
         frames = [frame for framed in self.ops.values() for frame in framed.empty_frames]
         # Shuffled, so that what is left of any drift is noise and not a bias between blocks.
         rest = [framed.graph for framed in self.ops.values()]

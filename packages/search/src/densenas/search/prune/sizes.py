@@ -47,7 +47,7 @@ class Sizer:
 
     def latency_ms(self, network: Architecture) -> float:
         if network not in self._times_ms:
-            self._times_ms[network] = self.timer.time_ms(network.whole, _TIMING_S, at_least=1)
+            self._times_ms[network] = self.timer.time_ms(network.shipped, _TIMING_S, at_least=1)
         return self._times_ms[network]
 
     def as_timed(self, space: ParentSpace) -> ParentSpace:

@@ -58,7 +58,7 @@ def find_mistakes(predictions: Predictions, images: Images, model: Model) -> Mis
     @cache
     def shown(row: int) -> Mistake:
         index = images.indices[predictions.positions[row]]
-        image = images.store.open(index, None, model.preprocessing.pixel_range)
+        image = images.store.frame(index, model.preprocessing.pixel_range).copy()
         heat = heat_map(model, image, guesses[row], labels[row])
         image.thumbnail((_THUMBNAIL_PX, _THUMBNAIL_PX))
         return Mistake(

@@ -17,6 +17,7 @@ from densenas.core.ops.layers import NOVELTY
 from densenas.latency.backends.litert.runtime import INSTALL
 from densenas.latency.backends.litert.tflite.file import TfliteFile, schema
 
+_KEY = "TFLITE_METADATA"
 # Numbers from the metadata's schema.
 _FEATURES, _IMAGE, _NORMALISATION, _AXIS_LABELS, _RGB, _GREY = 1, 2, 1, 2, 1, 2
 # A table is its fields by their numbers. An integer is a byte, and a union is two fields.
@@ -77,10 +78,23 @@ def described(
         for name in names
     ]
     graph: _Table = {2: [_input(image.name, image.shape[-1], how)], 3: outputs}
-    entries["TFLITE_METADATA"] = _packed({0: "densenas", 3: [graph], 7: "1.0.0"})
+    entries[_KEY] = _packed({0: "densenas", 3: [graph], 7: "1.0.0"})
     with zipfile.ZipFile(whole := io.BytesIO(file.to_bytes(source, results, entries)), "a") as end:
         for name, own in labels.items():
             lines = "".join(f"{' '.join(label.splitlines())}\n" for label in own)
             # Without a date, the same model always gives the same file.
             end.writestr(zipfile.ZipInfo(f"{name}.txt"), lines.encode(errors="replace"))
     return whole.getvalue()
+
+
+def undescribed(content: bytes) -> bytes:
+    """Without the signature and the standard metadata, which earlier releases did not write."""
+    model, builder = (
+        schema().ModelT.InitFromPackedBuf(content),
+        require("flatbuffers", INSTALL).Builder(2**16),
+    )
+    if model.metadata and model.metadata[-1].name == _KEY.encode():
+        del model.metadata[-1], model.buffers[-1]
+    model.signatureDefs = None
+    builder.Finish(model.Pack(builder))
+    return bytes(builder.Output())
