@@ -270,3 +270,15 @@ def test_an_int8_table_and_file_of_0_3_keep_their_8_bit_weights(released_0_3):
     graph = build_graph(model.architecture.whole, network.weights, 1, int8=network.quantization)
     assert graph.graph == stored
     assert "The INT8 file model.onnx gets" in Path(cli("report", "int8")["path"]).read_text()
+
+
+def test_a_model_of_0_3_answers_as_before_and_can_be_given_a_good_class(released_0_3):
+    words, printed = released_0_3("search train groups")
+    image = next(Path("parts").glob("*/*.png"))
+    [before] = cli("search", "predict", "groups", image)["predictions"]
+    assert before["unknown"] is None is before["passes"]
+    assert cli(*words, "--good", "good")["top1"] == printed["top1"]
+    [after] = cli("search", "predict", "groups", image)["predictions"]
+    assert after["probabilities"] == before["probabilities"]
+    assert None not in (after["unknown"], after["passes"])
+    assert Path("groups/earlier-1/model.tflite").exists()
