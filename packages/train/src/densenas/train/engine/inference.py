@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from densenas.core.errors import UnavailableError, require
 from densenas.core.graphs.onnx_writer import INPUT_NAME, build_graph
 from densenas.core.networks.folding import folded_weights, with_norms_folded
+from densenas.core.networks.model import Model
 from densenas.core.networks.modules import Layers
 from densenas.core.ops.layers import Layer, Segment
 from densenas.core.ops.primitives import Shape
@@ -62,3 +64,14 @@ def fixed_network(
 ) -> Callable[[Tensor], Tensor]:
     """As many of the network's first layers as `whole` has."""
     return fixed_layers(whole.layers, [*network][: len(whole.layers)], whole.input, ranks)
+
+
+def fixed_outputs(
+    model: Model, ends: Sequence[int], ranks: Shard
+) -> Callable[[Tensor], list[Tensor]]:
+    """What the model's body gives after each of those numbers of layers."""
+    network, modules, stages = model.architecture, [*model.network], []
+    for start, end in pairwise([0, *ends]):
+        shape = network.first(start).output if start else network.input_shape
+        stages.append(fixed_layers(network.body[start:end], modules[start:end], shape, ranks))
+    return lambda images: [*accumulate(stages, lambda x, stage: stage(x), initial=images)][1:]

@@ -5,7 +5,6 @@ One more term measures how far an image lies towards spoilt copies of the traini
 """
 
 from collections.abc import Callable, Iterator
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ from densenas.data.images import Images
 from densenas.data.loader import Loader
 from densenas.data.stores import Indices
 from densenas.train.engine.distributed import Distributed
-from densenas.train.engine.inference import fixed_layers
+from densenas.train.engine.inference import fixed_outputs
 
 Features = Callable[[Tensor], Tensor]
 _IMAGES, _SPOILT_IMAGES, _FOLDS = 1200, 64, 5
@@ -36,17 +35,9 @@ _BLUR_CELLS, _FEWEST_FOR_A_MEDIAN = 10, 20
 
 def float_features(model: Model, ranks: Distributed) -> Features:
     """What `with_features` gives, without the layers that follow the last tap."""
-    network, modules, stages, done = model.architecture, [*model.network], [], 0
-    for tap in network.whole.novelty_taps:
-        shape = network.first(done).output if done else network.input_shape
-        own = slice(done, done := tap + 1)
-        stages.append(fixed_layers(network.trunk[own], modules[own], shape, ranks))
-
-    def features(images: Tensor) -> Tensor:
-        _, *maps = accumulate(stages, lambda x, stage: stage(x), initial=images)
-        return torch.cat([each.mean((2, 3)) for each in maps], 1)
-
-    return features
+    ends = [tap + 1 for tap in model.architecture.whole.novelty_taps]
+    outputs = fixed_outputs(model, ends, ranks)
+    return lambda images: torch.cat([maps.mean((2, 3)) for maps in outputs(images)], 1)
 
 
 def _spoilt(images: Tensor) -> Iterator[Tensor]:

@@ -1,7 +1,6 @@
 """Linear classifiers on fixed features, which show in seconds what images can teach a network."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from densenas.core.spaces.encoding import Array
 from densenas.data.decoder import Shard
 from densenas.data.splits import Mask
 from densenas.data.stores import Indices
-from densenas.train.engine.inference import fixed_layers
+from densenas.train.engine.inference import fixed_outputs
 
 Features = Callable[[Tensor], Tensor]
 _FOLDS, _RIDGE = 4, 0.3
@@ -30,15 +29,12 @@ def _pooled(maps: Tensor, cells: int) -> Tensor:
 
 def trained_features(model: Model, ranks: Shard) -> Features:
     """Of a trained network: its later maps, and what its classifier reads."""
-    network, modules, stages, done = model.architecture, [*model.network], [], 0
+    network = model.architecture
     ends = {network.layers_down_to(_LEAST_REDUCTION << n) for n in range(8)}
-    for end in (*sorted(ends - {0}), len(network.embedding)):
-        shape = network.first(done).output if done else network.input_shape
-        stages.append(fixed_layers(network.body[done:end], modules[done:end], shape, ranks))
-        done = end
+    outputs = fixed_outputs(model, [*sorted(ends - {0}), len(network.embedding)], ranks)
 
     def features(images: Tensor) -> Tensor:
-        _, *later, last = accumulate(stages, lambda x, stage: stage(x), initial=images)
+        *later, last = outputs(images)
         return torch.cat([last.flatten(1), *(_pooled(maps, 2) for maps in later)], 1)
 
     return features
