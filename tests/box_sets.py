@@ -10,14 +10,14 @@ NAMES = ("red", "blue")
 HEIGHT, WIDTH = 72, 96
 
 
-def scenes(count=12, seed=0):
+def scenes(count=12, seed=0, sides_px=(16, 30)):
     """Pixels, with boxes as (name, left, top, right, bottom). Every sixth has none."""
     rng = np.random.default_rng(seed)
     for number in range(count):
         pixels = np.kron(rng.integers(0, 90, (HEIGHT // 4, WIDTH // 4, 1)), np.ones((4, 4, 3)))
         boxes = []
         for half in range(2 if number % 6 else 0):
-            (width, height), label = rng.integers(16, 30, 2).tolist(), int(rng.integers(2))
+            (width, height), label = rng.integers(*sides_px, 2).tolist(), int(rng.integers(2))
             left = int(half * WIDTH // 2 + rng.integers(WIDTH // 2 - width))
             top = int(rng.integers(HEIGHT - height))
             pixels[top : top + height, left : left + width] = (

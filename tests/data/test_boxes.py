@@ -129,22 +129,51 @@ def test_boxes_lie_on_their_objects_however_the_camera_was_held(turn, drawn_upri
     ]
 
 
+def box_loader(found, size, kind="photo"):
+    images, how = load_data(write_yolo("set", found)).train, plain_preprocessing(Shape(3, *size))
+    return Loader(images, how, Shard(torch.device("cpu")), Augmentation(kind, "both", True))
+
+
+@pytest.mark.parametrize("size", [(64, 80), (288, 384)])
 @pytest.mark.parametrize("kind", ["none", "light", "photo", "paper"])
-def test_boxes_follow_every_augmentation(kind):
-    images = load_data(write_yolo("set", scenes(24))).train
-    how = plain_preprocessing(Shape(3, 64, 80))
-    loader = Loader(images, how, Shard(torch.device("cpu")), Augmentation(kind, "both", True))
+def test_boxes_follow_every_augmentation(kind, size):
+    loader, (height, width) = box_loader(scenes(24, sides_px=(12, 20)), size, kind), size
     pixels, labels = next(loader.shuffled(48, 0))
-    covered = 0
+    covered, blur = 0, 2 + width // 96
     for image, boxes in zip(pixels, labels, strict=True):
         colour = (image[0] - image[2]) / 2  # Over 1 where it is red, and under -1 where it is blue.
-        for label, left, top, right, bottom in (boxes * torch.tensor([1, 80, 64, 80, 64])).tolist():
-            inner = colour[round(top) + 2 : round(bottom) - 2, round(left) + 2 : round(right) - 2]
+        for label, *corners in (boxes * torch.tensor([1, width, height, width, height])).tolist():
+            left, top, right, bottom = map(round, corners)
+            inner = colour[top + blur : max(bottom - blur, 0), left + blur : max(right - blur, 0)]
             assert label < 0 or (inner * (1 - 2 * label) > 1).all()
             covered += (right - left) * (bottom - top)
     painted = ((pixels[:, 0] - pixels[:, 2]).abs() > 1.6).sum()
     assert 0.8 < covered / painted < 1.05  # Slivers at an edge are no boxes.
     assert torch.equal(labels, next(loader.shuffled(48, 0))[1])
+
+
+def test_mosaics_show_more_boxes_and_most_of_all_the_rare_ones():
+    found = [
+        (pixels, [("red" if number % 8 == 1 else "blue", *box[1:]) for box in boxes[:1]])
+        for number, (pixels, boxes) in enumerate(scenes(48, sides_px=(8, 12)))
+    ]
+    loader = box_loader(found, (288, 384))
+    mosaics, frames = (next(loader.shuffled(96, 0, crops=c))[1][..., 0] for c in (True, False))
+    red, blue = ((mosaics == n).sum() / (frames == n).sum() for n in range(2))
+    assert red > 1.5 * blue > 6
+
+
+def test_boxes_that_fill_much_of_the_frame_are_not_cut_up():
+    labels = next(box_loader(scenes(24, sides_px=(40, 47)), (288, 384)).shuffled(24, 0))[1]
+    assert labels.shape[1] == 2
+
+
+@pytest.mark.parametrize("start", [0, 9, 17, 19])
+def test_a_training_ends_on_whole_frames_wherever_it_is_continued(start):
+    loader = box_loader(scenes(24, sides_px=(8, 12)), (192, 192))
+    whole, rest = ([y for _, y in loader.for_training(4, 0, 20, step)] for step in (0, start))
+    assert [y.shape[1] > 2 for y in whole] == [True] * 17 + [False] * 3
+    assert all(torch.equal(a, b) for a, b in zip(whole[start:], rest, strict=True))
 
 
 def test_class_folders_stay_classes_unless_their_boxes_are_asked_for():

@@ -62,7 +62,9 @@ def flags():
 
 def test_a_run_that_would_take_too_long_shortens_its_search_unless_it_is_told(flags, monkeypatch):
     monkeypatch.setattr(forecast, "step_s_per_image", lambda *_: 1.0)
-    monkeypatch.setattr("densenas.train.engine.recipe._CPU_LENGTH", (10, 0, 30))
+    monkeypatch.setattr(
+        "densenas.train.engine.recipe._ON_CPU", {"batch_size": 16, "usual_length": (10, 0, 30)}
+    )
     said = invoke(*flags).stderr
     assert said.index("with shortened trainings") < said.index("Fine-tuning the whole")
     assert "shortened" not in invoke(*flags, "--effort", "normal", "--out", "b").stderr

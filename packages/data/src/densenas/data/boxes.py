@@ -119,6 +119,20 @@ class BoxedImages(Images):
         return float(np.quantile(np.sqrt((right - left) * (bottom - top)), _SMALL_SHARE))
 
     @property
+    def large_box_shares(self) -> NDArray[np.floating]:
+        """The width and the height of a large box, over those of the frame."""
+        boxes = self.all_boxes
+        sides = boxes[:, 3:] - boxes[:, 1:3] if len(boxes) else np.ones((1, 2))
+        return np.quantile(sides, 1 - _SMALL_SHARE, axis=0)
+
+    @property
+    def repeat_factors(self) -> NDArray[np.floating]:
+        """How often to show each image, by how rare its rarest class is (Gupta et al., 2019)."""
+        classes = [np.unique(own[:, 0]).astype(np.int64) for own in self.each]
+        showing = np.bincount(np.concatenate([np.zeros(0, np.int64), *classes]))
+        return np.sqrt([len(self) / showing[own].min(initial=len(self)) for own in classes])
+
+    @property
     def least_side_px(self) -> float:
         return min(_LEAST_BOX_PX / self.small_box_share, side_of(usual_size(self)))
 

@@ -133,8 +133,8 @@ class Decoder(Dataset[Decoded]):
 
     # Whether whole batches can be augmented, so that small images need decoding only once.
     MAY_WAIT_ON_DEVICE: ClassVar[bool] = True
-    # Whether norms take their statistics from whole frames, if a network will see those.
-    NORMS_SEE_FRAMES: ClassVar[bool] = True
+    # A training ends with this share of its steps on whole frames.
+    CLOSING_SHARE: ClassVar[float] = 0
 
     def __init__(
         self,

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Iterator
-from itertools import count
+from itertools import count, islice
 from statistics import fmean
 from typing import Generic, TypeVar
 
@@ -211,7 +211,7 @@ class Loader(Generic[ShardT]):
     ) -> Iterator[Batch]:
         """This rank's part of every batch from step `start` on, augmented, without end.
 
-        Without `crops`, any random crop is left out of the augmentation.
+        Without `crops`, any random crop or mosaic is left out of the augmentation.
         """
         self._keep_decoded()
         batches = self._fetched(self._orders(batch_size, seed, start, crops))
@@ -220,10 +220,21 @@ class Loader(Generic[ShardT]):
             cropped = self._cache is None or not crops
             yield self._laid_out(self._decoder.augmented(images, rng, cropped)), labels
 
+    def for_training(
+        self, batch_size: int, seed: int, steps: int, start: int = 0
+    ) -> Iterator[Batch]:
+        """The batches from `start` on of a schedule with so many `steps`."""
+        closing = steps - int(self._decoder.CLOSING_SHARE * steps)
+        yield from islice(self.shuffled(batch_size, seed, start), max(closing - start, 0))
+        yield from islice(
+            self.shuffled(batch_size, seed, begin := max(start, closing), crops=False),
+            steps - begin,
+        )
+
     def for_norms(self, batch_size: int, seed: int) -> Iterator[Tensor]:
         """The images that a trained network's norms take their statistics from."""
-        whole = self.augment.whole_frame and self._decoder.NORMS_SEE_FRAMES
-        return (images for images, _ in self.shuffled(batch_size, seed, crops=not whole))
+        crops = not self.augment.whole_frame
+        return (images for images, _ in self.shuffled(batch_size, seed, crops=crops))
 
     @property
     def positions(self) -> Indices:

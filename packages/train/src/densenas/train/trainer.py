@@ -138,9 +138,10 @@ class Trainer:
 
     def steps(self, start: int) -> Iterator[Tensor]:
         settings = self.settings
-        for step, batch in enumerate(
-            self.loader.shuffled(settings.batch_size, settings.seed, start), start
-        ):
+        batches = self.loader.for_training(
+            settings.batch_size, settings.seed, self.total_steps, start
+        )
+        for step, batch in enumerate(batches, start):
             yield self.optimizer.step(self._answers, batch, settings.lr_at(step, self.total_steps))
 
     def work_before(self, step: int) -> float:

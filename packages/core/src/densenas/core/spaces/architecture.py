@@ -18,7 +18,7 @@ from densenas.core.storage.records import Document, Record, added
 MAX_SIDE_PX = 4096
 MAX_WIDTH = 16384
 MAX_CLASSES = 100_000
-NECK_WIDTH, NECK_DEPTH = 64, 2
+NECK_WIDTH, WIDE_NECK_WIDTH, NECK_DEPTH = 64, 128, 2
 
 
 def _square(value: Any) -> Any:

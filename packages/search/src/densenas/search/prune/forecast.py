@@ -59,7 +59,7 @@ def forecast(
     tuned_on = images_seen(tuning, (1 - searching.validation_fraction) * count)
     stages_s = {
         TUNING: _WITH_FROZEN * step_s[teacher] * tuned_on,
-        "Pruning and ranking": _MEASURING_S + step_s[teacher] * _PRUNING_IMAGES,
+        "Pruning and ranking": _MEASURING_S + step_s[teacher] * _PRUNING_IMAGES / run.task.DETAIL,
         TRAINING: student_s * images_seen(training, count),
         CLOSING: closing_s(run, step_s[winner]),
     }
@@ -84,6 +84,6 @@ def allowed_s(run: Run, recipes: Recipes) -> float:
     if run.deadline_s:
         return run.deadline_s - time.monotonic()
     recipe = teachers_recipe(recipes.searching).resolved(
-        preset="pretrained", of_task=run.task.RECIPES
+        preset="pretrained", on_one_cpu=run.ranks.is_one_cpu, of_task=run.task.RECIPES
     )
     return _USUAL_S * max(1, images_seen(recipe, len(run.data.train)) / _USUAL_IMAGES)

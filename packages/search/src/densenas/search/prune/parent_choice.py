@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from densenas.core.errors import UnavailableError, log
 from densenas.core.progress import duration
 from densenas.core.sources.spaces import load_space
+from densenas.core.spaces.architecture import WIDE_NECK_WIDTH
 from densenas.core.spaces.parent import ParentSpace
 from densenas.core.spaces.sizes import shaped_like
 from densenas.data.images import usual_size
@@ -36,8 +37,16 @@ class _Option:
     forecast: Forecast
 
 
+def _with_widest_neck(space: ParentSpace, sizer: Sizer) -> ParentSpace:
+    """Time that the largest input leaves over goes to the neck, unless the parent brings one."""
+    if not space.finds_boxes or load_space(space.name).finds_boxes:
+        return space
+    wide = space.with_neck(space.finest_stride, WIDE_NECK_WIDTH)
+    return wide if sizer.whole_ms(wide, wide.input_size) <= sizer.sizing.target_ms[1] else space
+
+
 def _option(run: Run, space: ParentSpace, reach_px: int, sizer: Sizer) -> _Option:
-    space = sizer.with_sizes(space)
+    space = _with_widest_neck(sizer.with_sizes(space), sizer)
     stages = forecast(sizer.as_timed(space), run, sizer.sizing.recipes, sizer.latency_ms)
     return _Option(space, shaped_like(sizer.frame, reach_px), stages)
 

@@ -62,7 +62,8 @@ def load_parent(run: Run, space: ParentSpace) -> Model:
         licence = model.parent.licence if model.parent else None
         model = replace(model, parent=Parent(name=space.name, revision=None, licence=licence))
     own = ParentSpace.of(space.name, model.architecture)
-    own = own.for_boxes(space.finest_stride) if space.finds_boxes else own
+    if space.finds_boxes and not own.finds_boxes:
+        own = own.replace(tail_op=space.tail_op, tail_width=space.tail_width)
     if space.parent().body not in (own.parent().body, own.for_int8("unsigned").parent().body):
         raise DensenasError(
             f"{space.name} is not the network that the table is for. Build the table again."

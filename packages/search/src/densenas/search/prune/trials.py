@@ -29,7 +29,7 @@ from densenas.train.teachers.distillation import Teacher
 from densenas.train.trainer import taught_loss
 
 # At the usual rate, so few steps would leave a network worse than they found it.
-_CHANGES = {"batch_size": 16, "lr": 1e-4}
+_LR, _BATCH = 1e-4, 16
 _SCREENING_IMAGES, _VALIDATION_IMAGES, _NORM_BATCHES = 96, 512, 12
 # The thinner network, on the larger input, has more left to mend. So that a short training ranks
 # them as a whole one would, its loss is divided by this power of the pixels.
@@ -57,9 +57,9 @@ class Trials:
 
     @cached_property
     def _recipe(self) -> TrainSettings:
-        return TrainSettings.preset(
-            "distil", **self.problem.run.task.RECIPES.get("distil", {}) | _CHANGES
-        )
+        task = self.problem.run.task
+        changes = {"lr": _LR, "batch_size": _BATCH // task.DETAIL**2}
+        return TrainSettings.preset("distil", **task.RECIPES.get("distil", {}) | changes)
 
     @cached_property
     def _teacher(self) -> Teacher:
@@ -120,9 +120,11 @@ class Trials:
         optimizers = [
             WeightOptimizer(each, self._recipe, loader.ranks, objective) for each in networks
         ]
-        batches = loader.shuffled(self._recipe.batch_size, self.problem.settings.seed + 4)
+        batches = loader.for_training(
+            self._recipe.batch_size, self.problem.settings.seed + 4, self.steps
+        )
         with Progress("Training the best of each size", self.steps, "steps") as bar:
-            for step, (images, labels) in zip(range(self.steps), batches, strict=False):
+            for step, (images, labels) in enumerate(batches):
                 answers, lr = (
                     self._teacher.answers(images).outputs,
                     self._recipe.lr_at(step, self.steps),

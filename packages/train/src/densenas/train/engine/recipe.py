@@ -15,7 +15,9 @@ IMAGE_SETTINGS = frozenset({"augment", "mirror", "crop_fraction", "balance", "ef
 # A stage that has begun keeps these, although another machine or release might choose others.
 SETTLED_ONCE = IMAGE_SETTINGS | {"batch_size"}
 # A CPU's time goes with the images, and the same images teach more in twice as many steps.
-_CPU_BATCH, _CPU_LENGTH = 16, (1200, 4, 30)
+_ON_CPU = {"batch_size": 16, "usual_length": (1200, 4, 30)}
+# Under this name, a task's changes to the presets have its own values for those two.
+CPU = "on a CPU"
 EFFORTS = {"quick": 0.4, "normal": 1, "thorough": 4}
 
 
@@ -137,10 +139,11 @@ class Recipe(Record):
         if not photos:
             usual.pop("frozen_reduction", None)
         if usual.get("optimizer") == "adamw":
+            on_cpu = (of_task or {}).get(CPU, _ON_CPU)
             if on_one_cpu and not values.get("steps") and values.get("accumulate", 1) == 1:
-                usual["batch_size"] = _CPU_BATCH
-            if "usual_length" in usual and (usual | values)["batch_size"] == _CPU_BATCH:
-                usual["usual_length"] = _CPU_LENGTH
+                usual["batch_size"] = on_cpu["batch_size"]
+            if "usual_length" in usual and (usual | values)["batch_size"] == on_cpu["batch_size"]:
+                changes["usual_length"] = on_cpu["usual_length"]
         return self.parse(usual | changes | values, "Settings")
 
     def completed(self) -> Self:

@@ -25,6 +25,7 @@ from densenas.data.images import Images
 from densenas.data.readers.reader import class_called
 from densenas.data.stores import Indices
 from densenas.train.engine.distributed import RankLoader
+from densenas.train.engine.recipe import CPU
 from densenas.train.tasks.base import Network, Task
 from densenas.train.tasks.box_losses import box_loss, map_divergence
 from densenas.train.tasks.box_scores import BoxScores, DetectorResult, score_boxes
@@ -36,9 +37,9 @@ from densenas.train.tasks.results import Answer
 USUAL_THRESHOLD, _FEWEST_BOXES = 0.3, 10
 # A neck is new, and has far more to learn than a classifier's one layer.
 _PRETRAINED = {
-    "lr": 5e-4,
+    "lr": 4e-4,
     "norm_lr_scale": 4.0,
-    "classifier_lr_scale": 25.0,
+    "classifier_lr_scale": 30.0,
     "usual_length": (1200, 4, 100),
 }
 
@@ -77,6 +78,8 @@ class Detection(Task[Detections]):
         "fine-tune": {"optimizer": "adamw", "lr": 1e-3, "weight_decay": 0.05, "batch_size": 16},
         "pretrained": _PRETRAINED,
         "distil": {**_PRETRAINED, "teacher_weight": 0.3, "feature_weight": 0.0},
+        # Four mosaics show as many images as a classifier's batch does.
+        CPU: {"batch_size": 4, "usual_length": (4800, 4, 100)},
     }
     AUGMENT, DETAIL = "photo", 2
 
