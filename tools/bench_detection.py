@@ -53,12 +53,14 @@ def rival_row(case, budgets):
         sizes = [shaped_like(found.input_size, side) for side in range(64, 641, 16)]
         size = largest_that_fits(sizes, lambda each: times_ms(each)["ms"], budget_ms) or sizes[0]
         timed = times_ms(size)
-    steps = json.loads((run / "train-settings.json").read_text())["total_steps"]
+    plan = json.loads((run / "train-settings.json").read_text())
+    recipe = pick(plan["settings"], "batch_size", "teacher_weight")
     flags = ["--init", teacher, "--teacher", teacher, "--data", SHARED / case.partition("-")[0]]
     flags += [*FLAGS.get(case.partition("-")[0], []), "--input-size", "{}x{}".format(*size)]
+    flags += ["--steps", plan["total_steps"], "--settings", json.dumps(recipe)]
     out = run / f"rival-{budgets}"
-    result = densenas("search", "train", *flags, "--steps", steps, "--out", out)
-    return pick(result, "map50", "map", "input_size") | timed
+    result = densenas("search", "train", *flags, "--out", out)
+    return pick(result, "map50", "map50_interval", "map", "input_size") | timed
 
 
 def main():

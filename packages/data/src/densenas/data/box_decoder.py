@@ -128,13 +128,12 @@ class BoxDecoder(Decoder):
         """Where a frame of that `size` begins in a tile. Rare classes are aimed at most."""
         spare, shift = room - size, _MOVES[self._augment.kind][1] * room
         least, most = spare.clip(max=0) - shift, spare.clip(0) + shift
-        if not (aims and len(boxes)):
-            return rng.uniform(least, most).astype(int)
-        rarities = 1 / self._class_counts[boxes[:, 0].astype(int)]
-        centre = rng.choice(boxes, p=rarities / rarities.sum())[1:].reshape(2, 2).mean(0)
-        place = rng.uniform(_AIMED_MARGIN, 1 - _AIMED_MARGIN, 2) * room
-        corner: _Pair = (place - centre * size).clip(least, most).astype(int)
-        return corner
+        corner = rng.uniform(least, most)
+        if aims and len(boxes):
+            rarities = 1 / self._class_counts[boxes[:, 0].astype(int)]
+            centre = rng.choice(boxes, p=rarities / rarities.sum())[1:].reshape(2, 2).mean(0)
+            corner = rng.uniform(_AIMED_MARGIN, 1 - _AIMED_MARGIN, 2) * room - centre * size
+        return np.array(np.clip(corner, least, most), np.int64)
 
     def _paste(self, index: int, tile: Pixels, aims: bool, rng: np.random.Generator) -> Boxes:
         """Fills the tile with a part of that image, and gives its boxes as shares of the tile."""

@@ -142,7 +142,10 @@ class Recipe(Record):
             on_cpu = (of_task or {}).get(CPU, _ON_CPU)
             if on_one_cpu and not values.get("steps") and values.get("accumulate", 1) == 1:
                 usual["batch_size"] = on_cpu["batch_size"]
-            if "usual_length" in usual and (usual | values)["batch_size"] == on_cpu["batch_size"]:
+            if (
+                "usual_length" in usual | changes
+                and (usual | values)["batch_size"] == on_cpu["batch_size"]
+            ):
                 changes["usual_length"] = on_cpu["usual_length"]
         return self.parse(usual | changes | values, "Settings")
 

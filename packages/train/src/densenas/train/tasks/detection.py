@@ -78,8 +78,8 @@ class Detection(Task[Detections]):
         "fine-tune": {"optimizer": "adamw", "lr": 1e-3, "weight_decay": 0.05, "batch_size": 16},
         "pretrained": _PRETRAINED,
         "distil": {**_PRETRAINED, "teacher_weight": 0.3, "feature_weight": 0.0},
-        # Four mosaics show as many images as a classifier's batch does.
-        CPU: {"batch_size": 4, "usual_length": (4800, 4, 100)},
+        # A mosaic shows several images, so a small batch will do.
+        CPU: {"batch_size": 8, "usual_length": (2400, 4, 100)},
     }
     AUGMENT, DETAIL = "photo", 2
 
