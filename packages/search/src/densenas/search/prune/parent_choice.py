@@ -37,6 +37,12 @@ class _Option:
     forecast: Forecast
 
 
+def _reach_px(space: ParentSpace, sizer: Sizer) -> int:
+    """It is 0 if even the smallest input that keeps the labels visible is out of reach."""
+    side_px = sizer.fitting_px(space, most_ms := _CUT * sizer.sizing.target_ms[1])
+    return side_px * (sizer.whole_ms(space, shaped_like(sizer.frame, side_px)) <= most_ms)
+
+
 def _with_widest_neck(space: ParentSpace, sizer: Sizer) -> ParentSpace:
     """Time that the largest input leaves over goes to the neck, unless the parent brings one."""
     if not space.finds_boxes or load_space(space.name).finds_boxes:
@@ -61,9 +67,8 @@ def _announce(option: _Option, space: ParentSpace, sizer: Sizer) -> None:
 
 def _options(run: Run, first: ParentSpace, sizer: Sizer) -> list[_Option]:
     """The first, and those heavier ones that the budget has room for and the run has time for."""
-    most_ms = _CUT * sizer.sizing.target_ms[1]
     roomy_px, least_px = (run.task.DETAIL * side for side in (_ROOMY_PX, _LEAST_REACH_PX))
-    found = [_option(run, first, reach_px := sizer.fitting_px(first, most_ms), sizer)]
+    found = [_option(run, first, reach_px := _reach_px(first, sizer), sizer)]
     if sizer.sizing.others and reach_px >= roomy_px:
         _announce(found[0], found[0].space, sizer)
         log.info("Looking for a heavier parent. If one fits and is better, its plan follows.")
@@ -76,7 +81,7 @@ def _options(run: Run, first: ParentSpace, sizer: Sizer) -> list[_Option]:
             log.warning("%s is left out. %s", name, error)
             continue
         assert isinstance(space, ParentSpace)
-        if (reach_px := sizer.fitting_px(space, most_ms)) < max(least_px, sizer.least_side_px):
+        if (reach_px := _reach_px(space, sizer)) < max(least_px, sizer.least_side_px):
             continue
         option = _option(run, space, reach_px, sizer)
         shortens = run.deadline_s or option.forecast.pacing
