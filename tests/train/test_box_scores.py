@@ -82,6 +82,17 @@ def test_the_maps_that_minimise_the_loss_give_the_labels_at_any_size():
     assert map_divergence(maps, maps.flip(3)) > 1
 
 
+def test_a_coarser_student_is_taught_the_teachers_peak_and_hardly_its_background():
+    teachers = torch.zeros(1, 5, 64, 64)
+    teachers[0, 0], teachers[0, 0, 20, 21] = -3, 6
+    students = resized_maps(teachers, 32, 32)
+    assert students[0, 0, 10, 10] == 6
+    blind, restless = students.clone(), students.clone()
+    blind[0, 0, 10, 10] = -3
+    restless[0, 0] += 2 * (students[0, 0] < 0)
+    assert map_divergence(blind, teachers) > 100 * map_divergence(restless, teachers) > 0
+
+
 def test_an_unreadable_image_is_not_learnt_as_background():
     maps = torch.randn(2, 5, 4, 4, requires_grad=True)
     box_loss(maps, torch.tensor([[[UNREADABLE, 0, 0, 0, 0.0]], [[-1, 0, 0, 0, 0]]])).backward()

@@ -74,20 +74,25 @@ def resized_maps(maps: Tensor, height: int, width: int) -> Tensor:
     if maps.shape[2:] == (height, width):
         return maps
     across, down = width / maps.shape[3], height / maps.shape[2]
-    logits, x, y, log_width, log_height = functional.interpolate(
-        maps.float(), (height, width), mode="bilinear"
-    ).split([maps.shape[1] - BOX_VALUES, 1, 1, 1, 1], 1)
+    logits, values = maps.float().tensor_split([-BOX_VALUES], 1)
+    # A larger cell takes the highest of the scores in it, since their mean would flatten a peak.
+    cells = max(1, round(1 / across))
+    logits = functional.interpolate(logits, (cells * height, cells * width), mode="bilinear")
+    values = functional.interpolate(values, (height, width), mode="bilinear")
+    x, y, log_width, log_height = values.split(1, 1)
     boxes = across * x, down * y, log_width + math.log(across), log_height + math.log(down)
-    return torch.cat([logits, *boxes], 1)
+    return torch.cat([functional.max_pool2d(logits, cells), *boxes], 1)
 
 
 def map_divergence(maps: Tensor, wanted: Tensor) -> Tensor:
-    """On every score, and on the boxes where the other finds something. It is 0 for equal maps."""
+    """On the scores, and on the boxes where the other finds something. It is 0 for equal maps."""
     wanted = resized_maps(wanted, *maps.shape[2:])
     ours, theirs = logits_of(maps), logits_of(wanted)
     scores = theirs.sigmoid()
     entropies = (functional.softplus(each) - scores * each for each in (ours, theirs))
-    on_scores = (next(entropies) - next(entropies)).sum()
+    # Where boxes are rare, the cells in which neither finds anything would drown out the rest.
+    higher = scores.maximum(ours.detach().sigmoid())
+    on_scores = (higher * (next(entropies) - next(entropies))).sum()
     weights = scores.amax(1).square()
     on_boxes = (weights * (1 - _giou(corners_of(maps), corners_of(wanted)))).sum()
     return (on_scores + _BOX_WEIGHT * on_boxes) / weights.sum().clamp_min(len(maps) / 4)
