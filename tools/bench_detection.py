@@ -1,8 +1,8 @@
 """Detectors from default runs: their accuracy, their time, and what their search gained.
 
 Nothing else may run beside it. The rival is the same head on the whole parent, with the same
-teacher and steps. It is trained at the size that fits the budget, and at those for 1.5 and 2.25
-times the budget, which shows how much slower it is at the same mAP.
+teacher and steps. It is trained at the smallest size at which it takes at least as long as our
+network, and 1.5 times as long. That shows how much slower it is at the same mAP.
 """
 
 import argparse
@@ -13,14 +13,14 @@ from bench_runs import watched_run
 from harness import RESULTS, ROOT, SHARED, WORK, Results, densenas, pick, side_by_side_ms
 
 from densenas.core import load_architecture
-from densenas.core.spaces.sizes import largest_that_fits, shaped_like
+from densenas.core.spaces.sizes import shaped_like
 from densenas.latency import BackendSettings
 from densenas.latency.backends import open_backend
 
 FOLDER = WORK / "detection"
 FLAGS = {"screws": ["--group-pattern", r"_(\d{6}_\d{3})_crop"]}
 CASES = "blood-3", "blood-1.5", "screws-5", "aquarium-15"
-RIVALS_BUDGETS = 1, 1.5, 2.25
+RIVALS_SLOWDOWNS = 1, 1.5
 
 
 def our_row(case):
@@ -40,25 +40,26 @@ def int8_row(case):
     return pick(densenas("export", "onnx", FOLDER / case, *flags), "exported_map50", "measured_ms")
 
 
-def rival_row(case, budgets):
-    run, budget_ms = FOLDER / case, budgets * float(case.partition("-")[2])
+def rival_row(case, slowdown):
+    run = FOLDER / case
     found, teacher = load_architecture(run), run / "teacher"
     with open_backend(BackendSettings()) as backend:
 
         def times_ms(size):
             networks = {"ms": load_architecture(teacher, size), "our_ms": found}
             timers = {key: backend.load(each.whole).time_ms for key, each in networks.items()}
-            return side_by_side_ms(timers, rounds=30)
+            return side_by_side_ms(timers, rounds=20)
 
-        sizes = [shaped_like(found.input_size, side) for side in range(64, 641, 16)]
-        size = largest_that_fits(sizes, lambda each: times_ms(each)["ms"], budget_ms) or sizes[0]
-        timed = times_ms(size)
+        for side in range(96, 641, 16):
+            timed = times_ms(size := shaped_like(found.input_size, side))
+            if timed["ms"] >= slowdown * timed["our_ms"]:
+                break
     plan = json.loads((run / "train-settings.json").read_text())
     recipe = pick(plan["settings"], "batch_size", "teacher_weight")
     flags = ["--init", teacher, "--teacher", teacher, "--data", SHARED / case.partition("-")[0]]
     flags += [*FLAGS.get(case.partition("-")[0], []), "--input-size", "{}x{}".format(*size)]
     flags += ["--steps", plan["total_steps"], "--settings", json.dumps(recipe)]
-    out = run / f"rival-{budgets}"
+    out = run / f"rival-{slowdown:g}"
     result = densenas("search", "train", *flags, "--out", out)
     return pick(result, "map50", "map50_interval", "map", "input_size") | timed
 
@@ -66,7 +67,7 @@ def rival_row(case, budgets):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="*", default=CASES, help="A set, and a budget in ms.")
-    parser.add_argument("--rivals", type=float, nargs="*", default=RIVALS_BUDGETS)
+    parser.add_argument("--rivals", type=float, nargs="*", default=RIVALS_SLOWDOWNS)
     parser.add_argument("--no-int8", action="store_true")
     parser.add_argument("--out", default=RESULTS / "detection.json")
     arguments = parser.parse_args()
@@ -76,9 +77,9 @@ def main():
             results.record(case, our_row(case))
         if not arguments.no_int8 and f"{case} int8" not in results:
             results.record(f"{case} int8", int8_row(case))
-        for budgets in arguments.rivals:
-            if (name := f"{case} whole parent in {budgets:g} budgets") not in results:
-                results.record(name, rival_row(case, budgets))
+        for slowdown in arguments.rivals:
+            if (name := f"{case} whole parent, {slowdown:g} times as slow") not in results:
+                results.record(name, rival_row(case, slowdown))
 
 
 if __name__ == "__main__":
