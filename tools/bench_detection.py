@@ -37,7 +37,7 @@ def our_row(case):
 
 def int8_row(case):
     flags = ["--precision", "int8", "--out", FOLDER / case / "model-int8.onnx"]
-    return pick(densenas("export", "onnx", FOLDER / case, *flags), "exported_map50", "measured_ms")
+    return pick(densenas("export", "onnx", FOLDER / case, *flags), "exported_map50")
 
 
 def rival_row(case, slowdown):
