@@ -1,6 +1,7 @@
 """Batches of images with boxes. Pixels and boxes are moved together, as they are decoded."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import pairwise, product
 from typing import ClassVar
 
@@ -15,7 +16,7 @@ from densenas.data.augmentation import Augmentation
 from densenas.data.boxes import NO_BOX, BoxedImages, Boxes
 from densenas.data.decoder import UNREADABLE, Decoder
 from densenas.data.image_files import UnreadableImageError, resized
-from densenas.data.stores import Pixels
+from densenas.data.stores import Indices, Pixels
 
 # For each kind of augmentation: the most that a frame is enlarged or shrunk by, the most that it
 # is shifted by, and whether it makes mosaics (Bochkovskiy et al., 2020).
@@ -51,11 +52,22 @@ class BoxDecoder(Decoder):
         super().__init__(images, preprocessing, augment, varies_filters)
         self._boxes = images.boxes
         self._most_boxes = max(map(len, images.each), default=0)
-        self._class_counts = images.class_counts(0)
-        self._cumulative_chances = np.cumsum(images.repeat_factors)
-        most = np.array(preprocessing.input_size[::-1]) // _LEAST_TILE_PX
-        across_and_down = np.rint(1 / (_TILE_BOXES * images.large_box_shares))
-        self._tile_counts = np.minimum(across_and_down, most).clip(1).astype(int)
+        self._boxed = images
+
+    # Only mosaics need these three, and most decoders only serve an evaluation.
+    @cached_property
+    def _class_counts(self) -> Indices:
+        return self._boxed.class_counts(0)
+
+    @cached_property
+    def _cumulative_chances(self) -> NDArray[np.floating]:
+        return np.cumsum(self._boxed.repeat_factors)
+
+    @cached_property
+    def _tile_counts(self) -> _Pair:
+        most = np.array(self.preprocessing.input_size[::-1]) // _LEAST_TILE_PX
+        across_and_down = np.rint(1 / (_TILE_BOXES * self._boxed.large_box_shares))
+        return np.array(np.minimum(across_and_down, most).clip(1), np.int64)
 
     def _labels(self, found: list[NDArray[np.generic] | None], varied: bool) -> NDArray[np.generic]:
         # Batches that are evaluated are joined, so they all have as many rows.
