@@ -1,94 +1,89 @@
-"""A hub of the test's own, on the loopback address, that fails in the ways that real ones do."""
+"""The real client against a hub of the test's own, which works and fails as the real one does."""
 
-import hashlib
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from helpers import small_parent
+from hub import serving
 
 # The client reads its settings on import, and would wait between its retries.
 SHOW = """
-import time
+import sys, time
 time.sleep = lambda seconds: None
 from densenas.core import load_architecture
 from densenas.core.errors import UnavailableError
 try:
-    print(load_architecture("timm/small").classes)
+    print(load_architecture(sys.argv[1]).classes)
 except UnavailableError as error:
     print(error)
 """
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.server.agents.add(self.headers["User-Agent"])
-        self.send_response(self.server.status)
-        content = (self.server.folder / self.path.rpartition("/")[2]).read_bytes()
-        headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha256(content).hexdigest()}
-        if self.server.status == 404:
-            headers = {"X-Error-Code": "RepoNotFound"}
-        for item in (headers | {"Content-Length": len(content)}).items():
-            self.send_header(*item)
-        self.end_headers()
-        return content
-
-    def do_GET(self):
-        content = self.do_HEAD()
-        self.wfile.write(b"" if self.server.drops else content)
-
-    def do_CONNECT(self):
-        self.send_error(407)
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def hub():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        vars(server).update(status=200, drops=False, agents=set(), folder=Path(small_parent()))
-        server.address = f"127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    Path("hub/timm").mkdir(parents=True)
+    Path(small_parent()).rename("hub/timm/small")
+    with serving("hub") as server:
         yield server
-        server.shutdown()
 
 
-def show(hub, **variables):
+def show(hub, name="timm/small", **variables):
     kept = {
         k: v for k, v in os.environ.items() if not (k.startswith("HF_") or "proxy" in k.lower())
     }
-    own = {"HF_ENDPOINT": f"http://{hub.address}", "HF_HOME": "hf", **variables}
-    return subprocess.check_output([sys.executable, "-c", SHOW], env=kept | own, text=True)
+    own = {"HF_ENDPOINT": hub.url, "HF_HOME": "hf", **variables}
+    command = [sys.executable, "-c", SHOW, name]
+    return subprocess.check_output(command, env=kept | own, text=True, stderr=subprocess.STDOUT)
 
 
 @pytest.mark.parametrize(
-    ("server", "variables", "message"),
+    ("server", "variables", "reason"),
     [
-        ({"status": 404}, {}, "Check the spelling"),
-        ({"status": 503}, {}, "answers with the error 503"),
-        ({"drops": True}, {}, "download broke off"),
-        ({}, {"HF_HUB_OFFLINE": "1"}, "cannot be reached"),
-        ({}, {"HF_ENDPOINT": "https://{}", "HTTPS_PROXY": "http://{}"}, "proxy does not work"),
-        ({}, {"ALL_PROXY": "socks://{}"}, "proxy does not work"),
+        ({}, {"name": "timm/smal"}, "Repository Not Found"),
+        ({"fails_with": 503}, {}, "503"),
+        ({"drops": True}, {}, "without sending complete message body"),
+        ({}, {"HF_HUB_OFFLINE": "1"}, "offline mode is enabled"),
+        ({}, {"HF_ENDPOINT": "https://{}", "HTTPS_PROXY": "http://{}"}, "407"),
+        ({}, {"ALL_PROXY": "socks://{}"}, "proxy URL"),
     ],
 )
-def test_each_failure_names_its_cause(hub, server, variables, message):
+def test_each_failure_gives_the_clients_own_reason(hub, server, variables, reason):
     vars(hub).update(server)
-    assert message in show(hub, **{k: v.format(hub.address) for k, v in variables.items()})
+    said = show(hub, **{k: v.format(hub.address) for k, v in variables.items()})
+    ours, _, theirs = said.splitlines()[-1].partition("The hub's client says:")
+    assert "--space" in ours and reason in theirs
 
 
-def test_damaged_weights_are_noticed_and_fetched_again_without_telemetry(hub):
-    assert show(hub) == "125\n"
+@pytest.mark.parametrize(
+    ("variables", "route"),
+    [({}, "/xorb/"), ({"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_SYMLINKS": "1"}, "/cdn/")],
+)
+def test_weights_arrive_and_damaged_ones_are_fetched_again(hub, variables, route):
+    assert show(hub, **variables).endswith("125\n")
+    assert any(path.startswith(route) for _, path, _ in hub.requests)
+    asked = len(hub.requests)
+    assert show(hub, **variables) == "125\n" and len(hub.requests) == asked
+
     [weights] = Path("hf").rglob("model.safetensors")
     whole = weights.read_bytes()
-    weights.write_bytes(whole[:-8] + bytes(8))
-    assert "does not match the hub's checksum" in show(hub, HF_HUB_OFFLINE="1")
-    assert show(hub) == "125\n" and weights.read_bytes() == whole
-    assert not any("torch" in agent for agent in hub.agents)
+    assert whole == Path("hub/timm/small/model.safetensors").read_bytes()
+    weights.chmod(0o644), weights.write_bytes(whole[:-8] + bytes(8))
+    said = show(hub, HF_HUB_OFFLINE="1", **variables)
+    assert "has changed since it was downloaded" in said and "Cannot get" in said
+    assert show(hub, **variables).endswith("125\n") and weights.read_bytes() == whole
+
+
+def test_only_the_files_are_asked_for_unless_the_user_allows_telemetry(hub):
+    show(hub)
+    assert not any("torch" in agent or method == "POST" for method, _, agent in hub.requests)
     show(hub, HF_HUB_DISABLE_TELEMETRY="0", HF_HOME="other")
-    assert any("torch" in agent for agent in hub.agents)
+    assert any("torch" in agent for *_, agent in hub.requests)
+
+
+def test_weights_that_another_program_fetched_load_offline_without_a_cache_to_write(hub):
+    show(hub, DENSENAS_CACHE="another")
+    Path("file").touch()
+    assert show(hub, HF_HUB_OFFLINE="1", DENSENAS_CACHE="file/cache") == "125\n"

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import child
 import forks
@@ -11,10 +12,8 @@ import pytest
 import seeded
 import torch
 from helpers import (
-    TINY_TOML,
     assert_the_reports_commands_repeat,
     cli,
-    invoke,
     made_up_table,
     refused,
     small_parent,
@@ -23,13 +22,11 @@ from helpers import (
 )
 
 from densenas.core import load_architecture, load_model, load_space
-from densenas.core.errors import UnavailableError
 from densenas.core.networks.folding import with_norms_folded
 from densenas.core.networks.probes import random_network
 from densenas.core.ops.layers import Layer
 from densenas.core.ops.slices import slices
 from densenas.core.sources import spaces as sources
-from densenas.core.sources.pretrained.hub import Files
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
 from densenas.core.storage.run_folder import RunFolder
@@ -217,7 +214,7 @@ def test_a_student_learns_its_teachers_answers_against_the_labels(monkeypatch):
     assert "other classes" in refused(*taught, "--data", "sample", "--out", "other")
 
 
-def test_run_takes_a_parent_for_photos_and_says_when_it_cannot(monkeypatch):
+def test_run_takes_a_parent_for_photos(monkeypatch):
     write_folders(Path("pets"), each=12, size=(70, 80))
     name = small_parent()
     for module in (run_space, sources):
@@ -239,15 +236,20 @@ def test_run_takes_a_parent_for_photos_and_says_when_it_cannot(monkeypatch):
     assert (result["parent"], result["input_size"]) == (str(Path(name).resolve()), [32, 32])
     assert cli(*flags, "--target-ms", 50) == result
 
-    def unreachable(*arguments):
-        raise UnavailableError("The hub cannot be reached.")
 
-    monkeypatch.setattr(Files, "path", unreachable)
-    monkeypatch.setattr(run_space, "suitable_space", lambda data: "tiny.toml")
-    Path("tiny.toml").write_text(TINY_TOML)
-    said = "searches from scratch. The hub cannot be reached."
-    assert said in invoke(*flags, "--out", "scratch").stderr
-    assert said in Path("scratch/report.html").read_text()
+@pytest.mark.parametrize("missing", [0, 1])
+def test_a_run_that_cannot_get_a_parent_stops_and_names_the_cause(monkeypatch, missing):
+    """Neither a search from scratch nor a lighter parent takes its place."""
+    write_folders(Path("pets"), each=12, size=(200, 200))
+    parents = [small_parent(), small_parent("mobilenetv2_100")]
+    parents[missing] = "timm/absent"
+    for module in (run_space, sources):
+        monkeypatch.setattr(module, "PARENTS", tuple(parents))
+    unreachable = Mock(side_effect=ConnectionError("There is no route to the hub."))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
+    said = refused("run", "--data", "pets", "--target-ms", 1000)
+    assert all(words in said for words in ("timm/absent", "no route", "`--space mobile`"))
+    assert not [*Path("run").glob("*.json")]
 
 
 def test_two_ranks_search_and_distil():

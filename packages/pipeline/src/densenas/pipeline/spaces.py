@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from densenas.core.errors import UnavailableError, log
+from densenas.core.sources.pretrained.hub import HubError
 from densenas.core.sources.spaces import PARENTS, load_space
 from densenas.core.spaces.architecture import InputSize
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.files import short_hash
 from densenas.core.storage.records import Document
 from densenas.core.storage.run_folder import RunFolder
-from densenas.core.storage.writing import StrPath, write_atomic
+from densenas.core.storage.writing import StrPath
 from densenas.data.dataset import Data
 from densenas.data.sources import fit_space, suitable_space
 from densenas.latency.conditions import BackendSettings
@@ -22,8 +22,6 @@ from densenas.search.records import SearchPlan
 from densenas.search.registry import method_for
 from densenas.search.settings import SearchSettings
 from densenas.train.run import Run
-
-_NO_WEIGHTS = "The pretrained weights cannot be had, so this searches from scratch."
 
 
 class ChosenSpace(Document):
@@ -65,7 +63,7 @@ def space_for_run(run: Run, request: SpaceRequest) -> AnySpace:
     A run that has begun keeps its space.
     """
     folder, asked = run.folder, request.key(run.data)
-    # One that gave way to a search from scratch is asked again, in case the hub is back.
+    # An earlier release left a notice if it chose a search from scratch for lack of the hub.
     if folder.chosen_space.exists() and not (
         run.force or folder.holds_search or folder.notice.exists()
     ):
@@ -104,10 +102,13 @@ def _choose(run: Run, request: SpaceRequest, started: AnySpace | None) -> AnySpa
         run.folder.notice.unlink(missing_ok=True)
     if name and name != "pretrained":
         return sized(name, ())
-    if name or not (request.from_scratch or suitable_space(data) == "small"):
-        try:
-            return sized("pretrained", PARENTS[1:])
-        except UnavailableError as error:
-            log.warning("%s %s", _NO_WEIGHTS, error)
-            write_atomic(run.folder.notice, f"{_NO_WEIGHTS} {error}".encode())
-    return sized(suitable_space(data), ["small"])
+    if not name and (request.from_scratch or suitable_space(data) == "small"):
+        return sized(suitable_space(data), ["small"])
+    try:
+        return sized("pretrained", PARENTS[1:])
+    except HubError as error:
+        raise HubError(
+            f"This run needs pretrained weights. {error}\n--space also takes a network that you "
+            f"have downloaded before. `--space {suitable_space(data)}` searches from scratch, "
+            "which needs no weights, but is far less accurate on photos."
+        ) from None

@@ -67,12 +67,18 @@ def exclusive(path: Path) -> Iterator[None]:
         lock.release()
 
 
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def cache_folder() -> Path:
     """The system's usual place, unless an earlier release has made one."""
+    if chosen := os.environ.get("DENSENAS_CACHE"):
+        return Path(chosen)
     earlier = Path.home() / ".cache" / "densenas"
-    usual = earlier if earlier.is_dir() else platformdirs.user_cache_path("densenas", False)
-    return Path(os.environ.get("DENSENAS_CACHE") or usual)
+    return earlier if earlier.is_dir() else platformdirs.user_cache_path("densenas", False)

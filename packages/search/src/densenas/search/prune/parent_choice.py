@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from densenas.core.errors import UnavailableError, log
+from densenas.core.errors import log
 from densenas.core.progress import duration
 from densenas.core.sources.spaces import load_space
 from densenas.core.spaces.architecture import WIDE_NECK_WIDTH
@@ -75,11 +75,7 @@ def _options(run: Run, first: ParentSpace, sizer: Sizer) -> list[_Option]:
     for name in sizer.sizing.others:
         if reach_px < roomy_px:
             break
-        try:
-            space = run.data.train.fitted(load_space(name)).adapt(classes=first.classes)
-        except UnavailableError as error:
-            log.warning("%s is left out. %s", name, error)
-            continue
+        space = run.data.train.fitted(load_space(name)).adapt(classes=first.classes)
         assert isinstance(space, ParentSpace)
         if (reach_px := _reach_px(space, sizer)) < max(least_px, sizer.least_side_px):
             continue
