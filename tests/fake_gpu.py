@@ -5,6 +5,7 @@ Work is queued, and computed by ONNX Runtime when the stream is synchronised.
 
 import enum
 import importlib.machinery
+import itertools
 import sys
 import weakref
 from pathlib import Path
@@ -24,6 +25,7 @@ class Device:
         self.current, self.clock_ms, self.next_address = 0, 0.0, 4096
         self.allocations_left = np.inf
         self.build_log, self.start_error = [], None
+        self.profile = [("0.conv + 0.relu", 0.3), ("1.depthwise", 0.4)]
         # How often the primary context is retained, and how often it has been destroyed.
         self.retained = self.contexts_lost = 0
 
@@ -127,11 +129,7 @@ class Context:
         self.device.queue.append(self._compute)
         if self.profiler:
             assert type(self.profiler).__base__.__name__ == "IProfiler"
-            for name, ms in (
-                ("0.conv + 0.relu", 0.3),
-                ("Reformatting CopyNode", 0.1),
-                ("1.depthwise", 0.4),
-            ):
+            for name, ms in self.device.profile:
                 self.profiler.report_layer_time(name, ms)
         return True
 
@@ -290,8 +288,9 @@ def tensorrt(device, version):
     )
 
 
-def nvml(processes):
-    """A cool card, on which that many processes hold a context."""
+def nvml(others_percent):
+    """A card under a desktop, which others keep that busy. Our own work shows in two readings."""
+    loads = itertools.cycle([100, max(60, others_percent), *[others_percent] * 30])
     return module(
         "pynvml",
         NVMLError=KeyError,
@@ -305,24 +304,26 @@ def nvml(processes):
         nvmlDeviceGetClockInfo=lambda handle, kind: kind,
         nvmlDeviceGetTemperature=lambda handle, kind: kind,
         nvmlDeviceGetCurrentClocksThrottleReasons=lambda handle: 0,
-        nvmlDeviceGetComputeRunningProcesses=lambda handle: range(processes),
+        nvmlDeviceGetComputeRunningProcesses=lambda handle: range(14),
+        nvmlDeviceGetUtilizationRates=lambda handle: SimpleNamespace(gpu=next(loads)),
     )
 
 
-def write_interpreter(path, card, version, processes=1):
+def write_interpreter(path, card, version, others_percent=0):
     """A Python that has the doubles of a card, TensorRT, pycuda and NVML, and has no densenas."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(
         f"#!{sys.executable}\nimport sys\nsys.path.insert(0, {str(Path(__file__).parent)!r})\n"
         f"from fake_gpu import Card, become_device\n"
-        f"become_device({card!r}, {version!r}, {processes})\nexec(sys.argv[-1])\n"
+        f"become_device({card!r}, {version!r}, {others_percent})\nexec(sys.argv[-1])\n"
     )
     Path(path).chmod(0o755)
 
 
-def become_device(card, version, processes):
+def become_device(card, version, others_percent):
     device = Device()
-    doubles = [tensorrt(device, version), module("pycuda"), pycuda_driver(device), nvml(processes)]
+    doubles = [tensorrt(device, version), module("pycuda"), pycuda_driver(device)]
+    doubles.append(nvml(others_percent))
     for double in doubles:
         double.__spec__ = importlib.machinery.ModuleSpec(double.__name__, None)
     cards._query_cards = lambda: [card]

@@ -58,9 +58,12 @@ def test_grids_by_hand():
 
 def test_a_processor_without_vnni_is_known(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.delenv("ONEDNN_MAX_CPU_ISA", raising=False)
     for flags, overflows in (("avx2", True), ("avx2 avx512_vnni", False)):
         Path("cpu").write_text(f"flags: {flags}")
         assert sums_overflow(Path("cpu")) == overflows
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    assert sums_overflow(Path("cpu"))
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])

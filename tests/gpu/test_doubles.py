@@ -30,7 +30,7 @@ from densenas.latency.backends.monitor import Monitor
 from densenas.latency.backends.tensorrt import engines as engine_cache
 from densenas.latency.timer import Timer
 from densenas.latency.timing.gpu import streams
-from densenas.latency.timing.gpu.sensors import CardSensors
+from densenas.latency.timing.gpu.sensors import CardSensors, Reading
 from densenas.latency.timing.install_advice import TENSORRT_8_RECIPE
 from densenas.train.engine import distributed
 
@@ -135,7 +135,7 @@ def test_identical_cards_share_a_table(monkeypatch):
 
 
 def test_the_monitor_reports_throttling_and_other_processes(monkeypatch):
-    nvml = fake_gpu.nvml(processes=2)
+    nvml = fake_gpu.nvml(others_percent=40)
     nvml.nvmlDeviceGetCurrentClocksThrottleReasons = lambda handle: 0x20
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     monitor = Monitor(CardSensors(TITAN).read)
@@ -143,6 +143,28 @@ def test_the_monitor_reports_throttling_and_other_processes(monkeypatch):
     monitor.sample()
     assert (monitor.readings["max_temperature_c"], monitor.readings["median_power_w"]) == (84, 250)
     assert monitor.warnings == ["another process was using the card", "the card throttled (heat)"]
+
+
+@pytest.mark.parametrize("period_s", [1 / 6, 1.0])
+@pytest.mark.parametrize(("others_percent", "is_shared"), [(0, False), (6, False), (25, True)])
+def test_our_own_load_is_never_taken_for_another_programs(
+    monkeypatch, period_s, others_percent, is_shared
+):
+    """NVML gives the load of its last whole period. Our work ends at any point within one."""
+    clock = SimpleNamespace(now_s=0.0, monotonic=lambda: clock.now_s)
+    clock.sleep = lambda seconds: vars(clock).update(now_s=clock.now_s + seconds)
+    monkeypatch.setattr("densenas.latency.backends.monitor.time", clock)
+    for stopped_s in (100.01, 100.5, 100.99):
+
+        def sense(stopped_s=stopped_s):
+            began_s = (clock.now_s // period_s - 1) * period_s
+            ours = min(max((stopped_s - began_s) / period_s, 0), 1)
+            return Reading({}, [], 100 * ours + (1 - ours) * others_percent)
+
+        clock.now_s, monitor = stopped_s, Monitor(sense)
+        monitor.sample()
+        assert monitor.warnings == ["another process was using the card"] * is_shared
+        assert monitor.paused_s == pytest.approx(clock.now_s - stopped_s)
 
 
 def test_which_torch_builds_have_kernels():
@@ -169,9 +191,6 @@ int cuDeviceGet(int *out, int index) { *out = index; return 0; }
 int cuDeviceGetAttribute(int *out, int which, int d) { *out = which == 75 ? 6 : 1; return 0; }
 int cuDeviceGetName(char *out, int size, int d) { strcpy(out, "TITAN Xp"); return 0; }
 int cuDeviceGetPCIBusId(char *out, int size, int d) { strcpy(out, "0000:01:00.0"); return 0; }
-int cuDeviceGetByPCIBusId(int *out, char *id) { *out = 0; return strcmp(id, "0000:01:00.0"); }
-static int asked;
-int cuDevicePrimaryCtxGetState(int d, unsigned *flags, int *active) { *active = asked++; return 0; }
 """
 
 
@@ -183,12 +202,11 @@ def test_cards_are_read_from_a_driver_library():
         text=True,
         check=True,
     )
-    code = "from densenas.core.cards import *; [card] = list_cards(); "
-    code += "print([card], holds_context(card), holds_context(card))"
+    code = "from densenas.core.cards import *; print([*list_cards()])"
     environment = {**os.environ, "LD_LIBRARY_PATH": str(Path.cwd())}
     assert (
         subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
-        == f"{[TITAN]} False True\n"
+        == f"{[TITAN]}\n"
     )
 
 
@@ -380,9 +398,28 @@ def test_the_gpu_check_goes_through_its_steps_on_a_doubled_card(machine, gpu_che
 
 
 def test_a_card_is_timed_at_a_pace_and_its_profiler_is_read(machine):
-    machine(TITAN, "8.6.1")
+    device, _ = machine(TITAN, "8.6.1")
+    device.profile.insert(1, ("Reformatting CopyNode for Output Tensor 0 to 0.conv + 0.relu", 0.1))
     table = cli(*BUILD, "--fps", 1000)
     assert table["conditions"]["fps"] == 1000 and table["pace"]["tail_ratio"] >= 1
     found = cli("latency", "measure", "arch.json", "--layers")
     assert found["comparable"] and found["paced_fps"] == 1000
     assert [one["share"] for one in found["layers"]] == pytest.approx([0.5, 0.5, 0, 0])
+
+
+def test_time_that_tensorrt_10_names_after_no_single_layer_is_charged_to_none(machine):
+    """The names are shaped like those in published profiles of TensorRT 10 and 11."""
+    device, _ = machine(CURRENT, "10.16.1")
+    device.profile = [
+        ("__myl_Cast_myl0_1", 0.05),
+        ("0_conv_myl0_2", 0.1),
+        ("1_expand_myl0_4", 0.2),
+        ("__myl_SiluMulCast_myl0_3", 0.15),
+        ("1.depthwise+1.project_myl0_5", 0.1),
+        ("2_conv_myl0_6", 0.3),
+        ("{ForeignNode[2.relu...3.linear]}", 0.1),
+    ]
+    layers = cli("latency", "measure", "arch.json", "--gpu", 0, "--layers")["layers"]
+    assert [one["share"] for one in layers] == pytest.approx([0.1, 0.3, 0.3, 0, 0.3])
+    assert layers[-1]["layer"] == "not placed"
+    assert "not placed" in invoke("latency", "measure", "arch.json", "--gpu", 0, "--layers").stdout

@@ -14,7 +14,6 @@ from densenas.core.spaces import dense
 from densenas.latency import Table
 from densenas.latency.backends import BACKENDS
 from densenas.latency.backends.torch import TorchBackend
-from densenas.latency.hosts import base
 from densenas.latency.timer import Timer
 from densenas.latency.timing.install_advice import TENSORRT_8_RECIPE, TENSORRT_8_SETTING
 from densenas.train.engine import distributed
@@ -27,7 +26,7 @@ PYTHON = "home/trt86/bin/python"
 
 @pytest.fixture
 def titan(monkeypatch):
-    """This process sees the card and holds a context on it, as after training there."""
+    """This process sees the card, which also draws a desktop."""
     Path("presets").mkdir()
     for name in dense.preset_names():
         Path("presets", f"{name}.toml").write_text(TINY_TOML)
@@ -35,10 +34,9 @@ def titan(monkeypatch):
     monkeypatch.setattr(Recipe, "total_steps", lambda *_: 5)
     monkeypatch.setattr(Timer, "default_budget_s", lambda *_: 0.05)
     monkeypatch.setattr(cards, "_query_cards", lambda: [fake_gpu.TITAN])
-    monkeypatch.setattr(base, "holds_context", lambda card: True)
     monkeypatch.setattr(distributed, "torch_problem", lambda index: "No kernels.")
     monkeypatch.setenv("HOME", str(Path("home").resolve()))
-    fake_gpu.write_interpreter(PYTHON, fake_gpu.TITAN, "8.6.1", processes=2)
+    fake_gpu.write_interpreter(PYTHON, fake_gpu.TITAN, "8.6.1", others_percent=3)
 
 
 def follow_the_recipe():
@@ -62,9 +60,9 @@ def test_the_three_commands_end_with_an_engine_and_a_verdict(titan):
     assert engine["budget"] == "met" and found["measured_ms"]
 
 
-@pytest.mark.parametrize(("processes", "is_met"), [(2, True), (3, False)])
-def test_a_whole_run_is_met_unless_a_stranger_uses_the_card(titan, processes, is_met):
-    fake_gpu.write_interpreter(PYTHON, fake_gpu.TITAN, "8.6.1", processes)
+@pytest.mark.parametrize(("others_percent", "is_met"), [(3, True), (40, False)])
+def test_a_whole_run_is_met_unless_a_stranger_uses_the_card(titan, others_percent, is_met):
+    fake_gpu.write_interpreter(PYTHON, fake_gpu.TITAN, "8.6.1", others_percent)
     flags = ["--data", write_folders(Path("pets")), "--space", "small", "--gpu", 0]
     result = cli("run", *flags, "--python", "~/trt86/bin/python")
     assert result["export"]["path"] == "run/model.engine"

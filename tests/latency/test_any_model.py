@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from densenas.export import export
 from densenas.latency.backends.formats import sized_dims
-from densenas.latency.timing.nodes import NodeTime, layer_number, medians
+from densenas.latency.timing.nodes import NodeTime, layer_numbers, medians
 
 MEASURE = "latency", "measure"
 
@@ -151,4 +151,4 @@ def test_nodes_are_added_up_within_a_call_and_known_by_their_layer():
         two._replace(ms=1),
     ]
     names = "12.expand_nchwc", "fused 3.conv", "Reformatting for 7.add", "model.2.conv", "Reorder_3"
-    assert [*map(layer_number, names)] == [12, 3, 7, None, None]
+    assert [*map(layer_numbers, names)] == [[12], [3], [7], [], []]

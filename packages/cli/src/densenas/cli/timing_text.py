@@ -15,12 +15,20 @@ _LISTED_NODES, _LISTED_OPS, _NAME_LETTERS = 25, 8, 60
 
 
 def _of_layers(result: Measurement) -> list[str]:
+    from densenas.latency.measuring.layers import UNPLACED
+
     rows = [["Layer", "Predicted", "Measured", "Share", "Error"]]
     for one in result.layers:
         error = f"{one.predicted_ms - one.measured_ms:+.3f} ms" if one.predicted_ms else "-"
         times = ms_text(one.predicted_ms), ms_text(one.measured_ms)
         rows.append([one.layer, *times, f"{one.share:.1%}", error])
-    return columns(rows if result.predicted_ms else [[row[0], *row[2:4]] for row in rows])
+    lines = columns(rows if result.predicted_ms else [[row[0], *row[2:4]] for row in rows])
+    if result.layers[-1].layer == UNPLACED:
+        lines.append(
+            "The time that is not placed is in kernels that the runtime names after no layer, or "
+            "after several. It is missing from the layers above."
+        )
+    return lines
 
 
 def _of_nodes(result: Measurement) -> list[str]:

@@ -86,19 +86,6 @@ def find_card(index: int, cards: list[Card] | None = None) -> Card:
     return cards[index]
 
 
-def holds_context(card: Card) -> bool:
-    """Whether this process has a context on that card, as torch has after training there."""
-    try:
-        cuda = ctypes.CDLL(_DRIVER)
-    except OSError:
-        return False
-    device, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
-    # The call fails in a process that has not started CUDA, or that does not see this card.
-    if not cuda.cuDeviceGetByPCIBusId(ctypes.byref(device), card.pci_bus_id.encode()):
-        cuda.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
-    return bool(active.value)
-
-
 def has_fast_fp16(card: Card) -> bool:
     # Consumer Pascal (6.1) computes in FP16 at a 64th of its FP32 rate.
     return card.capability >= (5, 3) and card.capability != (6, 1)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -36,6 +35,8 @@ class Backend:
     # Its forms of INT8 on each kind of device, the default first.
     INT8_FORMS: ClassVar[dict[str, tuple[Int8Form, ...]]] = {}
     HAS_EXACT_SUMS: ClassVar[bool] = False
+    # Whether a node that its profiler gives no name of ours runs next to its own layer.
+    PROFILES_IN_ORDER: ClassVar[bool] = True
 
     def __init__(self, settings: BackendSettings, exact_sums: bool = False) -> None:
         self.host = host = current_host()
@@ -47,8 +48,6 @@ class Backend:
         self.card: Card | None = facts["card"]
         self.int8_form = self.int8_form_for(settings)
         self.monitor = Monitor(self.runtime.sense, bool(self.machine.board) or not self.card)
-        if self.card:
-            self.monitor.idle_processes = partial(host.idle_processes, self.card)
         self.reported: list[str] = []  # By the processes of other cards.
 
     def _check(self, settings: BackendSettings) -> None:

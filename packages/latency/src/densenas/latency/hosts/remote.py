@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -22,7 +21,7 @@ from densenas.latency.hosts.ssh import agent_command
 from densenas.latency.timing.gpu.sensors import Reading
 from densenas.latency.timing.gpu.streams import release_training_memory
 from densenas.latency.timing.install_advice import install_advice
-from densenas.latency.timing.machine import Machine, boot_id
+from densenas.latency.timing.machine import Machine
 from densenas.latency.timing.nodes import NodeTime
 from densenas.latency.timing.runner import Runner
 from densenas.latency.timing.runtime import Burst, Runtime, RuntimeSettings
@@ -210,11 +209,6 @@ class RemoteHost(Host):
     @property
     def visit_s(self) -> float:
         return min(_VISIT_TRIPS * min(self._trips_s, default=0), _LONGEST_VISIT_S)
-
-    @cached_property
-    def is_this_machine(self) -> bool:
-        """`--host localhost` is, too."""
-        return self.address[0] is None or "" != boot_id() == self.machine.boot_id
 
     def has(self, module: str) -> bool:
         return bool(self._ask(tuple[bool], "installed", [module])[0])

@@ -1,6 +1,7 @@
 """Where a network's time goes, and where a table errs about that."""
 
 from collections.abc import Sequence
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -8,7 +9,9 @@ from densenas.core.graphs.onnx_writer import BOXES_NAME, OUTPUT_NAME
 from densenas.core.spaces.architecture import Architecture
 from densenas.core.storage.records import Record
 from densenas.latency.tables.table import Table
-from densenas.latency.timing.nodes import NodeTime, layer_number
+from densenas.latency.timing.nodes import NodeTime, layer_numbers
+
+UNPLACED = "not placed"
 
 
 class LayerTime(Record):
@@ -21,17 +24,26 @@ class LayerTime(Record):
     predicted_ms: float | None = None
 
 
-def _by_segment(nodes: Sequence[NodeTime], network: Architecture) -> list[float]:
-    """A node that the runtime added, as for a change of layout, goes with the one before it."""
+def _by_segment(nodes: Sequence[NodeTime], network: Architecture, in_order: bool) -> list[NodeTime]:
+    """Each segment's time, and then any that belongs to no single one.
+
+    If the nodes are `in_order`, one that the runtime added, as for a change of layout, goes with
+    the one before it.
+    """
     owners = [index for index, part in enumerate(network.segments) for _ in part.layers]
-    times_ms, owner = [0.0] * len(network.segments), 0
+    times_ms, previous = [0.0] * len(network.segments), 0
+    unplaced_ms = 0.0
     for node in nodes:
-        if (number := layer_number(node.name)) is not None and number < len(owners):
-            owner = owners[number]
-        elif node.name.startswith((OUTPUT_NAME, BOXES_NAME)):
-            owner = owners[-1]
-        times_ms[owner] += node.ms
-    return times_ms
+        named = {owners[number] for number in layer_numbers(node.name) if number < len(owners)}
+        if node.name.startswith((OUTPUT_NAME, BOXES_NAME)):
+            named = {owners[-1]}
+        if len(named) == 1 or (in_order and not named):
+            previous = min(named, default=previous)
+            times_ms[previous] += node.ms
+        else:
+            unplaced_ms += node.ms
+    found = [NodeTime(p.key, "", ms) for p, ms in zip(network.segments, times_ms, strict=True)]
+    return found + [NodeTime(UNPLACED, "", unplaced_ms)] * bool(unplaced_ms)
 
 
 def _predicted_ms(network: Architecture, table: Table) -> list[float]:
@@ -41,15 +53,17 @@ def _predicted_ms(network: Architecture, table: Table) -> list[float]:
 
 
 def layer_times(
-    nodes: Sequence[NodeTime], total_ms: float, network: Architecture | None, table: Table | None
+    nodes: Sequence[NodeTime],
+    in_order: bool,
+    total_ms: float,
+    network: Architecture | None,
+    table: Table | None,
 ) -> tuple[LayerTime, ...]:
     """A profiler slows a network down. So it only gives the shares of the measured `total_ms`."""
-    if network:
-        times_ms = _by_segment(nodes, network)
-        nodes = [NodeTime(p.key, "", ms) for p, ms in zip(network.segments, times_ms, strict=True)]
+    nodes = _by_segment(nodes, network, in_order) if network else nodes
     shares = np.array([node.ms for node in nodes]) / max(sum(node.ms for node in nodes), 1e-9)
-    predicted = _predicted_ms(network, table) if network and table else [None] * len(nodes)
+    predicted = chain(_predicted_ms(network, table) if network and table else (), repeat(None))
     return tuple(
         LayerTime(layer=n.name, op=n.op, measured_ms=share * total_ms, share=share, predicted_ms=ms)
-        for n, share, ms in zip(nodes, shares, predicted, strict=True)
+        for n, share, ms in zip(nodes, shares, predicted, strict=False)
     )

@@ -82,7 +82,8 @@ class Subject:
         fitting = int(_PROFILING_S / max(total_ms / 1e3, backend.period_s))
         nodes = timed.profile(backend, max(min(fitting, _PROFILED_FRAMES), _FEWEST_PROFILED_FRAMES))
         table = self.table if found.predicted_ms else None
-        return found.replace(layers=layer_times(nodes, total_ms, self.network, table))
+        layers = layer_times(nodes, backend.PROFILES_IN_ORDER, total_ms, self.network, table)
+        return found.replace(layers=layers)
 
     def judged(self, found: Measurement, target: Target | None) -> Measurement:
         found = found.judged(target, self.table)

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from functools import cache
 from typing import NamedTuple
 
-from densenas.core.cards import find_card, holds_context
+from densenas.core.cards import find_card
 from densenas.core.errors import DensenasError
 from densenas.core.ops.layers import Segment
 from densenas.latency.backends.base import Backend
@@ -68,7 +68,7 @@ def time_on_cards(
         while chunks or busy:
             while chunks and idle:
                 pool, card = idle.pop()
-                work = _idle_processes(first, card.gpu or 0), chunks.pop(0), chunk_s
+                work = chunks.pop(0), chunk_s
                 busy[pool.submit(_time_chunk, _Worker(card, *common), *work)] = pool, card
             for future in wait(busy, return_when=FIRST_COMPLETED).done:
                 idle.append(busy.pop(future))
@@ -86,13 +86,6 @@ def time_on_cards(
                 save(scale, timings)
 
 
-def _idle_processes(first: Backend, gpu: int) -> int:
-    """Ours on that card while a worker times there. What timed the references waits too."""
-    card = find_card(gpu, first.machine.cards)
-    waits = card == first.card or (first.host.IS_THIS_PROCESS and holds_context(card))
-    return waits + first.host.idle_processes(card)
-
-
 @cache
 def _worker_timer(worker: _Worker) -> Timer:
     """Lives as long as its process, so that the references are loaded once."""
@@ -106,12 +99,9 @@ def _worker_timer(worker: _Worker) -> Timer:
     return Timer(backend, worker.references, worker.scale)
 
 
-def _time_chunk(
-    worker: _Worker, idle_processes: int, graphs: Sequence[Segment], budget_s: float
-) -> _Timed:
+def _time_chunk(worker: _Worker, graphs: Sequence[Segment], budget_s: float) -> _Timed:
     timer = _worker_timer(worker)  # type: ignore[arg-type]
     monitor = timer.backend.monitor
-    monitor.idle_processes = lambda: idle_processes
     timer.time(list(map(timer.job, graphs)), budget_s)
     # Readings are judged together with the other cards', and not by the chunk.
     readings, monitor.samples = monitor.samples, []

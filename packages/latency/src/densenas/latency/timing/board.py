@@ -42,4 +42,4 @@ def read_board(root: Path = Path("/")) -> Reading | None:
         if _SLOWS.search(system_text(cooler / "type")) and any(_numbers(cooler, "cur_state"))
     ]
     values = {name: value for name, value in values.items() if value}
-    return Reading(values, sorted(set(throttles)), 0) if values or throttles else None
+    return Reading(values, sorted(set(throttles))) if values or throttles else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import re
 import subprocess
@@ -21,16 +22,12 @@ _ARM_FEATURES = ("asimddp", "asimdhp", "bf16", "i8mm", "sve", "sme")
 
 @dataclass(frozen=True)
 class Machine:
-    """`needs_venv` says that the system forbids pip to install into this Python.
-
-    `boot_id` is the same for all processes of one running Linux system, and empty elsewhere.
-    """
+    """`needs_venv` says that the system forbids pip to install into this Python."""
 
     cpu: str
     board: str
     cards: list[Card]
     has_jetpack: bool
-    boot_id: str
     system: str
     architecture: str
     memory_bytes: int | None
@@ -53,7 +50,7 @@ class Machine:
 def system_text(path: Path) -> str:
     """Empty where the system has no such file, or its driver has no value."""
     try:
-        return path.read_text().strip("\0\n ")
+        return path.read_text("utf-8", "replace").strip("\0\n ")
     except (OSError, TypeError):  # A Jetson's sleeping sensor gives the second.
         return ""
 
@@ -88,13 +85,11 @@ def architecture() -> str:
     return "armv7l" if kernel == "aarch64" and sys.maxsize < 2**32 else kernel
 
 
-def boot_id() -> str:
-    return system_text(_ROOT / "proc/sys/kernel/random/boot_id")
-
-
 def sums_overflow(info: Path = _CPU_INFO) -> bool:
     """Without VNNI, an x86 sum of INT8 products overflows unless the weights have 7 bits."""
-    return platform.machine().lower() in ("x86_64", "amd64") and "vnni" not in system_text(info)
+    # OpenVINO keeps to older instructions if this is set.
+    has_vnni = "vnni" in system_text(info) and "ONEDNN_MAX_CPU_ISA" not in os.environ
+    return platform.machine().lower() in ("x86_64", "amd64") and not has_vnni
 
 
 def system_settings(root: Path = _ROOT) -> dict[str, str]:
@@ -118,7 +113,6 @@ def this_machine() -> Machine:
         board=board_name(),
         cards=list_cards(),
         has_jetpack=has_jetpack(),
-        boot_id=boot_id(),
         system=platform.system(),
         architecture=architecture(),
         memory_bytes=int(memory[1]) << 10 if memory else None,

@@ -25,7 +25,9 @@ def medians(calls: Sequence[Sequence[NodeTime]]) -> list[NodeTime]:
     return [NodeTime(name, op, median(each)) for (name, op), each in totals_ms.items()]
 
 
-def layer_number(name: str) -> int | None:
-    """In a graph of ours. Runtimes add to the names of the nodes that they fuse."""
-    found = re.search(r"(?<![\w.])(\d+)\.[a-z]", name)
-    return int(found[1]) if found else None
+def layer_numbers(name: str) -> list[int]:
+    """Those that a node of our graph is named after.
+
+    Runtimes join the names of fused nodes, and TensorRT may write `3.conv` as `3_conv`.
+    """
+    return [*map(int, re.findall(r"(?<![\w.])(\d+)[._][a-z]", name.replace("...", " ")))]

@@ -12,3 +12,4 @@ class TensorRTBackend(Backend):
     DEVICES = ("GPU",)
     ENGINE_SUFFIX, ENGINE_COMMAND = ".engine", "trt"
     INT8_FORMS: ClassVar = {"GPU": ("signed-inputs", "signed")}
+    PROFILES_IN_ORDER = False

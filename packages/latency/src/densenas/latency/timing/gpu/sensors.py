@@ -1,4 +1,4 @@
-"""A card's clocks, power, temperature and processes, from NVML."""
+"""A card's clocks, power, temperature and load, from NVML."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ _THROTTLES = {0x04: "power cap", 0x08: "hardware slowdown", 0x20: "heat", 0x40: 
 
 
 class Reading(NamedTuple):
+    """`busy_percent` is the share of the card's last sample period in which a kernel ran."""
+
     values: dict[str, float]
     throttles: list[str]
-    processes: int
+    busy_percent: float = 0.0
 
 
 class CardSensors:
@@ -47,7 +49,7 @@ class CardSensors:
     def read(self) -> Reading | None:
         if self._nvml is None:
             return None
-        (nvml, handle), values, throttles, processes = self._nvml, {}, [], 0
+        (nvml, handle), values, throttles, busy_percent = self._nvml, {}, [], 0.0
         # Cards differ in which of these they report.
         for name, query, argument in (
             ("sm_clock_mhz", nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM),
@@ -62,5 +64,5 @@ class CardSensors:
             bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
             throttles = [why for bit, why in _THROTTLES.items() if bits & bit]
         with suppress(nvml.NVMLError):
-            processes = len(nvml.nvmlDeviceGetComputeRunningProcesses(handle))
-        return Reading(values, throttles, processes)
+            busy_percent = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
+        return Reading(values, throttles, busy_percent)

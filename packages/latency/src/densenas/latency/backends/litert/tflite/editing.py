@@ -10,7 +10,7 @@ import numpy as np
 from densenas.core.graphs.onnx_writer import OUTPUT_NAME
 from densenas.latency.backends.formats import sized_dims
 from densenas.latency.backends.litert.tflite.file import schema
-from densenas.latency.timing.nodes import layer_number
+from densenas.latency.timing.nodes import layer_numbers
 
 # Where a subgraph's table lists these, by the schema.
 _OUTPUTS, _OPERATORS = 8, 10
@@ -65,8 +65,8 @@ def beginnings(content: bytes) -> Iterator[Beginning]:
     ]
     ends = [*range(step := math.ceil(total / _MOST_PARTS), total, step)]
     if model.Description() == b"densenas":
-        layers = [-1 if name.startswith(OUTPUT_NAME) else layer_number(name) for name in names]
-        ends = [n for n in range(1, total) if layers[n] not in (None, layers[n - 1])]
+        layers = [[-1] if name.startswith(OUTPUT_NAME) else layer_numbers(name) for name in names]
+        ends = [n for n in range(1, total) if layers[n] not in ([], layers[n - 1])]
     # An operator that only unpacks weights may run once, when the graph is loaded.
     ends = [n for n in ends if ops[n - 1] not in ("DEQUANTIZE", "DENSIFY")]
     for start, end in pairwise([0, *ends, total]):
