@@ -25,11 +25,14 @@ def _tensors(values):
 
 
 class Posing(TorchFunctionMode):
-    """`convolutions` counts those on the card by their type, and whether they were trained."""
+    """`convolutions` counts those on the card by their type, and whether they were trained.
+
+    `in_tf32` counts those that cuDNN would round to TF32, by whether they were trained.
+    """
 
     def __init__(self, has_float64=True):
         super().__init__()
-        self.has_float64, self.convolutions = has_float64, Counter()
+        self.has_float64, self.convolutions, self.in_tf32 = has_float64, Counter(), Counter()
 
     def _placed(self, result, there):
         for tensor in _tensors(result) if there else ():
@@ -80,6 +83,8 @@ class Posing(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name == "conv2d" and there:
             self.convolutions[result.dtype, result.requires_grad] += 1
+            if result.dtype == torch.float32 and torch.backends.cudnn.allow_tf32:
+                self.in_tf32[result.requires_grad] += 1
         return result if name == "copy_" else self._placed(result, there)
 
 

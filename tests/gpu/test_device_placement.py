@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from box_sets import scenes, write_yolo
 from fake_gpu import TITAN
 from helpers import brightness_data, cli, small_parent, tiny_space, write_folders
 from posing import pose_as
@@ -31,10 +32,10 @@ def brief(monkeypatch):
         monkeypatch.setattr(f"densenas.{name}", value)
 
 
-def run_on_the_card(*flags, epochs=2):
+def run_on_the_card(*flags):
     write_folders(Path("pets"), each=20, size=(70, 80))
     flags += "--space", small_parent(), "--input-size", 32, "--gpu", 0, "--max-seconds", 0.01
-    return cli("run", "--data", "pets", "--search-epochs", 3, "--epochs", epochs, *flags)
+    return cli("run", "--data", "pets", "--search-epochs", 3, "--epochs", 2, *flags)
 
 
 def test_a_run_in_int8_on_pascal(machine, monkeypatch):
@@ -57,11 +58,33 @@ def test_a_run_in_mixed_precision_on_ampere_builds_only_what_it_can_use(machine,
         lambda *a: answers.add(torch.is_autocast_enabled("cpu")) or real(*a),
     )
     with pose_as(AMPERE, monkeypatch) as card:
-        # A barely trained network gives nearly one answer, which FP16's rounding would swamp.
-        result = run_on_the_card("--precision", "fp16", "--target-ms", 1000, epochs=20)
+        # Not an engine in FP16: whether so brief a training survives that depends on the processor.
+        result = run_on_the_card("--precision", "tf32", "--target-ms", 1000)
     assert card.convolutions[torch.float16, True] and answers == {False}
     assert not card.convolutions[torch.bfloat16, True]
     assert result["budget"] == "met" and len(trt.builds) < 70
+    assert not card.in_tf32[False]
+
+
+@pytest.mark.parametrize(("most_error", "dtype"), [(-1, torch.float32), (1e9, torch.float16)])
+def test_a_detector_on_ampere_is_taught_and_scored_without_tf32(
+    machine, monkeypatch, most_error, dtype
+):
+    machine(AMPERE, "10.16.1")
+    monkeypatch.setattr("densenas.train.engine.optimizer._MOST_ERROR", most_error)
+    write_yolo("set", scenes(36)), write_yolo("set", scenes(12, seed=1), "valid")
+    flags = ["--space", small_parent(), "--input-size", "48x64", "--gpu", 0, "--max-seconds", 0.01]
+    flags += ["--search-epochs", 1, "--epochs", 1, "--train-batch-size", 8, "--max-missed", 50]
+    with pose_as(AMPERE, monkeypatch) as card:
+        result = cli("run", "--data", "set", *flags)
+        assert cli("search", "eval")["map50"] == pytest.approx(result["map50"])
+        if dtype == torch.float32:
+            cli("search", "derive", "--target-ms", 0.99 * result["predicted_ms"], "--no-measure")
+            cli("export", "trt", "--precision", "int8", "--out", "int8.engine")
+    assert result["export"]["path"] == "run/model.engine" and result["exported_map50"] is not None
+    assert card.convolutions[torch.float32, False] and not card.in_tf32[False]
+    assert card.convolutions[dtype, True] and (card.in_tf32[True] or dtype == torch.float16)
+    assert torch.backends.cudnn.allow_tf32  # As the user's program had it.
 
 
 @pytest.mark.parametrize(

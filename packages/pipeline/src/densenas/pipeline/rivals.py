@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from densenas.core.errors import DensenasError, log
+from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.model_files import load_model
 from densenas.core.sources.resolve import load_architecture
 from densenas.core.spaces.architecture import Size
@@ -80,6 +81,7 @@ def add_rival(
     return result
 
 
+@without_tf32()
 def add_rival_later(path: StrPath, rival: StrPath | OnnxFile) -> None:
     run = Run(folder := RunFolder(path), data_for(folder, None), Distributed.join(None))
     model = load_model(path)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from densenas.core.errors import DensenasError, log
+from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.model import Model
 from densenas.core.sources.spaces import with_weights_of
 from densenas.core.spaces.architecture import InputSize
@@ -67,6 +68,7 @@ class PipelineResult(Record):
     advice: tuple[str, ...] = ()
 
 
+@without_tf32()
 def run(
     data: StrPath | Data,
     target_ms: float | tuple[float, float] | None = None,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import densenas.core.openmp  # noqa: F401
 
-_STUB = Path(__file__).with_suffix(".pyi").read_text()
+_STUB = Path(__file__).with_suffix(".pyi").read_text("utf-8")
 _MODULES = {name: module for module, name in re.findall(r"from (\S+) import (\w+)", _STUB)}
 __all__ = [*_MODULES]
 

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from densenas.core.errors import DensenasError, log
+from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.model import Model
 from densenas.core.spaces.architecture import Architecture
 from densenas.core.spaces.encoding import Encoding
@@ -86,6 +87,7 @@ def _folder_from(
     return paths[plan.exists() and TrainPlan.load(plan).settings != recipe]
 
 
+@without_tf32()
 def compare(
     run: StrPath = "run",
     data: StrPath | Data | None = None,

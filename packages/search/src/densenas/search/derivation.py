@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from densenas.core.errors import DensenasError, log
+from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.model import Model
 from densenas.core.networks.tensor_files import load_tensors
 from densenas.core.spaces.architecture import Architecture
@@ -128,6 +129,7 @@ def searched_target(run: StrPath) -> tuple[float, float] | None:
     return SearchPlan.load(path).settings.target
 
 
+@without_tf32()
 def derive(
     run: StrPath = "run",
     target: float | None = None,

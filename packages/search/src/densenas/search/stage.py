@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from densenas.core.errors import DensenasError, log
+from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.model import Model
 from densenas.core.networks.tensor_files import tensor_bytes
 from densenas.core.sources.spaces import with_weights_of
@@ -56,6 +57,7 @@ class Request:
     may_skip: bool = False
 
 
+@without_tf32()
 def search(
     costs: Table | AnySpace,
     data: StrPath | Data | None = None,

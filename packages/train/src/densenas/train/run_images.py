@@ -11,6 +11,7 @@ from torch import Tensor
 from densenas.core.errors import DensenasError, log
 from densenas.core.graphs.quantization import Int8Form
 from densenas.core.graphs.weights import Floats
+from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.int8 import Int8Network
 from densenas.core.networks.model import Model
 from densenas.core.sources.resolve import home_of
@@ -81,6 +82,7 @@ class RunImages:
         image.resize(size[::-1]).save(file, "JPEG", quality=90)
         return size, file.getvalue()
 
+    @without_tf32()
     def quantized(self, model: Model, form: Int8Form) -> Int8Network:
         """A run keeps it, so that the same file can be written again without the images.
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from densenas.core.errors import DensenasError, log
+from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.model import Model
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.spaces.sizes import shaped_like, side_of
@@ -39,6 +40,7 @@ from densenas.train.trainer import Trainer
 from densenas.train.trial.augmentation import settle_preprocessing
 
 
+@without_tf32()
 def train(
     source: StrPath | Architecture | None = None,
     data: StrPath | Data | None = None,

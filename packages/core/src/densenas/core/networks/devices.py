@@ -71,6 +71,13 @@ def float32_math(*, tf32: bool, tune: bool = True) -> Iterator[None]:
         cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark = before
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """For all but a training's own steps. torch rounds convolutions to TF32 unless it is told."""
+    with float32_math(tf32=False, tune=torch.backends.cudnn.benchmark):
+        yield
+
+
 def half_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
     """The more exact first. Only tensor cores gain from them, and Volta's know no BF16."""
     major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0

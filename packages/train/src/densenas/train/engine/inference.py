@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from densenas.core.errors import UnavailableError, require
 from densenas.core.graphs.onnx_writer import INPUT_NAME, build_graph
+from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.folding import folded_weights, with_norms_folded
 from densenas.core.networks.model import Model
 from densenas.core.networks.modules import Layers
@@ -56,7 +57,7 @@ def fixed_layers(
     if layers and ranks.device.type == "cpu":
         with suppress(UnavailableError):  # It is an extra.
             return _in_onnx_runtime(layers, network, shape)
-    return torch.no_grad()(ranks.place(with_norms_folded(network)).forward)
+    return torch.no_grad()(without_tf32()(ranks.place(with_norms_folded(network)).forward))
 
 
 def fixed_network(

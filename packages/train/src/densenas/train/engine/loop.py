@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from densenas.core.errors import DensenasError, log, require
-from densenas.core.networks.devices import float32_math
+from densenas.core.networks.devices import float32_math, without_tf32
 from densenas.core.progress import Progress, duration
 from densenas.core.storage.records import check_format
 from densenas.core.storage.writing import write_atomic
@@ -185,7 +185,8 @@ def run_schedule(
                 raise DensenasError(NOT_FINITE)
             elapsed_s = time.perf_counter() - began_s
             if records:
-                seen = {"loss": mean_loss, **schedule.observe()}
+                with without_tf32():
+                    seen = {"loss": mean_loss, **schedule.observe()}
                 seen["data_wait"] = schedule.loader.waited_s / elapsed_s
                 history.append({"step": done, **seen})
                 show(done, seen)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from densenas.core.errors import DensenasError, log
+from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.model import Model
 from densenas.core.sources.model_header import OperatingPoint
 from densenas.core.storage.writing import StrPath, write_new
@@ -33,6 +34,7 @@ from densenas.train.teachers.onnx_network import OnnxFile
 from densenas.train.teachers.vetting import vetted
 
 
+@without_tf32()
 def evaluate(
     model: Model | StrPath | OnnxFile,
     data: StrPath | Data | None = None,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from densenas.core.errors import DensenasError
+from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.folding import with_norms_folded
 from densenas.core.networks.least_squares import ridge
 from densenas.core.networks.modules import head_of
@@ -81,6 +82,7 @@ class Teacher:
         return self._body is not None
 
     @torch.no_grad()
+    @without_tf32()
     def answers(self, images: Tensor) -> Answers:
         x = resized_batch(images, self._size)
         x = x if self._alike else x * self._scale + self._shift
