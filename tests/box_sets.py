@@ -53,6 +53,18 @@ def write_yolo(root, found, split="train"):
     return root
 
 
+def write_versions(root, found):
+    """Each photo and its mirror image, named as Roboflow names them."""
+    both = []
+    for pixels, boxes in found:
+        mirrored = [(name, WIDTH - x1, y0, WIDTH - x0, y1) for name, x0, y0, x1, y1 in boxes]
+        both += [(pixels, boxes), (pixels[:, ::-1], mirrored)]
+    for path in [*Path(write_yolo(root, both)).glob("train/*/*")]:
+        number = int(path.stem.removeprefix("shot"))
+        path.rename(path.with_stem(f"shot{number // 2}_png.rf.{number:032x}"))
+    return root
+
+
 def write_coco(root, found, split="train"):
     """As COCO itself is laid out, but with Roboflow's class that has no boxes."""
     images, annotations = [], []

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from box_sets import scenes, write_versions
 from helpers import ROOT, cli, refused, write_folders, write_parts
 
 from densenas.core import load_model
@@ -182,16 +184,17 @@ def test_an_int8_network_of_0_2_opens_without_its_images(released_0_2):
     assert "The INT8 file model.onnx gets" in Path(cli("report", "int8")["path"]).read_text()
 
 
-@pytest.fixture
-def released_0_3():
-    """Runs of commit 455238c. This gives the commands that it ran, and what each printed."""
-    with tarfile.open(STORED / "v1-pruning.tar.xz") as archive:
+def unpacked(archive_name):
+    """This gives the commands that the release ran, and what each printed."""
+    with tarfile.open(STORED / archive_name) as archive:
         archive.extractall(filter="data")
-    write_parts("parts")
-    for path in Path().glob("**/*-settings.json"):  # As if the images had never moved.
-        plan = json.loads(path.read_text())
-        plan["data"]["source"] = str(Path("parts").resolve())
-        path.write_text(json.dumps(plan))
+
+    def in_place(record):
+        is_of_data = "test_held_out" in record and record["source"]
+        return record | ({"source": str(Path(record["source"]).resolve())} if is_of_data else {})
+
+    for path in Path().glob("**/*-settings.json"):  # A run stores the whole path of its images.
+        path.write_text(json.dumps(json.loads(path.read_text(), object_hook=in_place)))
     printed = json.loads(Path("printed.json").read_text())
 
     def command(start, end=""):
@@ -199,6 +202,13 @@ def released_0_3():
         return line.split(), printed[line]
 
     return command
+
+
+@pytest.fixture
+def released_0_3():
+    """Runs of commit 455238c."""
+    write_parts("parts")
+    return unpacked("v1-pruning.tar.xz")
 
 
 def assert_has_all_of(found, released):
@@ -210,16 +220,18 @@ def assert_has_all_of(found, released):
         assert found == released
 
 
-def test_finished_commands_of_0_3_print_their_stored_results(released_0_3):
+def test_finished_commands_of_0_3_print_their_stored_results(released_0_3, monkeypatch):
     starts = ["run ", "search run", "search train groups", "search derive twins"]
     starts += ["search derive groups", "search train net.json"]
     stored = [
         path for path in Path().glob("*/*") if path.suffix in (".safetensors", ".onnx", ".tflite")
     ]
     before = [path.read_bytes() for path in stored]
-    for words, printed in map(released_0_3, starts):
-        assert_has_all_of(cli(*words), printed)
-    # An export under other settings than its table's is timed again.
+    with monkeypatch.context() as patch:  # Another processor would give another parity error.
+        patch.setattr("densenas.export.source.check_parity", lambda *_: pytest.fail("Again."))
+        for words, printed in map(released_0_3, starts):
+            assert_has_all_of(cli(*words), printed)
+    # These name their own settings, so another processor times them again.
     for words, printed in map(released_0_3, ["export litert", "export onnx"]):
         assert_has_all_of(cli(*words), {k: printed[k] for k in ("sha256", "exported_top1")})
     assert [path.read_bytes() for path in stored] == before
@@ -282,3 +294,55 @@ def test_a_model_of_0_3_answers_as_before_and_can_be_given_a_good_class(released
     assert after["probabilities"] == before["probabilities"]
     assert None not in (after["unknown"], after["passes"])
     assert Path("groups/earlier-1/model.tflite").exists()
+
+
+@pytest.fixture
+def released_0_4():
+    """Runs of commit ef7414c. It did not know that Roboflow's versions of a photo are one."""
+    write_parts("parts"), write_parts("later", seed=1, classes=("good", "awful"))
+    write_versions("boxes", scenes(48))
+    return unpacked("v1-detection.tar.xz")
+
+
+def test_finished_commands_of_0_4_print_their_stored_results(released_0_4):
+    stored = [path for path in Path().glob("*/*") if path.suffix in (".safetensors", ".onnx")]
+    before = [path.read_bytes() for path in stored]
+    words, printed = released_0_4("run ")
+    found = cli(*[word.replace("table.json", "detector/lut.json") for word in words])
+    assert_has_all_of(found, {key: printed[key] for key in ("search", "train", "export")})
+    for words, printed in map(released_0_4, ["search train net.json", "search train --init"]):
+        assert_has_all_of(cli(*words), printed)
+    for words, printed in (released_0_4("export onnx", end) for end in ("parts", "int8.onnx")):
+        assert_has_all_of(cli(*words), {k: printed[k] for k in ("sha256", "exported_top1")})
+    assert [path.read_bytes() for path in stored] == before
+
+
+def test_runs_of_0_4_keep_their_splits_their_answers_and_their_pace(released_0_4):
+    for run, figure in (("detector", "map50"), ("tuned", "top1")):
+        words, printed = released_0_4(f"search eval {run}")
+        scored = cli(*words)
+        assert scored["images"] == printed["images"]
+        assert scored[figure] == pytest.approx(printed[figure], abs=0.05)
+        assert f"{printed['images']} test images" in Path(cli("report", run)["path"]).read_text()
+    words, printed = released_0_4("search predict")
+    [ours], [theirs] = cli(*words)["predictions"], printed["predictions"]
+    assert (ours["unknown"], ours["passes"]) == (theirs["unknown"], theirs["passes"])
+    assert ours["probabilities"] == pytest.approx(theirs["probabilities"], abs=1e-4)
+    assert Table.load("paced.json").pace and Table.load("paced.json").conditions.fps == 500
+    target = 0.9 * released_0_4("run ")[1]["search"]["target"]
+    assert cli("search", "derive", "detector", "--target-ms", target)["predicted_ms"] <= target
+
+
+def test_a_killed_detector_of_0_4_continues_with_the_released_losses(released_0_4):
+    words, released = released_0_4("search train detector")
+    assert 0 < read_checkpoint(Path("killed/train-checkpoint.pt"))["step"] < 6
+    losses = [row["loss"] for row in cli(*words[:-1], "killed")["history"]]
+    assert losses == pytest.approx([row["loss"] for row in released["history"]], rel=1e-2)
+
+
+def test_no_stored_file_names_a_folder_of_the_machine_that_made_it():
+    contents = [path.read_bytes() for path in STORED.rglob("*") if path.is_file()]
+    for path in STORED.glob("*.tar.xz"):
+        with tarfile.open(path) as archive:
+            contents += [archive.extractfile(each).read() for each in archive if each.isfile()]
+    assert not any(re.search(rb'"/(tmp|home|root|work|Users)/', content) for content in contents)

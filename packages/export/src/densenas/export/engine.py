@@ -39,7 +39,8 @@ def export_engine(
             platform=f"{backend.machine.system} {backend.machine.architecture}",
         )
         old = earlier_export(path, origin, force)
-        if old and exported.is_complete(old) and old.conditions.fps == settings.fps:
+        is_timed = old and exported.is_timed(old) and old.conditions.fps == settings.fps
+        if old and is_timed and exported.is_scored(old):
             return exported.judged(old.replace(path=str(path)))
         log.info("Building the engine with %s.", backend.conditions)
         engine = path.read_bytes() if old else backend.runtime.build_engine(graph, batch_range)

@@ -64,7 +64,7 @@ def export_graph(
         log.warning("%s", notice)
     origin = Origin(graph_sha256=sha256(graph))
     old = earlier_export(path, origin, force)
-    if old and exported.is_complete(old) and settings is None:
+    if old and exported.is_scored(old) and _keeps_its_time(old, exported, settings):
         result = exported.judged(old.replace(path=str(path)))
     else:
         timed, findings = _examined(kind, graph, form, exported, wanted, settings)
@@ -73,6 +73,18 @@ def export_graph(
     if exported.model:
         write_examples(result, exported.model, kind)
     return result
+
+
+def _keeps_its_time(old: Export, exported: ExportSource, settings: BackendSettings | None) -> bool:
+    """Unless it can now be timed for the first time, or other conditions are asked for."""
+    if settings is None and exported.is_timed(old):
+        return True
+    try:
+        with backend_for(exported.table, settings) as backend:
+            then, now = old.conditions, backend.conditions
+    except AwayError:
+        return True
+    return exported.is_timed(old) and not (then.differences(now) or then.frame_differences(now))
 
 
 def _int8_form(

@@ -194,16 +194,18 @@ class ExportSource:
     def _scored_on(self) -> ScoredOn | None:
         return self._images.scored_on(self.model) if self._images and self.model else None
 
-    def is_complete(self, old: Export) -> bool:
-        """Whether exporting the same file again would add nothing to its record."""
+    def is_timed(self, old: Export) -> bool:
+        return bool(old.measured_ms) or not self.measure
+
+    def is_scored(self, old: Export) -> bool:
+        """Whether its record has the accuracy and the prediction that it would get now."""
         # The run's own figure stays when its images have gone. No figure stands for other images.
         stays = not self._scored_on and not (self._images and self._images.data)
         scored = old.scored_on == self._scored_on and (
             self._scored_on or old.figure("exported_{}") is None
         )
         scored = bool(scored) or (stays and (old.scored_on is None or old.scored_on.own))
-        is_timed = bool(old.measured_ms) or not self.measure
-        return scored and is_timed and old.table_hash == self.table_hash
+        return scored and old.table_hash == self.table_hash
 
     def graph(
         self, kind: GraphFormat, batch_size: int | None, precision: str, form: Int8Form | None
