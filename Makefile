@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint device cpp
+.PHONY: demo test lint device cpp lowest first-run
 
 demo: .venv/installed
 	$(BIN)/densenas demo
@@ -34,6 +34,15 @@ ifeq ($(shell uname -sm),Linux x86_64)
 	$(INSTALL) --no-deps --upgrade --target .venv/mediapipe mediapipe==1.5.0 absl-py certifi
 endif
 	touch $@
+
+# The built wheel, with the lowest version of each dependency that pyproject.toml allows.
+lowest: .venv/installed-dev
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv/lowest
+	$(BIN)/uv pip install --quiet --python .venv/lowest --resolution lowest-direct \
+		--reinstall-package densenas '.[cpu]'
+
+first-run: lowest
+	$(BIN)/pytest -n 2 tests/first_run.py
 
 # For the tests of --host: Python 3.8 with NumPy and onnxruntime alone. These two need micromamba.
 device: .venv/device/installed

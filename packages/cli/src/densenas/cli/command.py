@@ -3,6 +3,7 @@
 Commands import the library inside their bodies, so that `--help` does not import torch.
 """
 
+import io
 import json
 import logging
 import os
@@ -100,6 +101,8 @@ class Command(click.Command):
         from densenas.core.storage.run_folder import COMMAND
 
         as_json, leads = ctx.params.pop("json"), int(os.environ.get("RANK", 0)) == 0
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows lacks most letters.
+            sys.stdout.reconfigure(errors="backslashreplace")
         handler, level = _Notices(), log.level
         log.addHandler(handler)
         log.setLevel(logging.INFO if leads else logging.ERROR)
