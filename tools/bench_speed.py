@@ -18,7 +18,8 @@ import torch
 from harness import RESULTS, WORK, Results
 
 from densenas.core import load_architecture, load_space
-from densenas.core.networks.devices import float32_math, keeping_freed_memory
+from densenas.core.memory import keeping_freed_memory
+from densenas.core.networks.devices import float32_math
 from densenas.core.spaces.encoding import Encoding
 from densenas.core.storage.run_folder import RunFolder
 from densenas.data.augmentation import CROP_FRACTION

@@ -24,6 +24,7 @@ from densenas.core.sources.model_header import plain_preprocessing
 from densenas.data.augmentation import Augmentation
 from densenas.data.decoder import Shard
 from densenas.data.loader import Loader
+from densenas.data.released_splits import load_recorded
 from densenas.search import ReadingSettings, load_data
 
 
@@ -93,7 +94,7 @@ def test_the_other_formats_name_their_lines_too():
     Path("voc/Annotations/train002.xml").write_text("<annotation><object>")
     broken, wordy = load_data("voc").bad_labels
     assert wordy.startswith("Annotations/train001.xml, line 2 (its box 1): its coordinates")
-    assert "train002.xml: it is not valid XML" in broken
+    assert "train002.xml is not valid XML" in broken
     assert len(load_data("voc").unsplit) == 11
 
     content = json.loads((path := Path("coco/annotations/instances_train2017.json")).read_text())
@@ -176,13 +177,15 @@ def test_a_training_ends_on_whole_frames_wherever_it_is_continued(start):
     assert all(torch.equal(a, b) for a, b in zip(whole[start:], rest, strict=True))
 
 
-def test_class_folders_stay_classes_unless_their_boxes_are_asked_for():
+def test_class_folders_with_boxes_beside_their_images_are_two_readings():
     write_folders(Path("pets"), size=(HEIGHT, WIDTH))
     for path in Path("pets/cat").iterdir():
         labelme_file(path, [{"label": "ear", "points": [[5, 5], [30, 30]]}])
-    classified = cli("data", "check", "pets")
-    assert classified["class_names"] == ["cat", "dog"]
-    assert "--labels boxes" in classified["warnings"][0]
+    assert "--labels boxes or --labels classes" in refused("data", "check", "pets")
+    assert cli("data", "check", "pets", "--labels", "classes")["class_names"] == ["cat", "dog"]
+    stored = load_data("pets", ReadingSettings(labels="classes")).record()
+    earlier = stored.replace(reading=ReadingSettings(), readers=1)
+    assert load_recorded(earlier).record() == earlier
     assert cli("data", "check", "pets", "--labels", "boxes")["boxes"] == 12
     assert "holds no boxes" in refused(
         "data", "check", write_folders(Path("b")), "--labels", "boxes"

@@ -7,8 +7,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from helpers import cli, invoke, refused, tiny_space, write_folders
+from helpers import ROOT, cli, invoke, refused, tiny_space, write_folders
 
+from densenas.data.videos import CutOffError, sampled_frames
 from densenas.search import load_data
 
 
@@ -79,7 +80,7 @@ def test_edge_impulses_labels_and_splits_are_read():
     Path("d/testing/info.labels").write_text(
         '{"files": [{"path": "a.png", "boundingBoxes": [{}]}]}'
     )
-    assert "Export them from there as YOLO" in refused("data", "check", "d")
+    assert "Edge Impulse's format, which cannot be read" in refused("data", "check", "d")
 
 
 def test_cvats_folder_of_images_without_a_label_is_no_class():
@@ -115,6 +116,26 @@ def test_each_video_is_a_group_and_predict_answers_for_its_frames():
     assert {one["label"] for one in answers} == {"red"}
     failed = invoke("search", "predict", "run", "d/red/broken.MOV")
     assert failed.exit_code and "it is damaged" in failed.stderr
+    write_video("shift.avi", 2, 99, frames=200)
+    Path("shift.avi").write_bytes((whole := Path("shift.avi").read_bytes())[: len(whole) // 2])
+    cut = invoke("search", "predict", "run", "shift.avi")
+    assert cut.exit_code and "of its 20 seconds" in cut.stderr and "#000000" in cut.stdout
+
+
+def test_frames_are_taken_by_time_whatever_rate_a_file_states():
+    """One has 10 frames a second for 20 s, and then 2 for 40 s.
+
+    The other has about 10 for 30 s, states 1,000, and has sound that goes on for 5 s more.
+    """
+    variable, unstated = (ROOT / "tests/stored" / n for n in ("variable-rate.mp4", "no-rate.webm"))
+    numbers = [number for number, _ in sampled_frames(variable)]
+    assert numbers == [*range(0, 200, 5), *range(200, 280)]
+    assert np.diff([number for number, _ in sampled_frames(unstated)]) == pytest.approx(
+        [5] * 59, 0.2
+    )
+    Path("cut.webm").write_bytes((whole := unstated.read_bytes())[: len(whole) // 2])
+    with pytest.raises(CutOffError):
+        [*sampled_frames(Path("cut.webm"))]
 
 
 def test_frames_follow_a_video_that_changes_and_a_lone_one_is_cut_with_a_warning():

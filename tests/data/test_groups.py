@@ -172,7 +172,9 @@ def test_twins_are_found_in_a_large_set_without_comparing_all_pairs(monkeypatch)
     rows["texture"] = np.repeat(rng.normal(0, 25, (2000, 400)), 2, 0) + rng.normal(
         0, 5, (4000, 400)
     )
-    groups = twins.twin_groups(rows, reach := twins.reaches(rows, labels), labels)
+    groups = twins.twin_groups(
+        rows, reach := twins.reaches(rows, labels), labels, np.arange(len(rows))
+    )
     assert np.mean(groups[::2] == groups[1::2]) > 0.99
     assert np.bincount(groups).max() == 2
     found = twins.within_reach(rows["texture"][1::2], rows["texture"][:3000:2], reach[:3000:2])

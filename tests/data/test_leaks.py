@@ -87,7 +87,9 @@ def test_a_model_remembers_its_groups_and_their_column():
     scores = cli("search", "eval", "alone.safetensors", "--data", later)
     assert scores["left_out_images"] == 2 * (40 - first["images"] - first["validation_images"])
     tuned = cli("search", "train", "--init", "run", "--data", later, "--steps", 2)
-    assert tuned["images"] == 2 * tuned["groups"]
+    new, earlier = tuned["by_set"]
+    assert new["images"] == 2 * tuned["groups"]
+    assert earlier["images"] + tuned["left_out_images"] == first["images"]
     assert cli("search", "eval", "fine-tuned")["confusion"] == tuned["confusion"]
 
 

@@ -58,14 +58,21 @@ def save_model(name, names, changes):
 
 
 @pytest.fixture(scope="module")
-def examples(tmp_path_factory):
-    """The commands of one model's examples, and the file that a newer model replaces."""
+def built_once(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shipped")
     source = save_model(folder / "model.safetensors", ("x", "y", "z", "w"), {"std": (1,) * 3})
     file = Path(export_onnx(source, measure=False).path)
     program = build_example(folder / "model-example")
     commands = [[sys.executable, folder / "model-example/classify.py"], [program, file]]
-    return [command for command in commands if command[0]], file
+    return [command for command in commands if command[0]], file, file.read_bytes()
+
+
+@pytest.fixture
+def examples(built_once):
+    """The commands of one model's examples, and the file that a newer model replaces."""
+    commands, file, content = built_once
+    file.write_bytes(content)
+    return commands, file
 
 
 def answers(command, paths):
@@ -198,7 +205,7 @@ def test_images_far_outside_a_models_range_are_refused_but_strays_stop_nothing(e
     assert cause in refused("search", "eval", "--data", "sixteen")
     assert cause in refused(*tuning, "sixteen")
     assert cli("search", "eval", "--data", "mixed")["unreadable_images"] == 2
-    assert invoke(*tuning, "mixed").exit_code == 0
+    cli(*tuning, "mixed")
     assert invoke(*tuning, "sixteen", "--pixel-range", "0:65535", "--out", "wide").exit_code == 0
     Path("fraction.tif").write_bytes(tiff(np.float32(GREY / 255)))
     paths, (commands, shipped) = ["sixteen/a/sixteen0.png", "fraction.tif"], examples

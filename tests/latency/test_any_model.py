@@ -152,3 +152,23 @@ def test_nodes_are_added_up_within_a_call_and_known_by_their_layer():
     ]
     names = "12.expand_nchwc", "fused 3.conv", "Reformatting for 7.add", "model.2.conv", "Reorder_3"
     assert [*map(layer_numbers, names)] == [[12], [3], [7], [], []]
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_made_up_inputs_are_named_and_never_meet_a_budget(backend):
+    pytest.importorskip(backend)
+    write_detector("detector.onnx", (1, 3, 16, 16), width=4)
+    command = *MEASURE, "detector.onnx", "--backend", backend, "--target-ms", 1000
+    found = cli(*command)
+    assert found["made_up_inputs"] == ["iou = 0.851"] and found["budget"] == "not confirmed"
+    assert "iou = 0.851" in invoke(*command).stderr
+
+
+def test_check_fails_unless_the_budget_is_met():
+    tiny_space().architecture([]).save("arch.json")
+    file = cli("export", "onnx", "arch.json", "--target-ms", 1000, "--check")["path"]
+    for command in (("export", "onnx", "arch.json"), (*MEASURE, file), (*MEASURE, file, file)):
+        assert invoke(*command, "--target-ms", 1000, "--check").exit_code == 0
+        assert invoke(*command, "--target-ms", 1e-6).exit_code == 0
+        assert "The budget is not met" in refused(*command, "--target-ms", 1e-6, "--check")
+    assert "needs a budget" in refused(*MEASURE, file, "--check")

@@ -226,6 +226,12 @@ def test_an_image_without_boxes_is_good_and_a_blank_one_never_passes(result):
     assert point["defects"] > 0 and load_model("run").threshold == point["reject_from"]
     empty = sum(not boxes for _, boxes in scenes(24, seed=1))
     assert decided["inspection"]["good_images"] == empty > 0
+    parts = decided["inspection"]["defective_images"]
+    assert (decided["inspection"]["defects"], parts) == (2 * (24 - empty), 24 - empty)
+    found = sum(decided["recall"][name] * count for name, count in decided["boxes"].items())
+    assert decided["missed_percent"] == pytest.approx(100 - found / (2 * parts))
+    page = Path(cli("report")["path"]).read_text()
+    assert page.count("<h1") == 2 and "The limit of 30% missed is" in page
     Image.new("RGB", (96, 72), "white").save("blank.png")
     [blank, *others] = detect("run", ["blank.png", "set/valid/images"])
     assert blank.unknown and not blank.passes

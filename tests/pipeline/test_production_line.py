@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,11 @@ from helpers import ROOT, build_example, cli, invoke, refused, tiny_space
 from PIL import Image
 
 from densenas.core import load_model
+from densenas.core.networks.int8 import Int8Network
+from densenas.core.networks.novelty import Novelty
 from densenas.export import export
 from densenas.latency import BackendSettings
-from densenas.search import RunImages, classify
+from densenas.search import ReadingSettings, RunImages, classify, load_data
 from densenas.train.tasks.heat_maps import heat
 
 TRAINING = "--steps", 150, "--batch-size", 16, "--augment", "none"
@@ -190,7 +193,8 @@ def test_a_fine_tuning_keeps_the_goal_and_scores_the_earlier_model(result):
     assert tuned["inspection"]["operating_point"]["max_missed_percent"] == 10
     cli("search", "eval", "fine-tuned", "--csv", "rows.csv")
     rows = [*csv.DictReader(Path("rows.csv").read_text("utf-8-sig").splitlines())]
-    before = classify("run", [Path("later", row["image"]) for row in rows])
+    names = [row["image"].partition(" (earlier)") for row in rows]
+    before = classify("run", [Path("d" if mark else "later", name) for name, mark, _ in names])
     right = [one.label == row["label"] for one, row in zip(before, rows, strict=True)]
     assert tuned["init_top1"] == pytest.approx(100 * np.mean(right))
     assert tuned["unknown_percent"] < 25
@@ -211,3 +215,62 @@ def test_the_heat_lies_on_the_spot_and_mistakes_show_it(result):
         Image.open(io.BytesIO(base64.b64decode(mistake[key]))) for key in ("thumbnail", "heat_map")
     )
     assert picture.size == (512, 512) and np.ptp(np.asarray(heated), axis=2).max() > 100
+
+
+def test_a_flat_frame_never_passes_even_if_the_novelty_lets_it_through(result):
+    model = load_model("run")
+    blind = Novelty(0 * model.novelty.weight, 0 * model.novelty.bias)
+    lax = model.operating_point.replace(reject_from=1.0)
+    replace(model, novelty=blind, operating_point=lax).save("blind.safetensors")
+    Path("flat/ok").mkdir(parents=True), Path("flat/spot").mkdir()
+    rng = np.random.default_rng(0)
+    for number, colour in enumerate([(0, 0, 0), (250, 250, 250), (90, 70, 40), (0, 0, 200)]):
+        pixels = np.uint8(colour + rng.integers(4, size=(32, 32, 3)))
+        Image.fromarray(pixels).save(f"flat/{('ok', 'spot')[number % 2]}/{number}.png")
+    images = [*map(str, Path("flat").glob("*/*")), "d/ok/lot0_ok.png"]
+    assert [one.passes for one in classify("blind.safetensors", images)] == [False] * 4 + [True]
+    file = cli("export", "onnx", "blind.safetensors", "--bgr")["path"]
+    [folder] = Path().glob("blind*-example")
+    commands = [[sys.executable, folder / "classify.py"]]
+    for command in commands + [[program, file] for program in [build_example(folder)] if program]:
+        lines = subprocess.check_output([*command, *images], text=True).splitlines()
+        assert [line.split()[2:] for line in lines] == [["unknown", "reject"]] * 4 + [["pass"]]
+
+
+@pytest.mark.parametrize("flags", [["--precision", "int8"], ["--input-size", 24]])
+def test_a_file_that_answers_otherwise_gets_a_threshold_of_its_own(result, flags):
+    """On the validation images, it misses no more than the limit of 10% allows."""
+    exported = cli("export", "onnx", *flags)
+    point, own = exported["operating_point"], result["inspection"]["operating_point"]
+    assert (point["good"], point["max_missed_percent"]) == ("ok", 10)
+    assert point["defects"] == own["defects"] and exported["exported_missed_percent"] <= 10
+    model, data = load_model("run"), load_data("d", ReadingSettings(group_pattern=GROUPS[1]))
+    held = data.train.where(~data.train.among(model.trained_on) & (data.train.labels == 1))
+    images = [Path("d", held.store.title(index)) for index in held.indices]
+    [example] = Path().rglob("*-example/classify.py")
+    said = subprocess.check_output([sys.executable, example, *images], text=True)
+    assert said.count("reject") >= 0.9 * len(images) >= 0.9 * own["defects"]
+    stored = onnxruntime.InferenceSession(exported["path"]).get_modelmeta().custom_metadata_map
+    assert json.loads(stored["operating_point"]) == point
+
+
+def test_int8_chooses_its_threshold_on_its_own_scores(result, monkeypatch):
+    real = Int8Network.forward
+    shift = torch.tensor([6.0, 0.0])  # Every part now looks better.
+    monkeypatch.setattr(Int8Network, "forward", lambda *given: real(*given) + shift)
+    monkeypatch.setattr("densenas.train.quantization._MAX_LOSS_POINTS", 100)
+    monkeypatch.setattr("densenas.train.quantization._RECOVERABLE_POINTS", 100)
+    model = load_model("run")
+    for _ in range(2):  # The run keeps it.
+        point = RunImages("run").quantized(model, "unsigned-7-bit").operating_point
+        assert point.is_promised and point.reject_from < model.operating_point.reject_from - 0.1
+
+
+def test_a_fine_tuning_knows_its_classes_in_another_case_and_keeps_its_goal(result):
+    write_lots("later", range(300, 340))
+    Path("later/ok").rename("later/OK"), Path("later/spot").rename("later/Spot")
+    tuned = cli("search", "train", "--init", "run", "--data", "later", "--steps", 2)
+    assert load_model("fine-tuned").class_names == ("ok", "spot")
+    point = tuned["inspection"]["operating_point"]
+    assert (point["good"], point["max_missed_percent"]) == ("ok", 10)
+    assert cli("search", "eval", "fine-tuned")["confusion"] == tuned["confusion"]

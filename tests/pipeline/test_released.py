@@ -305,16 +305,26 @@ def released_0_4():
 
 
 def test_finished_commands_of_0_4_print_their_stored_results(released_0_4):
-    stored = [path for path in Path().glob("*/*") if path.suffix in (".safetensors", ".onnx")]
+    stored = [*Path().glob("*/model.safetensors"), *Path().glob("*/*.onnx")]
     before = [path.read_bytes() for path in stored]
-    words, printed = released_0_4("run ")
-    found = cli(*[word.replace("table.json", "detector/lut.json") for word in words])
-    assert_has_all_of(found, {key: printed[key] for key in ("search", "train", "export")})
     for words, printed in map(released_0_4, ["search train net.json", "search train --init"]):
         assert_has_all_of(cli(*words), printed)
     for words, printed in (released_0_4("export onnx", end) for end in ("parts", "int8.onnx")):
         assert_has_all_of(cli(*words), {k: printed[k] for k in ("sha256", "exported_top1")})
     assert [path.read_bytes() for path in stored] == before
+
+
+def test_a_detector_of_0_4_keeps_its_weights_and_gets_a_threshold_by_boxes(released_0_4):
+    (words, printed), file = released_0_4("run "), Path("detector/model.onnx").read_bytes()
+    weights = load_model("detector").network.state_dict()
+    assert "was chosen by images" in Path(cli("report", "detector")["path"]).read_text()
+    found = cli(*[word.replace("table.json", "detector/lut.json") for word in words])
+    assert_has_all_of(found["search"], printed["search"])
+    assert_has_all_of(found["train"], {key: printed["train"][key] for key in ("images", "history")})
+    model = load_model("detector")
+    assert all(weights[name].equal(each) for name, each in model.network.state_dict().items())
+    assert model.operating_point.counts_boxes
+    assert Path("detector/earlier-1/model.onnx").read_bytes() == file
 
 
 def test_runs_of_0_4_keep_their_splits_their_answers_and_their_pace(released_0_4):

@@ -235,6 +235,7 @@ def test_run_takes_a_parent_for_photos(monkeypatch):
     result = cli(*flags, "--target-ms", 50)
     assert (result["parent"], result["input_size"]) == (str(Path(name).resolve()), [32, 32])
     assert cli(*flags, "--target-ms", 50) == result
+    assert "The budget is not confirmed" in refused(*flags, "--target-ms", 50, "--check")
 
 
 @pytest.mark.parametrize("missing", [0, 1])

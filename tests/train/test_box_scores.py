@@ -3,17 +3,19 @@ import pytest
 import torch
 
 from densenas.core.networks.peaks import pick_boxes
+from densenas.data.boxes import ANY_CLASS, CROWD
 from densenas.data.decoder import UNREADABLE
 from densenas.train.tasks.box_losses import box_loss, map_divergence, resized_maps
 from densenas.train.tasks.box_scores import score_boxes
 from densenas.train.tasks.matching import Detections
 
 
-def detections(found, truth, threshold=0.5):
-    found, truth = (
-        [np.float32(own).reshape(-1, n) for own in each] for each, n in ((found, 6), (truth, 5))
+def detections(found, truth, threshold=0.5, crowds=None):
+    found, truth, crowds = (
+        [np.float32(own).reshape(-1, n) for own in each]
+        for each, n in ((found, 6), (truth, 5), (crowds or [[]] * len(truth), 5))
     )
-    return Detections(np.arange(len(truth)), found, truth, threshold, 0)
+    return Detections(np.arange(len(truth)), found, truth, crowds, threshold, 0)
 
 
 def noisy(images, seed, hard=None):
@@ -49,6 +51,22 @@ def test_the_ap_that_intervals_are_drawn_from_is_the_librarys(seed):
     scores = score_boxes(found, ("a", "b", "c"), np.arange(30))
     assert found.weighted_map50(np.ones((1, 30)), 3)[0] == pytest.approx(scores.map50)
     assert scores.interval[0] < scores.map50 < scores.interval[1]
+
+
+@pytest.mark.parametrize(("crowd", "ap50"), [(0, 100), (ANY_CLASS, 100), (1, 100 / 3)])
+def test_finds_in_a_crowd_of_their_class_are_neither_right_nor_false(crowd, ap50):
+    rows = [[0.5, 0.5, 0.6, 0.6, 0.9, 0], [0.7, 0.7, 0.8, 0.8, 0.8, 0], [0, 0, 0.2, 0.2, 0.7, 0]]
+    found = detections([rows], [[[0, 0, 0, 0.2, 0.2]]], crowds=[[[crowd, 0.4, 0.4, 1, 1]]])
+    scores = score_boxes(found, ("a", "b"), np.arange(1))
+    assert (scores.map50, scores.precision["a"]) == pytest.approx((ap50, ap50))
+    assert found.weighted_map50(np.ones((1, 1)), 2)[0] == pytest.approx(ap50)
+
+
+def test_training_learns_nothing_inside_a_crowd():
+    labels = torch.tensor([[[0, 0.1, 0.1, 0.3, 0.3], [CROWD, 0.5, 0.0, 1.0, 1.0]]])
+    maps = torch.zeros(1, 5, 8, 8, requires_grad=True)
+    box_loss(maps, labels).backward()
+    assert maps.grad[0, 0, :, :4].all() and not maps.grad[0, :, :, 4:].any()
 
 
 def test_an_interval_is_wider_where_whole_groups_are_hard():

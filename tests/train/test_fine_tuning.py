@@ -78,7 +78,7 @@ def test_no_stage_trains_on_what_the_report_calls_kept_out(searched):
 def test_fine_tuning_keeps_the_recipe_the_budget_and_the_class_numbers(searched):
     write_parts("later", 30, seed=1, classes=("awful", "good"))
     flags = ["search", "train", "--init", "run", "--data", "later", "--steps", 2, "--lr", 1e-12]
-    assert "The images of 'bad' are taken from" in invoke(*flags).stderr
+    assert "earlier images are trained on too" in invoke(*flags).stderr
     assert_keeps_the_run("fine-tuned", searched["target"])
     old, new = load_model("run"), load_model("fine-tuned")
     assert new.class_names == (*old.class_names, "awful")
@@ -90,11 +90,12 @@ def test_the_classes_that_new_images_lack_come_from_the_runs_before():
     first, short = plain_run(), ["--steps", 60, "--batch-size", 16]
     write_parts("later", 40, seed=1, classes=("good", "awful", "odd"))
     shutil.rmtree("later/awful")
-    tuned = cli("search", "train", "--init", "run", "--data", "later", *short)
+    tuned = cli("search", "train", "--init", "run", "--data", "later", "--forget", *short)
     assert tuned["counts"]["bad"] == first["counts"]["bad"] and tuned["recall"]["bad"] == 100
     write_parts("last", 40, seed=2, classes=("good", "awful", "odd"))
     shutil.rmtree("last/awful")
-    again = ["search", "train", "--init", "fine-tuned", "--data", "last", "--steps", 2, "--out"]
+    again = ["search", "train", "--init", "fine-tuned", "--data", "last", "--steps", 2]
+    again += ["--forget", "--out"]
     assert cli(*again, "third")["counts"]["bad"] == first["counts"]["bad"]
     assert cli("export", "onnx", "third")["scored_on"]["own"]
     shutil.rmtree("now")
@@ -197,3 +198,25 @@ def test_predict_takes_folders_and_classify_takes_images_in_memory():
         classify("run", pixels - 100.0)
     Path("empty").mkdir()
     assert "holds no images" in refused("search", "predict", "run", "empty")
+
+
+def test_a_fine_tuning_keeps_training_on_the_earlier_images_and_scores_both_sets():
+    """A second camera shows the classes in other colours, of which one was the other class's."""
+    first, short = plain_run(), ["--steps", 150, "--batch-size", 16]
+    write_parts("later", 60, seed=1, classes=("unused", "good", "bad"))
+    shutil.rmtree("later/unused")
+    for path in Path("later").glob("*/*"):  # Darker, so that the two cameras can be told apart.
+        Image.open(path).point(lambda level: level // 3).save(path)
+    command = ["search", "train", "--init", "run", "--data", "later", *short, "--out"]
+    tuned = cli(*command, "both")
+    new, earlier = tuned["by_set"]
+    assert (earlier["images"], earlier["before_percent"]) == (first["images"], first["top1"])
+    assert new["images"] + earlier["images"] == tuned["images"]
+    assert earlier["percent"] > 90 and new["percent"] > new["before_percent"]
+    assert cli(*command, "both") == tuned
+    assert "earlier test images" in Path(cli("report", "both")["path"]).read_text()
+    assert "by_set" not in cli(*command, "forgetful", "--forget")
+    assert cli("search", "eval", "forgetful", "--data", "now")["top1"] < 70
+    shutil.rmtree("now")
+    assert "--forget" in refused(*command, "third")
+    assert cli("search", "eval", "both")["images"] == new["images"]

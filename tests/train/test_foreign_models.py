@@ -19,6 +19,7 @@ from torch import nn
 
 from densenas.core import DensenasError, load_model
 from densenas.core.sources.pretrained.class_names import names_in
+from densenas.core.sources.pretrained.description import ModelFile
 from densenas.search import OnnxFile, load_data
 from densenas.train.engine.distributed import Distributed
 from densenas.train.initial_weights import find_start
@@ -341,3 +342,19 @@ def test_a_free_input_size_is_timed_at_the_given_one():
     assert cli(*measure, "--input-size", 8)["measured_ms"] > 0
     write_onnx(size=8)
     assert "built in" in refused(*measure, "--input-size", 16)
+
+
+@pytest.mark.parametrize(
+    ("mean", "std", "expected"),
+    [
+        (123.675, 1, (0.485, 1 / 255)),
+        (123.675, 58.395, (0.485, 0.229)),
+        (0, 255, (0, 1)),
+        (0.485, 0.229, (0.485, 0.229)),
+        (0.485, 58.395, None),
+    ],
+)
+def test_a_stored_mean_and_deviation_have_one_unit(mean, std, expected):
+    facts = {"pixel_mean": [mean] * 3, "pixel_std": [std] * 3}
+    file = ModelFile(path="best.pth").completed(facts, 3, 2)
+    assert (file.mean and (file.mean[0], file.std[0])) == (expected and pytest.approx(expected))

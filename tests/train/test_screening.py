@@ -1,14 +1,26 @@
 """The statistics behind unknown images, operating points and rare classes."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from scipy.stats import binom
 
+from densenas.core.networks.model import Model
+from densenas.data.boxes import BoxedImages
+from densenas.data.stores import ArrayStore
 from densenas.train.evaluation.novelty import _whitening, fitted_to
-from densenas.train.evaluation.operating_point import highest_threshold, needed_defects
-from densenas.train.evaluation.screening import rates_at
+from densenas.train.evaluation.operating_point import (
+    highest_threshold,
+    needed_defects,
+    with_operating_point,
+)
+from densenas.train.evaluation.screening import Defects, Screening, rates_at
+from densenas.train.records import Goal
 from densenas.train.tasks.calibration import lifted_by, rare_class_lift
+from densenas.train.tasks.detection import Detection
+from densenas.train.tasks.matching import Detections
 
 
 def test_the_score_is_a_mahalanobis_distance():
@@ -56,9 +68,58 @@ def test_the_threshold_passes_as_many_defects_as_the_binomial_allows():
 
 def test_misses_and_false_alarms_by_hand():
     scores, defective = np.array([0.1, 0.5, np.inf, 0.2, 0.3, 0.6, np.inf]), np.arange(7) < 3
-    rates = rates_at(0.5, scores, defective, np.arange(7))
+    groups = np.arange(7)
+    rates = rates_at(0.5, Defects(scores[:3], groups[:3], scores, defective, groups), False)
     assert (rates.missed_percent, rates.false_alarm_percent) == pytest.approx((100 / 3, 50))
-    assert rates_at(0.5, scores, scores < 0, np.arange(7)).missed_percent is None
+    none = Defects(scores[:0], groups[:0], scores, scores < 0, groups)
+    assert rates_at(0.5, none, False).missed_percent is None
+
+
+def boards(count, seed, never_found=0.0):
+    """Each has six defects, which score from 0 to 1 and lie side by side."""
+    rng = np.random.default_rng(seed)
+    truth = np.float32([[0, n / 6, 0, (n + 1) / 6, 1] for n in range(6)])
+    scores = rng.random((count, 6)) * (rng.random((count, 6)) >= never_found)
+    rows = [np.float32(np.c_[truth[:, 1:], own, 0 * own])[np.argsort(-own)] for own in scores]
+    images = BoxedImages.with_boxes(ArrayStore(np.zeros((count, 1, 1, 1))), [truth] * count)
+    vars(images)["groups"] = np.arange(count)
+    found = Detections(np.arange(count), rows, [truth] * count, [truth[:0]] * count, 0.3, 0)
+    return found, images, scores
+
+
+def decided(monkeypatch, model, percent, found, images, scores):
+    monkeypatch.setattr(
+        "densenas.train.evaluation.operating_point.screen",
+        lambda task, network, loader, model: Screening(
+            found, images, None, scores.max(1), model.operating_point
+        ),
+    )
+    goal, loader = Goal(max_missed_percent=percent), SimpleNamespace(images=images)
+    return with_operating_point(Detection(), model, goal, loader, print)
+
+
+DETECTOR = Model(None, ("hole",), None, None, threshold=0.3)
+
+
+def test_a_detectors_promise_holds_for_each_defect_and_not_for_the_surest_of_six(monkeypatch):
+    """A threshold is the share that it misses. By images, it would be about 0.65."""
+    points = [decided(monkeypatch, DETECTOR, 10, *boards(80, n)).operating_point for n in range(20)]
+    assert all(one.is_promised and 0.01 < one.reject_from < 0.1 for one in points)
+
+
+def test_defects_that_are_never_found_end_the_promise(monkeypatch):
+    found, images, scores = boards(80, 0, never_found=0.3)
+    point = decided(monkeypatch, DETECTOR, 10, found, images, scores).operating_point
+    assert point.out_of_reach and not point.is_promised
+    assert 0.001 < point.reject_from <= scores.max(1).min()
+
+
+def test_an_earlier_limit_on_misses_leaves_no_trace(monkeypatch):
+    some = boards(20, 0)
+    lax = decided(monkeypatch, DETECTOR, 70, *some)
+    after, alone = (decided(monkeypatch, model, 5, *some) for model in (lax, DETECTOR))
+    assert after.operating_point == alone.operating_point
+    assert lax.threshold > after.threshold == alone.threshold
 
 
 def test_rare_classes_are_lifted_only_where_that_pays():

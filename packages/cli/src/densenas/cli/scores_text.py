@@ -73,6 +73,10 @@ def accuracy(result: Scores) -> list[str]:
     if (before := result.figure("init_{}")) is not None:
         said = f"{result.metric} {before:.2f}% on the same images, before this fine-tuning"
         lines.append(field("Before", said))
+    for one in getattr(result, "by_set", ()):
+        was = "" if one.before_percent is None else f", from {one.before_percent:.2f}% before"
+        said = f"{result.metric} {one.percent:.2f}% on the {one.images:,} {one.name} images{was}"
+        lines.append(field(one.name.capitalize(), said))
     if result.unknown_percent is not None:
         said = f"{result.unknown_percent:.1f}% of them are unlike the training images"
         lines.append(field("Unknown", said))
@@ -81,21 +85,22 @@ def accuracy(result: Scores) -> list[str]:
 
 def _inspection(found: Inspection) -> list[str]:
     rates, point = found.shipped, found.operating_point
-    halves = (
-        ("Missed", rates.missed_percent, rates.missed_interval, f"{found.defects:,} defects"),
-        (
-            "Alarms",
-            rates.false_alarm_percent,
-            rates.false_alarm_interval,
-            f"{found.good_images:,} good parts",
-        ),
+    shown = rates.model_dump()
+    rows = (
+        ("Missed", "missed", f"{found.defects:,} defects"),
+        ("Passed", "passed", f"{found.defective_images or 0:,} defective parts"),
+        ("Alarms", "false_alarm", f"{found.good_images:,} good parts"),
     )
     lines = [
-        field(name, "{:.1f}% of {} ({:.0f}% to {:.0f}%)".format(percent, among, *interval))
-        for name, percent, interval, among in halves
-        if interval and percent is not None
+        field(
+            name, "{:.1f}% of {} ({:.0f}% to {:.0f}%)".format(shown[f"{key}_percent"], among, *span)
+        )
+        for name, key, among in rows
+        if (span := shown.get(f"{key}_interval"))
     ]
     rule = f"A part is rejected if it is unknown, or from a defect score of {point.reject_from:g}."
+    if found.verdict:
+        rule += f" The limit of {point.max_missed_percent:g}% missed is {found.verdict}."
     return [*lines, field("", rule)]
 
 

@@ -215,3 +215,13 @@ def data_check(result: DataCheck) -> list[str]:
         harm += ", under several labels" * (len(copies.labels) > 1)
         lines.append(field("", f"{' = '.join(copies.images)} ({kind}{harm})"))
     return lines
+
+
+def unless_met(*results: Measurement) -> str | None:
+    """Why `--check` fails, if it does."""
+    for result in results:
+        if result.budget is None:
+            return "--check needs a budget. Give --target-ms."
+        if result.budget != "met":
+            return f"The budget is {result.budget}."
+    return None

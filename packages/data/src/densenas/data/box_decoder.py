@@ -33,7 +33,7 @@ _Pair = NDArray[np.int64]
 
 
 class BoxDecoder(Decoder):
-    """Its labels are [image, box, value], filled up with rows of `NO_BOX`."""
+    """Its labels are [image, box, value], with any crowds, and filled up with rows of `NO_BOX`."""
 
     MAY_WAIT_ON_DEVICE: ClassVar[bool] = False
     # Mosaics hold far more boxes than frames do. A network that saw nothing else would misjudge
@@ -50,8 +50,8 @@ class BoxDecoder(Decoder):
         if preprocessing.crop_fraction:
             raise DensenasError("A detector sees the whole frame. Remove --crop or --preset paper.")
         super().__init__(images, preprocessing, augment, varies_filters)
-        self._boxes = images.boxes
-        self._most_boxes = max(map(len, images.each), default=0)
+        self._boxes = {index: images.rows_of(index) for index in images.indices.tolist()}
+        self._most_boxes = max(map(len, self._boxes.values()), default=0)
         self._boxed = images
 
     # Only mosaics need these three, and most decoders only serve an evaluation.
@@ -141,7 +141,7 @@ class BoxDecoder(Decoder):
         spare, shift = room - size, _MOVES[self._augment.kind][1] * room
         least, most = spare.clip(max=0) - shift, spare.clip(0) + shift
         corner = rng.uniform(least, most)
-        if aims and len(boxes):
+        if aims and len(boxes := boxes[boxes[:, 0] >= 0]):
             rarities = 1 / self._class_counts[boxes[:, 0].astype(int)]
             centre = rng.choice(boxes, p=rarities / rarities.sum())[1:].reshape(2, 2).mean(0)
             corner = rng.uniform(_AIMED_MARGIN, 1 - _AIMED_MARGIN, 2) * room - centre * size
@@ -170,7 +170,7 @@ class BoxDecoder(Decoder):
         shown = corners.clip(low, high)
         before, after = (np.diff(each, axis=1).prod((1, 2)) for each in (corners, shown))
         boxes[:, 1:] = (shown / room).reshape(-1, 4)
-        kept: Boxes = boxes[after >= _LEAST_IN_VIEW * before]
+        kept: Boxes = boxes[(after >= _LEAST_IN_VIEW * before) | (boxes[:, 0] < 0)]
         return kept
 
     def augmented(self, images: Tensor, rng: np.random.Generator, cropped: bool) -> Tensor:

@@ -1,7 +1,7 @@
 """Images whose labels are boxes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -20,6 +20,8 @@ from densenas.data.stores import ArrayStore, Indices, Store
 Boxes = NDArray[np.float32]
 # The class of a row that only fills up a batch.
 NO_BOX = -1
+# The class of a crowd that holds for every class. In a batch, a crowd has `CROWD` less its class.
+ANY_CLASS, CROWD = -1, -1000
 # All but this share of the boxes should be at least so large in a network's input.
 _SMALL_SHARE, _LEAST_BOX_PX = 0.1, 5.0
 # A detector's input seldom has more pixels than a square of this side.
@@ -31,7 +33,9 @@ _CROPS, _CROP_PX, _CROP_MARGIN = 768, 64, 0.15
 
 @dataclass(frozen=True)
 class BoxedImages(Images):
-    """`boxes` go by the store's numbers.
+    """`boxes` go by the store's numbers. So do the `crowds`, for the images that have any.
+
+    A find inside a crowd of its class is neither right nor false, and no loss counts it.
 
     The `labels` only serve to split and to balance: they are 0 for an image without boxes, and
     otherwise one more than the number that its rarest class had when it was read.
@@ -41,13 +45,24 @@ class BoxedImages(Images):
     LABELS: ClassVar[str] = "boxes"
 
     boxes: Mapping[int, Boxes] = field(default_factory=dict, repr=False)
+    crowds: Mapping[int, Boxes] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def with_boxes(cls, store: Store, boxes: Sequence[Boxes]) -> "BoxedImages":
+    def with_boxes(
+        cls, store: Store, boxes: Sequence[Boxes], crowds: Sequence[Boxes] = ()
+    ) -> "BoxedImages":
         classes = [own[:, 0].astype(np.int64) for own in boxes]
         counts = np.bincount(np.concatenate(classes))
         labels = [1 + own[counts[own].argmin()] if len(own) else 0 for own in classes]
-        return cls(store, np.arange(len(boxes)), np.array(labels), None, dict(enumerate(boxes)))
+        crowded = {index: own for index, own in enumerate(crowds) if len(own)}
+        indices = np.arange(len(boxes))
+        return cls(store, indices, np.array(labels), boxes=dict(enumerate(boxes)), crowds=crowded)
+
+    def rows_of(self, index: int) -> Boxes:
+        """As a batch holds them: its boxes, and then its crowds."""
+        if (crowds := self.crowds.get(index)) is None:
+            return self.boxes[index]
+        return np.vstack([self.boxes[index], np.c_[CROWD - crowds[:, 0], crowds[:, 1:]]])
 
     @property
     def each(self) -> list[Boxes]:
@@ -57,18 +72,18 @@ class BoxedImages(Images):
     def all_boxes(self) -> Boxes:
         return np.concatenate([np.zeros((0, 5), np.float32), *self.each])
 
-    def _with(self, boxes: Sequence[Boxes]) -> "BoxedImages":
-        other = replace(self, boxes=dict(zip(self.indices.tolist(), boxes, strict=True)))
+    def _changed(self, change: Callable[[Boxes], Boxes]) -> "BoxedImages":
+        boxes = dict(zip(self.indices.tolist(), map(change, self.each), strict=True))
+        crowds = {index: change(own) for index, own in self.crowds.items()}
+        other = replace(self, boxes=boxes, crowds=crowds)
         # What is cached is of the pixels and the `labels` alone.
-        vars(other).update(
-            {k: v for k, v in vars(self).items() if k not in ("boxes", "fingerprint")}
-        )
+        changed = "boxes", "crowds", "fingerprint"
+        vars(other).update({k: v for k, v in vars(self).items() if k not in changed})
         return other
 
     def renumbered(self, numbers: Indices) -> Images:
-        return self._with(
-            [np.c_[numbers[b[:, 0].astype(int)], b[:, 1:]].astype(np.float32) for b in self.each]
-        )
+        table = np.r_[numbers, ANY_CLASS]
+        return self._changed(lambda b: np.c_[table[b[:, 0].astype(int)], b[:, 1:]].astype(b.dtype))
 
     def check_learnable(self) -> None:
         if not len(self.all_boxes):
@@ -94,14 +109,16 @@ class BoxedImages(Images):
         return {
             "boxes": len(boxes),
             "box_sizes": dict(zip(class_names, map(tuple, by_class), strict=True)),
-            "background_images": counts.count(0),
+            "background_images": sum(not len(self.rows_of(n)) for n in self.indices.tolist()),
         }
 
     def showing(self, classes: Indices) -> Images:
-        return self.where(np.array([np.isin(own[:, 0], classes).any() for own in self.each], bool))
+        wanted = {*classes.tolist(), *(CROWD - classes).tolist()}
+        own = (self.rows_of(index)[:, 0].tolist() for index in self.indices.tolist())
+        return self.where(np.array([not wanted.isdisjoint(labels) for labels in own], bool))
 
     def of_first_classes(self, count: int) -> Images:
-        return self._with([own[own[:, 0] < count] for own in self.each])
+        return self._changed(lambda own: own[own[:, 0] < count])
 
     def split_like(self, kind: type[Images]) -> Images:
         """No release with other rules had boxes."""
@@ -110,7 +127,9 @@ class BoxedImages(Images):
     def beside(self, other: Images, together: Images) -> Images:
         assert isinstance(other, BoxedImages)
         boxes = dict(zip(together.indices.tolist(), [*self.each, *other.each], strict=True))
-        return BoxedImages(**vars(together), boxes=boxes)
+        sides = enumerate((self.crowds, other.crowds))
+        crowds = {2 * index + side: own for side, each in sides for index, own in each.items()}
+        return BoxedImages(**vars(together), boxes=boxes, crowds=crowds)
 
     @property
     def small_box_share(self) -> float:
@@ -176,14 +195,25 @@ class BoxedImages(Images):
         return replace(found, named_groups=np.array(groups))
 
 
-def overlaps(first: NDArray[np.floating], second: NDArray[np.floating]) -> NDArray[np.floating]:
-    """The intersection over the union of each pair of corners: [first, second]."""
+def _areas(corners: NDArray[np.floating]) -> NDArray[np.floating]:
+    return np.asarray((corners[..., 2:] - corners[..., :2]).prod(-1))
+
+
+def _shared(first: NDArray[np.floating], second: NDArray[np.floating]) -> NDArray[np.floating]:
     ones, others = first[:, None], second[None]
     sides = np.minimum(ones[..., 2:], others[..., 2:]) - np.maximum(ones[..., :2], others[..., :2])
-    shared = sides.clip(0).prod(-1)
-    areas = sum((each[..., 2:] - each[..., :2]).prod(-1) for each in (ones, others))
-    found: NDArray[np.floating] = shared / np.maximum(areas - shared, 1e-12)
-    return found
+    return np.asarray(sides.clip(0).prod(-1))
+
+
+def overlaps(first: NDArray[np.floating], second: NDArray[np.floating]) -> NDArray[np.floating]:
+    """The intersection over the union of each pair of corners: [first, second]."""
+    shared = _shared(first, second)
+    return np.asarray(shared / np.maximum(_areas(first)[:, None] + _areas(second) - shared, 1e-12))
+
+
+def shares_in(boxes: NDArray[np.floating], regions: NDArray[np.floating]) -> NDArray[np.floating]:
+    """How much of each box lies in each region: [box, region]."""
+    return np.asarray(_shared(boxes, regions) / np.maximum(_areas(boxes)[:, None], 1e-12))
 
 
 def _with_other_places(

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from densenas.core.errors import DensenasError
+from densenas.core.memory import keeping_freed_memory
 from densenas.core.progress import Progress
 from densenas.core.storage.records import Record, added
 from densenas.core.storage.writing import StrPath
@@ -95,7 +96,7 @@ def _confirmed(proposed: list[_Place], pixel_range: PixelRange | None) -> list[l
     found = []
     for same in by_digest.values():
         images, at = same[0]
-        image = images.store.open(images.indices[at], None, pixel_range)
+        image = images.store.open(images.indices[at], None, pixel_range).convert("L")
         if copies := next((known for first, known in pictures if is_copy(first, image)), None):
             copies += same
         else:
@@ -113,7 +114,7 @@ def _duplicates(data: Data) -> list[Copies]:
         place = (train, at) if at < len(train) else (test, at - len(train))
         proposed.setdefault(groups[at], []).append(place)
     members, pixel_range = [], data.pixel_range
-    with Progress("Comparing copies", len(proposed), "pictures") as bar:
+    with keeping_freed_memory(), Progress("Comparing copies", len(proposed), "pictures") as bar:
         for alike in proposed.values():
             members += [group for group in _confirmed(alike, pixel_range) if group[1:]]
             bar.update(1)

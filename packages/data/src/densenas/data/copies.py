@@ -4,11 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from scipy.fft import dctn
-from scipy.ndimage import maximum_filter, uniform_filter
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
+from densenas.core.resize import opencv
 from densenas.data.stores import Digests, Indices
 from densenas.data.survey import Survey
 
@@ -91,24 +91,34 @@ _BROAD_PX, _BROAD_LEVELS, _BROAD_SHARE, _BROAD_AREA = 7, 1.0, 0.07, 0.1
 _DETAIL_PX = 9
 # What saving does is spread over the picture, where a mark stands far out from the rest.
 _OF_THE_REST = 2.0
+_Grey = NDArray[np.float32]
 
 
-def _detail(grey: NDArray[np.float32]) -> NDArray[np.float32]:
+def _mean(grey: _Grey, side_px: int) -> _Grey:
+    cv2 = opencv()
+    return np.asarray(cv2.blur(grey, (side_px, side_px), borderType=cv2.BORDER_REFLECT))
+
+
+def _detail(grey: _Grey) -> _Grey:
     """The strongest edge near each pixel. A smooth slope is none."""
-    edges = np.abs(grey - uniform_filter(grey, _BROAD_PX))
-    return np.asarray(maximum_filter(edges, _DETAIL_PX))
+    edges = np.abs(grey - _mean(grey, _BROAD_PX))
+    return np.asarray(opencv().dilate(edges, np.ones((_DETAIL_PX, _DETAIL_PX), np.uint8)))
 
 
 def is_copy(one: Image.Image, other: Image.Image) -> bool:
-    """Whether they differ no more than resizing and saving explain, which a crack does."""
+    """Whether two grey images differ no more than resizing and saving explain. A crack does."""
     size = min(one.size, other.size)
-    greys = [
-        np.asarray(image.convert("L").resize(size, Image.Resampling.LANCZOS), np.float32)
+    first, second = (
+        np.asarray(image if image.size == size else image.resize(size, Image.Resampling.LANCZOS))
         for image in (one, other)
-    ]
-    detail = np.minimum(*map(_detail, greys))
-    fine, broad = (np.abs(uniform_filter(greys[0] - greys[1], px)) for px in (_FINE_PX, _BROAD_PX))
-    usual = np.minimum(_FINE_SHARE * detail, _OF_THE_REST * np.quantile(fine, 0.99))
-    has_mark = (fine > _FINE_LEVELS + usual).any()
+    )
+    difference = np.subtract(first, second, dtype=np.float32)
+    fine = np.abs(_mean(difference, _FINE_PX))
+    # Frames of a video end here, before the slow part.
+    if np.count_nonzero(fine >= (fine.max() - _FINE_LEVELS) / _OF_THE_REST) < 0.01 * fine.size:
+        return False
+    detail = np.minimum(*(_detail(grey.astype(np.float32)) for grey in (first, second)))
+    has_mark = (fine > _FINE_LEVELS + _FINE_SHARE * detail).any()
+    broad = np.abs(_mean(difference, _BROAD_PX))
     shaded = float(np.mean(broad > _BROAD_LEVELS + _BROAD_SHARE * detail))
     return not has_mark and shaded < _BROAD_AREA

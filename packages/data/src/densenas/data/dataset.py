@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,9 +15,10 @@ from densenas.data.depth import FULL_16_BITS, PixelRange, range_for
 from densenas.data.images import Images
 from densenas.data.leaks import lone_groups
 from densenas.data.settings import ReadingSettings
-from densenas.data.stores import Digests, Store
+from densenas.data.stores import Digests, Indices, Store
 
 HELD_OUT_FRACTION = 0.15
+_EARLIER = " (earlier)"
 
 
 @dataclass
@@ -24,6 +27,8 @@ class _Interleaved(Store):
 
     stores: tuple[Store, Store]
     encoded: bool
+    # It follows the second store's titles, which may be the same as the first's.
+    mark: str = ""
 
     def open(
         self, index: int, at_least_px: int | None = None, pixel_range: PixelRange | None = None
@@ -40,23 +45,37 @@ class _Interleaved(Store):
         return self.stores[index % 2].name(index // 2)
 
     def title(self, index: int) -> str:
-        return self.stores[index % 2].title(index // 2)
+        return self.stores[index % 2].title(index // 2) + self.mark * (index % 2)
+
+    def own_title(self, index: int) -> str:
+        return self.stores[index % 2].own_title(index // 2)
 
 
-def _groups(images: Images) -> Digests:
-    return lone_groups(images) if images.named_groups is None else images.named_groups
+def _end_to_end(sets: Sequence[Images], groups: Sequence[Digests | None]) -> Digests | None:
+    if all(own is None for own in groups):
+        return None
+    pairs = zip(sets, groups, strict=True)
+    return np.concatenate([lone_groups(images) if own is None else own for images, own in pairs])
 
 
-def together(first: Images, second: Images) -> Images:
+def together(first: Images, second: Images, mark: str = "") -> Images:
     """Their classes must have the same numbers."""
-    named = first.named_groups is not None or second.named_groups is not None
     joined = Images(
-        _Interleaved((first.store, second.store), first.store.encoded and second.store.encoded),
+        _Interleaved(
+            (first.store, second.store), first.store.encoded and second.store.encoded, mark
+        ),
         np.concatenate([2 * first.indices, 2 * second.indices + 1]),
         np.concatenate([first.labels, second.labels]),
-        np.concatenate([_groups(first), _groups(second)]) if named else None,
+        _end_to_end((first, second), (first.named_groups, second.named_groups)),
+        _end_to_end((first, second), (first.originals, second.originals)),
     )
     return first.beside(second, joined)
+
+
+def _spelling(name: str) -> str:
+    """Single letters may well be classes in both cases."""
+    plain = re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name))
+    return plain.casefold() if len(plain) > 1 else plain
 
 
 class DataRecord(Record):
@@ -64,8 +83,9 @@ class DataRecord(Record):
 
     The first two fingerprints cover labels, and names or pixels. `content_fingerprint` covers the
     class names, what every image holds, and any groups that the user named. `by_groups` and
-    `grouping` name the rules of its splits. `earlier` is the data that gave the classes which a
-    fine-tuning's own images lack.
+    `grouping` name the rules of its splits, and `readers` those by which it was read. `earlier` is
+    the data of the run that was fine-tuned. All of it was trained on if `keeps_earlier`, and
+    otherwise only the classes that this data lacks.
     """
 
     source: str | None
@@ -82,10 +102,12 @@ class DataRecord(Record):
     named_groups: int | None = added(None)
     grouping: int = added(1)
     earlier: "DataRecord | None" = added(None)
+    keeps_earlier: bool = added(False)
+    readers: int = added(1)
 
     def changes(self, now: "DataRecord") -> str:
         """Data that has moved is still the same data. An old record says less about it."""
-        ignored = {"source", "reading"}
+        ignored = {"source", "reading", "readers", "keeps_earlier"}
         if not now.earlier:
             ignored.add("earlier")
         if not self.content_fingerprint:
@@ -97,7 +119,10 @@ class DataRecord(Record):
 class Data:
     """`source` and `reading` are what `load_data` takes to find it again.
 
-    `layout` says how it was read, and `warnings` what was left out or may be misunderstood.
+    `layout` says how it was read, and `warnings` what was left out or may be misunderstood. It is
+    `as_released` if it was read as for a run that has `readers` of 1. Those took only the first
+    format of boxes, let classes win over boxes, took any folder without labels for background, and
+    did not know the versions of a photo.
     """
 
     train: Images
@@ -114,6 +139,9 @@ class Data:
     bad_labels: tuple[str, ...] = ()
     # What the user calls each of the `named_groups`.
     group_names: Mapping[bytes, str] = field(default_factory=dict, repr=False)
+    as_released: bool = False
+    # Whether the images with odd numbers are those of an earlier run.
+    has_earlier: bool = False
 
     @classmethod
     def of(cls, train: Images, test: Images | None, class_names: Sequence[str]) -> "Data":
@@ -147,25 +175,49 @@ class Data:
             return self
         return replace(self, train=images.where(~held), test=images.where(held))
 
+    def spelt_as(self, known: Sequence[str]) -> "Data":
+        """`dent` is the known class `Dent`, unless these images have both."""
+        if self.reading.exact_labels:
+            return self
+        free = {_spelling(name): name for name in known if name not in self.class_names}
+        names = (n if n in known else free.pop(_spelling(n), n) for n in self.class_names)
+        return replace(self, class_names=tuple(names))
+
     def with_classes_of(self, known: Sequence[str]) -> "Data":
-        """The `known` classes keep their numbers, and any others follow them."""
-        names = tuple(dict.fromkeys([*known, *self.class_names]))
+        """The `known` classes keep their numbers and their spelling, and any others follow them."""
+        own = self.spelt_as(known).class_names
+        names = tuple(dict.fromkeys([*known, *own]))
         places = {name: number for number, name in enumerate(names)}
-        numbers = np.array([places[name] for name in self.class_names])
+        numbers = np.array([places[name] for name in own])
         train, test = self.train.renumbered(numbers), self.test.renumbered(numbers)
         unsplit = self.unsplit and self.unsplit.renumbered(numbers)
         return replace(self, train=train, test=test, unsplit=unsplit, class_names=names)
 
-    def with_lacking_classes_from(self, earlier: "Data") -> "Data":
-        """With the `earlier` images of the classes that have none here, each on its own side."""
+    @property
+    def lacking_classes(self) -> Indices:
+        return np.flatnonzero(self.train.class_counts(len(self.class_names)) == 0)
+
+    def with_images_from(self, earlier: "Data", classes: Indices | None = None) -> "Data":
+        """With the `earlier` images of those classes, or all new ones, each on its own side."""
         earlier = earlier.with_classes_of(self.class_names)
-        lacking = np.flatnonzero(self.train.class_counts(len(self.class_names)) == 0)
-        train, test = (
-            together(ours, theirs.showing(lacking))
-            for ours, theirs in ((self.train, earlier.train), (self.test, earlier.test))
+        here = self.train.digests.tobytes() + self.test.digests.tobytes()
+
+        def wanted(images: Images) -> Images:
+            if classes is not None:
+                return images.showing(classes)
+            return images.where(~images.among(here)).of_first_classes(len(self.class_names))
+
+        train, test = wanted(earlier.train), wanted(earlier.test)
+        if not (train or test):
+            return self
+        return replace(
+            self,
+            train=together(self.train, train, _EARLIER),
+            test=together(self.test, test, _EARLIER),
+            unsplit=None,
+            group_names={**earlier.group_names, **self.group_names},
+            has_earlier=True,
         )
-        names = {**earlier.group_names, **self.group_names}
-        return replace(self, train=train, test=test, unsplit=None, group_names=names)
 
     def first_classes(self, count: int) -> "Data":
         train, test = (s.of_first_classes(count) for s in (self.train, self.test))
@@ -190,5 +242,6 @@ class Data:
             reading=self.reading,
             pixel_range=self.pixel_range,
             **self.train.RULES,
+            readers=1 if self.as_released else 2,
             named_groups=len(np.unique(np.concatenate(named))) if named else None,
         )

@@ -31,7 +31,8 @@ _VALIDATION = b"validation"
 class Images:
     """Some of a store's images, and their labels.
 
-    `named_groups` holds a digest of each image's group, if the user named the groups.
+    `named_groups` holds a digest of each image's group, if the user named the groups. `originals`
+    holds one of the photo that each was made from, if some are augmented versions of one.
     """
 
     # What a run stores to say that it was split by these rules.
@@ -44,6 +45,7 @@ class Images:
     indices: Indices
     labels: Indices
     named_groups: Digests | None = None
+    originals: Digests | None = None
 
     @classmethod
     def of(cls, store: Store, labels: Sequence[int] | NDArray[np.integer]) -> "Images":
@@ -53,10 +55,8 @@ class Images:
         return len(self.indices)
 
     def take(self, positions: Indices) -> "Images":
-        named = None if self.named_groups is None else self.named_groups[positions]
-        part = replace(
-            self, indices=self.indices[positions], labels=self.labels[positions], named_groups=named
-        )
+        each = {key: vars(self)[key] for key in ("indices", "labels", "named_groups", "originals")}
+        part = replace(self, **{k: v[positions] for k, v in each.items() if v is not None})
         vars(part).update({key: vars(self)[key][positions] for key in vars(self).keys() & _CACHED})
         return part
 
@@ -135,7 +135,7 @@ class Images:
 
     def split_like(self, kind: type["Images"]) -> "Images":
         """The same images, under another release's rules."""
-        other = kind(self.store, self.indices, self.labels, self.named_groups)
+        other = kind(self.store, self.indices, self.labels, self.named_groups, self.originals)
         kept = vars(self).keys() & _CACHED - ({"groups"} if kind is not type(self) else set())
         vars(other).update({key: vars(self)[key] for key in kept})
         return other
@@ -204,12 +204,17 @@ class Images:
 
     @cached_property
     def groups(self) -> Indices:
-        """A number for each image, shared with its copies, its named group and its near twins."""
+        """A number for each image, shared with its copies, versions, named group and near twins."""
+        if self.originals is None:
+            return self._groups_with(np.arange(len(self)))
+        return merged(versions := exact_groups(self.originals), self._groups_with(versions))
+
+    def _groups_with(self, versions: Indices) -> Indices:
         named = None if self.named_groups is None else exact_groups(self.named_groups)
         if not self.store.encoded:
             return self.copies if named is None else merged(self.copies, named)
         if named is None:
-            return merged(self.copies, twin_groups(self.survey, self.reach, self.labels))
+            return merged(self.copies, twin_groups(self.survey, self.reach, self.labels, versions))
         return merged(exact_groups(self.digests), merged_by_twins(self.survey, self.reach, named))
 
     @property

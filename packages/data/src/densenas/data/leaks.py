@@ -27,7 +27,7 @@ def lone_group(title: str) -> bytes:
 
 
 def lone_groups(images: Images) -> Digests:
-    return np.array([lone_group(images.store.title(n)) for n in images.indices], DIGEST)
+    return np.array([lone_group(images.store.own_title(n)) for n in images.indices], DIGEST)
 
 
 @dataclass(frozen=True)

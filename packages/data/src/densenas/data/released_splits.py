@@ -1,6 +1,7 @@
 """How earlier releases split images. The runs that they stored keep their splits by this."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
@@ -9,9 +10,12 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
+from densenas.core.errors import DensenasError
+from densenas.core.storage.writing import StrPath
 from densenas.data.copies import exact_groups, joined, merged
 from densenas.data.dataset import HELD_OUT_FRACTION, Data, DataRecord
 from densenas.data.images import Images
+from densenas.data.sources import read_data
 from densenas.data.splits import Draws, Mask, draws_of, lowest
 from densenas.data.stores import Indices
 from densenas.data.survey import Survey
@@ -122,10 +126,27 @@ def splits_like(record: DataRecord, data: Data) -> Iterator[Data]:
         yield from (_under(kind, data, by_position) for by_position in (False, True))
 
 
+def load_recorded(record: DataRecord, source: StrPath | None = None) -> Data:
+    """Read as the run read it, from where it was or from `source`."""
+    return read_data(source or record.source or "", record.reading, record.readers == 1)
+
+
+def _readings(record: DataRecord, data: Data) -> Iterator[Data]:
+    """Only boxes and the versions of a photo were read otherwise."""
+    may_differ = data.train.originals is not None or data.train.LABELS != Images.LABELS
+    if may_differ and record.readers == 1 and data.source and not data.as_released:
+        with suppress(DensenasError):
+            if (
+                then := read_data(data.source, data.reading, True)
+            ).train.LABELS == data.train.LABELS:
+                yield then
+    yield data
+
+
 def split_as(data: Data, records: Sequence[DataRecord]) -> Data:
     """Split and scaled as in the first record that has these training images, if one does."""
     for record in records:
-        for split in splits_like(record, data):
+        for split in (s for read in _readings(record, data) for s in splits_like(record, read)):
             if split.train.fingerprint == record.train_fingerprint:
                 return split.scaled_to(record.pixel_range)
     return data

@@ -1,7 +1,6 @@
 """What `--data` names, and the shape that it gives a space."""
 
 import shlex
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from densenas.data.readers.impulse import INFO, info_files, read_impulse
 from densenas.data.readers.named import NAMED
 from densenas.data.readers.npz import read_npz
 from densenas.data.readers.parquet import parquet_files, read_parquet
-from densenas.data.readers.reader import Reader, some
+from densenas.data.readers.reader import Reader, class_called, some
 from densenas.data.readers.sheets import LIST_SUFFIXES, find_sheets, read_lists, sheets_in
 from densenas.data.readers.tree import Folder
 from densenas.data.settings import ReadingSettings
@@ -35,12 +34,16 @@ def load_data(source: StrPath | Data, reading: ReadingSettings | None = None) ->
     """
     if isinstance(source, Data):
         return source
+    return read_data(source, reading, as_released=False)
+
+
+def read_data(source: StrPath, reading: ReadingSettings | None, as_released: bool) -> Data:
     if isinstance(source, str) and source in NAMED:
         return _checked_for_groups(replace(NAMED[source](), source=source), reading)
     path = Path(source).expanduser()
     if not path.exists():
         raise DensenasError(f"No data at '{source}'. Give a path, or one of: {', '.join(NAMED)}.")
-    reader = Reader(reading or ReadingSettings())
+    reader = Reader(reading or ReadingSettings(), as_released)
     try:
         data = _checked_for_groups(_read(path, reader), reading)
     finally:
@@ -53,6 +56,7 @@ def load_data(source: StrPath | Data, reading: ReadingSettings | None = None) ->
         reading=reader.settings,
         layout=tuple(reader.layout),
         warnings=warnings,
+        as_released=as_released,
     )
 
 
@@ -88,38 +92,48 @@ def _read(path: Path, reader: Reader) -> Data:
         return read_idx(path) if holds_idx(path) else _read_folder(Folder(path), reader)
     if path.name == INFO:
         return read_impulse(path.parent, [path], reader)
+    if sources := reader.settings.labels != "classes" and boxes_of(path, reader):
+        return read_boxes(sources)
     if (suffix := path.suffix.lower()) in LIST_SUFFIXES:
         return read_lists(path.parent, {path: "train"}, reader)
     if suffix in FILE_SUFFIXES:
-        return read_boxes(boxes_of(path, reader))
+        raise DensenasError(
+            f"{path} neither lists images with their boxes, nor leads to any. For labels with a "
+            "file for each image, give their folder."
+        )
     if suffix == ".parquet":
         return read_parquet([path], reader)
     if suffix == ".npz":
         return read_npz(path, reader)
     raise DensenasError(
         f"{path} is not a kind of data that can be read. Give a folder (unpack an archive first), "
-        "or a .csv (save a spreadsheet as one), .txt, .parquet, .npz, .json or .yaml file."
+        "or a .csv (save a spreadsheet as one), .txt, .parquet, .npz, .json, .xml or .yaml file."
     )
 
 
 def _read_folder(root: Folder, reader: Reader) -> Data:
-    """Classes win over boxes that merely lie beside the images."""
     wanted = reader.settings.labels
-    if not (boxes := wanted != "classes" and boxes_in(root, reader)):
+    if not (sources := wanted != "classes" and boxes_in(root, reader)):
         if wanted == "boxes":
             raise DensenasError(f"{root.path} holds no boxes in the format of {NAMES}. Check it.")
         return _read_classes(root, reader)
-    if not (wanted or boxes.has_own_layout):
-        with suppress(DensenasError):
-            data = _read_classes(root, trial := Reader(reader.settings))
-            reader.layout += trial.layout
-            reader.warnings += [
-                *trial.warnings,
-                f"These images are classified. For their boxes in {boxes.NAME}'s format, give "
-                "--labels boxes.",
-            ]
-            return data
-    return read_boxes(boxes)
+    if wanted or sources[0].has_own_layout:
+        return read_boxes(sources)
+    try:
+        classified = _read_classes(root, Reader(reader.settings, reader.as_released))
+    except DensenasError:
+        return read_boxes(sources)
+    if reader.as_released:
+        return classified
+    # The folders that a file of boxes lists are cameras or days, unless they name its classes.
+    if sources[0].LISTS_IMAGES:
+        boxes = read_boxes(sources)
+        if not any(class_called(name, boxes.class_names) for name in classified.class_names):
+            return boxes
+    raise DensenasError(
+        f"The images in {root.path} have boxes in {sources[0].NAME}'s format, and they also have "
+        f"the classes {some(classified.class_names)}. Give --labels boxes or --labels classes."
+    )
 
 
 def _read_classes(root: Folder, reader: Reader) -> Data:

@@ -66,6 +66,10 @@ class Store(ABC):
         """What a person finds the image by."""
         return f"image {index}"
 
+    def own_title(self, index: int) -> str:
+        """Its title within its own set, where several were joined."""
+        return self.title(index)
+
     def digests(self, indices: Indices) -> Digests:
         return np.array([digest(self.content(index)) for index in indices], DIGEST)
 

@@ -106,13 +106,16 @@ def _links(rows: Survey, reach: Distances) -> Indices:
     return ordered[:, ordered[0] != ordered[1]]
 
 
-def twin_groups(rows: Survey, reach: Distances, labels: Indices) -> Indices:
-    """A number for each image, which its near twins share.
+def twin_groups(rows: Survey, reach: Distances, labels: Indices, versions: Indices) -> Indices:
+    """A number for each image, which its near twins share, and those of the same `versions`.
 
     Keeping strangers on one side of a split does no harm, so each image reaches further here.
     """
     links = _links(rows, np.minimum(_GROUPING_REACHES * reach, _MOST_REACH))
     count, in_class = len(labels), np.bincount(labels)[labels]
+    # These come first, so that a chain is cut between two photos and not within one.
+    firsts = np.unique(versions, return_index=True)[1][versions]
+    links = np.hstack([np.stack([np.arange(count), firsts])[:, firsts != np.arange(count)], links])
     limit = np.minimum(np.maximum(_LARGE_SHARE * in_class, _LARGE_IMAGES), in_class / 2)
     limit = np.maximum(limit, 1 + np.bincount(links[0], minlength=count))
     groups = joined(count, links)

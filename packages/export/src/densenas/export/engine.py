@@ -38,7 +38,7 @@ def export_engine(
             compute_capability=backend.card.capability,
             platform=f"{backend.machine.system} {backend.machine.architecture}",
         )
-        old = earlier_export(path, origin, force)
+        old = earlier_export(path, origin, exported.operating_point, force)
         is_timed = old and exported.is_timed(old) and old.conditions.fps == settings.fps
         if old and is_timed and exported.is_scored(old):
             return exported.judged(old.replace(path=str(path)))

@@ -63,7 +63,7 @@ def export_graph(
     if notice := overflow_notice(path.name, form):
         log.warning("%s", notice)
     origin = Origin(graph_sha256=sha256(graph))
-    old = earlier_export(path, origin, force)
+    old = earlier_export(path, origin, exported.operating_point, force)
     if old and exported.is_scored(old) and _keeps_its_time(old, exported, settings):
         result = exported.judged(old.replace(path=str(path)))
     else:

@@ -82,7 +82,9 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def earlier_export(path: Path, origin: Origin, force: bool) -> Export | None:
+def earlier_export(
+    path: Path, origin: Origin, point: OperatingPoint | None, force: bool
+) -> Export | None:
     """The record of `path` if it already is this export. Refuses to lose anything else."""
     if force or not path.exists():
         return None
@@ -96,6 +98,8 @@ def earlier_export(path: Path, origin: Origin, force: bool) -> Export | None:
         before, now = (o.model_dump(exclude={"graph_sha256"}) for o in (old.origin, origin))
         changes = what_changed(before, now) or "its weights, batch size or precision differ"
         cause = f"was exported with different settings: {changes}"
+        if old.operating_point != point:
+            cause = "has another threshold for pass and reject than this export would have"
     elif found_sha256 == origin.graph_sha256:
         return None
     elif old:

@@ -17,7 +17,7 @@ from densenas.core.networks.model_files import answering, model_of
 from densenas.core.networks.novelty import Novelty
 from densenas.core.networks.probes import probe_images, random_network
 from densenas.core.ops.layers import Segment
-from densenas.core.sources.model_header import RESIZE_RECIPE, plain_preprocessing
+from densenas.core.sources.model_header import RESIZE_RECIPE, OperatingPoint, plain_preprocessing
 from densenas.core.sources.resolve import find_source
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.storage.run_folder import record_path, set_aside_stale_exports
@@ -69,9 +69,13 @@ class ExportSource:
     ) -> None:
         self._target, self._images = target_of(source, target_ms), images
         self.settings, self.measure, self._max_seconds = settings, measure, max_seconds
-        found = size_for(find_source(source), table, input_size)
+        found = size_for(given := find_source(source), table, input_size)
         self._run, self.table = found.run, table or table_of(found.home)
-        self.model = model = model_of(found)
+        model = model_of(found)
+        if model and found.resized and (own := model_of(given)) and own.operating_point:
+            assert not isinstance(source, Architecture)
+            model = (images or RunImages(source)).refitted(model, own.operating_point)
+        self.model = model
         self.architecture = model.architecture if model else found.architecture
         self.network: nn.Module = (
             answering(model).network if model else random_network(self.architecture)
@@ -97,10 +101,10 @@ class ExportSource:
             )
         if found.resized and not found.pretrained:
             self._stem = self.default_path("-{}x{}".format(*self.architecture.input_size))
-            if model:
+            if model and not model.novelty:
                 log.warning(
-                    "At another size than it was trained at, a file cannot tell unknown images, "
-                    "and has no operating point. Use `search train --init` with --input-size."
+                    "At another size than it was trained at, a file cannot tell unknown images. "
+                    "Use `search train --init` with --input-size."
                 )
         self.preprocessing = (
             model.preprocessing if model else plain_preprocessing(self.architecture.input_shape)
@@ -207,42 +211,56 @@ class ExportSource:
         scored = bool(scored) or (stays and (old.scored_on is None or old.scored_on.own))
         return scored and old.table_hash == self.table_hash
 
+    def _metadata(self) -> dict[str, str]:
+        metadata = {"weights": "trained" if self.model else "random", **self.interface.metadata}
+        if not (model := self.model):
+            names = [f"untrained-{number}" for number in range(self.architecture.classes)]
+            return metadata | {"class_names": json.dumps(names)}
+        metadata["class_names"] = json.dumps(model.class_names)
+        metadata["preprocessing"] = model.preprocessing.model_dump_json()
+        if self.preprocessing.in_opencv:
+            metadata["resize"] = RESIZE_RECIPE
+        if model.temperature != 1 and not self.interface.pixels:
+            metadata["temperature"] = json.dumps(model.temperature)
+        if model.threshold is not None:
+            metadata["threshold"] = json.dumps(model.threshold)
+        if model.operating_point:
+            metadata["operating_point"] = model.operating_point.model_dump_json()
+        if model.parent:
+            metadata["parent"] = model.parent.model_dump_json()
+        return metadata
+
     def graph(
         self, kind: GraphFormat, batch_size: int | None, precision: str, form: Int8Form | None
     ) -> bytes:
         """In INT8, `network` becomes the module that rounds as the graph does."""
-        metadata = {"weights": "trained" if self.model else "random", **self.interface.metadata}
-        if self.model:
-            metadata["class_names"] = json.dumps(self.model.class_names)
-            metadata["preprocessing"] = self.model.preprocessing.model_dump_json()
-            if self.preprocessing.in_opencv:
-                metadata["resize"] = RESIZE_RECIPE
-            if self.model.temperature != 1 and not self.interface.pixels:
-                metadata["temperature"] = json.dumps(self.model.temperature)
-            if self.model.threshold is not None:
-                metadata["threshold"] = json.dumps(self.model.threshold)
-            if point := self.model.operating_point:
-                metadata["operating_point"] = point.model_dump_json()
-            if self.model.parent:
-                metadata["parent"] = self.model.parent.model_dump_json()
-        else:
-            classes = range(self.architecture.classes)
-            metadata["class_names"] = json.dumps([f"untrained-{number}" for number in classes])
         weights, half, int8 = folded_weights(self.network), precision == "fp16", None
         if form:
             self.network = rounded = self._quantized(form)
             weights, int8 = rounded.weights, rounded.quantization
             self.novelty = rounded.novelty or self.novelty
+            if self.model and rounded.operating_point:
+                self.model = self.model.deciding_by(rounded.operating_point)
         whole, weights = self.whole, self.novelty.beside(weights) if self.novelty else weights
         weights, pixels = self.interface.weights(weights, whole), self.interface.pixels
         return kind.write(
-            whole, weights, batch_size, half=half, int8=int8, metadata=metadata, pixels=pixels
+            whole,
+            weights,
+            batch_size,
+            half=half,
+            int8=int8,
+            metadata=self._metadata(),
+            pixels=pixels,
         )
 
     @property
     def whole(self) -> Segment:
         """All that the file runs."""
         return self.architecture.shipped if self.novelty else self.architecture.whole
+
+    @property
+    def operating_point(self) -> OperatingPoint | None:
+        return self.model.operating_point if self.model else None
 
     @property
     def table_hash(self) -> str | None:
@@ -266,7 +284,7 @@ class ExportSource:
             origin=origin,
             table_hash=self.table_hash,
             trained=model is not None,
-            operating_point=model and model.operating_point,
+            operating_point=self.operating_point,
             class_names=model.class_names if model else None,
             preprocessing=model.preprocessing if model else None,
         )

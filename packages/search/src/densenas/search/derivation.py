@@ -16,8 +16,7 @@ from densenas.core.storage.run_folder import RunFolder, note_origin
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.core.storage.writing import StrPath, write_atomic, write_new
 from densenas.data.dataset import Data
-from densenas.data.released_splits import split_as
-from densenas.data.sources import load_data
+from densenas.data.released_splits import load_recorded, split_as
 from densenas.latency.tables.table import Table
 from densenas.search.records import (
     DerivedFile,
@@ -55,7 +54,8 @@ class FinishedSearch:
         record = self.plan.data
         if (source := record.source if given is None else given) is None:
             raise DensenasError("The search's data came from Python. Pass it again as `data`.")
-        data = split_as(load_data(source, record.reading), [record])
+        read = source if isinstance(source, Data) else load_recorded(record, source)
+        data = split_as(read, [record])
         now = data.record()
         # Other test images do no harm here, but the content of both splits has one fingerprint.
         same_test = now.test_fingerprint == record.test_fingerprint

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from densenas.core.networks.devices import keeping_freed_memory
+from densenas.core.memory import keeping_freed_memory
 from densenas.core.networks.modules import build_network
 from densenas.core.spaces.architecture import Architecture
 from densenas.search.settings import SearchSettings

@@ -6,9 +6,10 @@ from densenas.core.sources.model_header import ModelHeader
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import load_header
 from densenas.data.dataset import Data, DataRecord
+from densenas.data.earlier import as_trained, kept_for_fine_tuning, with_earlier_classes
 from densenas.data.released_splits import split_as, split_by_position
 from densenas.data.sources import suitable_space
-from densenas.train.engine.plans import SearchedWith, data_records, with_earlier_classes
+from densenas.train.engine.plans import SearchedWith, data_records
 from densenas.train.engine.recipe import IMAGE_SETTINGS, SETTLED_ONCE, Recipe
 from densenas.train.evaluation.operating_point import checked
 from densenas.train.initial_weights import Start
@@ -95,6 +96,8 @@ def goal_for(run: Run, start: Start, given: Goal) -> Goal:
     for model in (*stored, *filter(None, [start.donor])):
         if (point := model.operating_point) and {*model.class_names} & {*run.data.class_names}:
             return checked(given.after(point), run.data)
+    if given == Goal() and any(model.operating_point for model in filter(None, [start.donor])):
+        log.warning("These images have none of its classes, so --good and --max-missed end here.")
     return checked(given, run.data)
 
 
@@ -125,11 +128,18 @@ def data_to_train_on(run: Run, start: Start, begun: TrainPlan | None) -> tuple[D
     donor = start.donor if start.tuned else None
     same_task = donor and type(task_of(donor.architecture)) is type(run.task)
     known = donor.class_names if donor and same_task else ()
+    # A training that has begun keeps the classes that it had.
+    data = data.spelt_as((begun.class_names or ()) if begun else known)
     if not {*known} & {*data.class_names} or (begun and begun.class_names is None):
         return data, record
-    data = data.with_classes_of(known)
-    if begun and not begun.data.earlier:
-        return data, record
-    homes = begun.data.earlier if begun else next(iter(data_records(start.home)), None)
+    data = data.with_classes_of(begun.class_names if begun and begun.class_names else known)
+    if begun:
+        data, earlier = as_trained(data, begun.data)
+        return data, record.replace(earlier=earlier, keeps_earlier=begun.data.keeps_earlier)
+    homes, earlier = next(iter(data_records(start.home)), None), None
+    if donor and start.keeps_images:
+        data, earlier = kept_for_fine_tuning(data, homes, donor.trained_on or b"")
+    if earlier and not len(data.lacking_classes):
+        return data, record.replace(earlier=earlier, keeps_earlier=True)
     data, earlier = with_earlier_classes(data, homes)
     return data, record.replace(earlier=earlier)

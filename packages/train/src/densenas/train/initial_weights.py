@@ -44,6 +44,8 @@ class Start:
     any_size: bool = False
     # Whether the user gave the donor, with `--init`.
     is_init: bool = False
+    # Whether the images of the donor's run are trained on too, so that it does not forget them.
+    keeps_images: bool = False
 
     @classmethod
     def of_winner(cls, run: RunFolder, network: Architecture, inherited: Model) -> "Start":

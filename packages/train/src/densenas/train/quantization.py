@@ -17,14 +17,16 @@ from densenas.core.networks.model import Model
 from densenas.core.networks.novelty import Novelty, with_features
 from densenas.core.networks.tensor_files import load_tensors, tensor_bytes
 from densenas.core.progress import Progress
-from densenas.core.storage.records import Document
+from densenas.core.sources.model_header import OperatingPoint
+from densenas.core.storage.records import Document, added
 from densenas.core.storage.writing import write_atomic
 from densenas.data.dataset import Data
 from densenas.data.loader import Loader
-from densenas.data.validation import TELLING_GROUPS, split_for_training
+from densenas.data.validation import TELLING_GROUPS
 from densenas.train.engine.distributed import Distributed, RankLoader
 from densenas.train.engine.recipe import Recipe
 from densenas.train.evaluation.novelty import fit_novelty
+from densenas.train.evaluation.refitting import held_out_again
 from densenas.train.tasks import Task, task_for
 
 
@@ -34,6 +36,7 @@ class Int8Header(Document):
     model_sha256: str
     ranges: dict[str, Range]
     floats: tuple[int, ...]
+    operating_point: OperatingPoint | None = added(None)
 
 
 def _sha256(model: Model) -> str:
@@ -46,7 +49,7 @@ def load_int8(path: Path, model: Model, form: Int8Form) -> Int8Network | None:
     if header.model_sha256 != _sha256(model):
         return None
     network = Int8Network(model.architecture, model.network, form)
-    network.novelty = Novelty.among(tensors)
+    network.novelty, network.operating_point = Novelty.among(tensors), header.operating_point
     network.load_state_dict(tensors)
     network.ranges, network.floats = header.ranges, frozenset(header.floats)
     return network
@@ -54,7 +57,10 @@ def load_int8(path: Path, model: Model, form: Int8Form) -> Int8Network | None:
 
 def save_int8(path: Path, model: Model, network: Int8Network) -> None:
     header = Int8Header(
-        model_sha256=_sha256(model), ranges=network.ranges, floats=sorted(network.floats)
+        model_sha256=_sha256(model),
+        ranges=network.ranges,
+        floats=sorted(network.floats),
+        operating_point=network.operating_point,
     )
     write_atomic(path, tensor_bytes(header, network.state_dict()))
 
@@ -146,8 +152,7 @@ def quantize_on(
     model: Model, form: Int8Form, data: Data, recipe: Recipe | None, ranks: Distributed
 ) -> Int8Network:
     """On the data's training images, cropped as in the `recipe` that the model was trained with."""
-    known, how = data.train.of_first_classes(len(model.class_names)), model.preprocessing
-    training, validation = split_for_training(known, None, model.trained_on)
+    how, (training, validation) = model.preprocessing, held_out_again(model, data, recipe)
     stand_ins = training.take(np.arange(len(training))[:: 1 + len(training) // _STAND_IN_IMAGES])
     crops = recipe.augmentation if recipe and recipe.augmentation.least_area else None
     loaders = Loader(training, how, ranks, crops), Loader(validation or stand_ins, how, ranks)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
-from densenas.core.networks.devices import keeping_freed_memory
+from densenas.core.memory import keeping_freed_memory
 from densenas.core.storage.files import exclusive
 from densenas.core.storage.run_folder import COMMAND, RunFolder
 from densenas.core.time_limits import end_of_share

@@ -14,6 +14,7 @@ from densenas.core.graphs.weights import Floats
 from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.int8 import Int8Network
 from densenas.core.networks.model import Model
+from densenas.core.sources.model_header import OperatingPoint
 from densenas.core.sources.resolve import home_of
 from densenas.core.storage.records import Record
 from densenas.core.storage.writing import StrPath
@@ -24,6 +25,7 @@ from densenas.data.loader import Loader
 from densenas.train.engine.distributed import Distributed, choose_device
 from densenas.train.engine.failures import explained_failures
 from densenas.train.engine.plans import data_for
+from densenas.train.evaluation.refitting import limits_misses, point_in_int8, refitted
 from densenas.train.evaluation.screening import scores_of, screen
 from densenas.train.evaluation.test_images import ScoredImages
 from densenas.train.inheritance import recipe_of
@@ -58,7 +60,7 @@ class RunImages:
 
     def _images(self, model: Model) -> ScoredImages | DensenasError:
         """Or why there are none. They are read once for all that one export asks."""
-        if self._found is None or self._found[0] is not model:
+        if self._found is None or self._found[0].network is not model.network:
             home = home_of(self.source)
             try:
                 data = data_for(home, self.data, model.training_set)
@@ -93,17 +95,31 @@ class RunImages:
             suffix = f"-{found.fingerprint(found.data.train)}"
         kept = home and home.path / f"int8-{form}{suffix}.safetensors"
         usable = self.data is None or isinstance(found, ScoredImages)
-        if usable and kept and kept.exists() and (network := load_int8(kept, model, form)):
+        network = load_int8(kept, model, form) if usable and kept and kept.exists() else None
+        if network and (network.operating_point or not limits_misses(model)):
             return network
         if isinstance(found, DensenasError):
             raise DensenasError(f"INT8 is calibrated on the model's training images. {found}")
         # Under torchrun, one rank exports while the others wait.
         ranks = Distributed(choose_device(self.device, 0), workers=self.workers)
+        recipe = recipe_of(home) if home else None
         with explained_failures():
-            network = quantize_on(model, form, found.data, recipe_of(home) if home else None, ranks)
+            network = network or quantize_on(model, form, found.data, recipe, ranks)
+            network.operating_point = point_in_int8(model, network, found.data, recipe, ranks)
         if kept:
             save_int8(kept, model, network)
         return network
+
+    def refitted(self, model: Model, point: OperatingPoint) -> Model:
+        """A model at another input size, with the goal of the operating point that it had."""
+        if isinstance(found := self._images(model), DensenasError):
+            raise DensenasError(
+                f"At another input size, pass and reject need a new threshold, which is chosen on "
+                f"the model's images. {found}"
+            )
+        home, ranks = home_of(self.source), Distributed(torch.device("cpu"), workers=self.workers)
+        with explained_failures():
+            return refitted(model, point, found.data, recipe_of(home) if home else None, ranks)
 
     def scores(
         self, model: Model, infer: Callable[[Floats], list[Floats]], batch_size: int

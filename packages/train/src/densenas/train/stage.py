@@ -48,6 +48,7 @@ def train(
     out: StrPath | None = None,
     *,
     init: StrPath | None = None,
+    forget: bool = False,
     teacher: StrPath | OnnxFile | Classifier | None = None,
     input_size: InputSize = None,
     good: str | None = None,
@@ -69,6 +70,7 @@ def train(
         out: The folder to write. By default the run itself, `fine-tuned` with `init`, or else
             `run`.
         init: A model to fine-tune. A pretrained `source` is fine-tuned without it.
+        forget: Leave out the images of `init`'s run, apart from classes that `data` lacks.
         teacher: A model, a checkpoint or an ONNX file of the same classes to distil from. By
             default, a network from a pretrained space learns from its fine-tuned parent.
         input_size: One side, or (height, width), in place of the network's own. A pretrained
@@ -91,6 +93,7 @@ def train(
     """
     goal = Goal.parse({"good": good, "max_missed_percent": max_missed_percent}, "Settings")
     start, folder = find_start(source, init, input_size, out)
+    start = replace(start, keeps_images=start.is_init and not forget)
     # One that began without groups goes on without.
     has_none = not force and folder.holds_training and not data_records(folder)[0].named_groups
     groups = start.donor.training_set if start.donor and not has_none else None
@@ -137,7 +140,9 @@ def train_network(
         )
         if finished := ranks.decide(lambda: _finished(run)):
             met = finished.inspection.operating_point if finished.inspection else None
-            if goal and goal != Goal().after(met):
+            # An earlier release's detector made its promise for images, and not for boxes.
+            is_stale = met and met.max_missed_percent and met.counts_boxes != run.task.COUNTS_BOXES
+            if goal and (is_stale or goal != Goal().after(met)):
                 return training.ending.decided_again(finished)
             warn_of_seen(finished)
             return finished
@@ -241,6 +246,8 @@ class _Training:
         validation = self._validation and self._validation.where(
             ~self._known.knows(self._validation)
         )
+        # So few tell nothing, and may all be unreadable.
+        validation = validation if validation and len(validation) > 2 else None
         return Ending(self._run, self._loader.images, validation, self._test, self._goal)
 
     @property

@@ -28,6 +28,7 @@ _common = options.bundle(
     options.data,
     options.input_size,
     options.budget,
+    options.check,
     options.max_seconds,
     options.force,
 )
@@ -39,7 +40,12 @@ def export() -> None:
 
 
 def _run(
-    file_format: str, source: str, lut: str | None, max_error: float | None, **flags: Any
+    file_format: str,
+    source: str,
+    lut: str | None,
+    max_error: float | None,
+    check: bool,
+    **flags: Any,
 ) -> Output:
     from densenas.cli import resolving
     from densenas.core.errors import log
@@ -52,7 +58,7 @@ def _run(
     result = export(file_format, source, table=table, settings=settings, images=images, **flags)
     if result.frame_notice:
         log.warning("%s", result.frame_notice)
-    failure, error = None, result.error_percent
+    failure, error = text.unless_met(result) if check else None, result.error_percent
     if max_error is not None and error is None:
         failure = "--max-error needs a prediction and a measurement under the table's conditions."
     elif max_error is not None and not abs(error or 0) <= max_error:

@@ -107,9 +107,10 @@ def predict(arch: str, lut: str | None, input_size: tuple[int, int] | None) -> O
 @options.backend
 @options.input_size
 @options.budget
+@options.check
 @options.max_seconds
 @options.host
-def measure(models: tuple[str, ...], lut: str | None, **flags: Any) -> Output:
+def measure(models: tuple[str, ...], lut: str | None, check: bool, **flags: Any) -> Output:
     """Time an ONNX or .tflite file, an engine, a run or an architecture. Several are compared."""
     from densenas.cli import resolving
     from densenas.latency import measure, measure_together
@@ -118,9 +119,12 @@ def measure(models: tuple[str, ...], lut: str | None, **flags: Any) -> Output:
     settings, _ = resolving.backend(flags, table)
     if models[1:]:
         together = measure_together(models, table, settings, **flags)
-        return Output(together.model_dump(mode="json"), timing_text.side_by_side(together))
+        failure = text.unless_met(*together.models) if check else None
+        lines = timing_text.side_by_side(together)
+        return Output(together.model_dump(mode="json"), lines, failure=failure)
     result = measure(models[0], table, settings, **flags)
-    return Output(result.to_dict(), [*timing_text.layers(result), *text.measurement(result)])
+    lines = [*timing_text.layers(result), *text.measurement(result)]
+    return Output(result.to_dict(), lines, failure=text.unless_met(result) if check else None)
 
 
 @latency.command()

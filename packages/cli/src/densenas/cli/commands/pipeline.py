@@ -66,6 +66,7 @@ def demo(out: str, force: bool) -> Output:
 @click.command(cls=Command, first=("data", "target_ms", "host", "gpu", "max_minutes", "out"))
 @options.data
 @click.option("--target-ms", type=options.RANGE, help="The latency budget for one batch.")
+@options.check
 @options.margin
 @options.no_measure
 @click.option("--lut", metavar="FILE", help="Use this table instead of measuring one.")
@@ -87,7 +88,7 @@ def demo(out: str, force: bool) -> Output:
 @click.option("--out", default="run", show_default=True, help="The run's folder.")
 @options.force
 @options.host
-def run(data: str | None, lut: str | None, out: str, **flags: Any) -> Output:
+def run(data: str | None, lut: str | None, out: str, check: bool, **flags: Any) -> Output:
     """Table, search, train, export and report. Run again, it continues where it stopped."""
     from densenas import pipeline
     from densenas.cli import resolving
@@ -109,7 +110,9 @@ def run(data: str | None, lut: str | None, out: str, **flags: Any) -> Output:
     result = pipeline.run(data, out=out, table=table, backend=backend, **flags)
     summary = _summary(result)
     searched = result.search.figure("supernet_{}") is not None
-    return Output(summary.values, summary.lines, ["search", "compare" if searched else "eval", out])
+    following = ["search", "compare" if searched else "eval", out]
+    failure = text.unless_met(result.export) if check else None
+    return Output(summary.values, summary.lines, following, failure)
 
 
 @click.command(cls=Command)

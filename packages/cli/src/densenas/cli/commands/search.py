@@ -138,6 +138,7 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
 @options.teacher
 @options.model_files("teacher", "init", "source")
 @click.option("--init", metavar="MODEL", help="Fine-tune this model, on any classes.")
+@click.option("--forget", is_flag=True, help="With --init, leave out its run's images.")
 @options.tensorboard
 @click.option("--out", metavar="DIR", help="[default: the run itself, or run]")
 @options.force
@@ -150,7 +151,7 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
     how = resolving.taken(
         flags, "init", "teacher", "input_size", "device", "workers", "force", "tensorboard"
     )
-    how |= resolving.taken(flags, "good", "max_missed_percent")
+    how |= resolving.taken(flags, "good", "max_missed_percent", "forget")
     result = train(source, data, resolving.recipe(TrainSettings, flags), out, **how)
     lines = [*text.parent(result.parent), *scores_text.evaluation(result)]
     lines.append(text.field("Written", result.model))

@@ -1,7 +1,5 @@
 """What torch can do with this machine, and what makes it quick there."""
 
-import ctypes
-import platform
 import re
 import time
 import warnings
@@ -129,30 +127,3 @@ def quickest_format(
         return "channels_last"
     times_s = time_formats(device, dtype, batch_size, backward)
     return min(times_s, key=times_s.__getitem__)
-
-
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
-_KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1}
-# Where glibc's own adjustment ends up. Once overridden, it cannot be switched on again.
-_USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}
-_holders: list[None] = []
-
-
-@contextmanager
-def keeping_freed_memory() -> Iterator[bool]:
-    """Gives whether it has any effect here."""
-    if platform.libc_ver()[0] != "glibc":
-        yield False
-        return
-    libc = ctypes.CDLL(None)
-    _holders.append(None)
-    for option, value in _KEEPING.items():
-        libc.mallopt(option, value)
-    try:
-        yield True
-    finally:
-        _holders.pop()
-        if not _holders:
-            for option, value in _USUAL.items():
-                libc.mallopt(option, value)
-            libc.malloc_trim(0)

@@ -23,6 +23,7 @@ from densenas.core.networks.novelty import Novelty
 from densenas.core.ops.channels import TiedChannels, tied_channels
 from densenas.core.ops.layers import Laterals, Layer
 from densenas.core.ops.primitives import Conv, Linear, Node, Primitive
+from densenas.core.sources.model_header import OperatingPoint
 from densenas.core.spaces.architecture import Architecture
 
 _SAMPLED_VALUES = 8192
@@ -51,7 +52,8 @@ def _best_range(sample: Tensor, form: Int8Form) -> Range:
 class Int8Network(nn.Module):
     """Norms are folded into the weights. Without `ranges`, it computes in floats.
 
-    Calibration scales its channels, so it needs a `novelty` of its own.
+    Calibration scales its channels, so it needs a `novelty` of its own. Rounding moves its scores,
+    so a limit on misses needs an `operating_point` of its own too.
     """
 
     def __init__(self, architecture: Architecture, network: nn.Module, form: Int8Form) -> None:
@@ -60,6 +62,7 @@ class Int8Network(nn.Module):
         self.ranges: dict[str, Range] = {}
         self.floats: frozenset[int] = frozenset()
         self.novelty: Novelty | None = None
+        self.operating_point: OperatingPoint | None = None
         for index, layer in enumerate(self.layers):
             for node in layer.nodes:
                 if not isinstance(node.primitive, str):

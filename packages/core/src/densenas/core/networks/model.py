@@ -60,6 +60,11 @@ class Model:
             self, architecture=sized, preprocessing=how, novelty=None, operating_point=None
         )
 
+    def deciding_by(self, point: OperatingPoint) -> "Model":
+        """A detector's boxes count from the same score, so that a rejected part shows them."""
+        threshold = None if self.threshold is None else point.reject_from
+        return replace(self, operating_point=point, threshold=threshold)
+
     def with_part(self, architecture: Architecture, network: nn.Sequential) -> "Model":
         """A network that was cut from this one, with its classes, preprocessing and record."""
         sized = architecture.replace(classes=len(self.class_names))

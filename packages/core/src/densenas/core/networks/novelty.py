@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from densenas.core.graphs.weights import Floats, Weights
 from densenas.core.ops.layers import NOVELTY, Segment
 from densenas.core.ops.primitives import Conv, Linear
+from densenas.core.sources.model_header import FLAT_LEVELS, Preprocessing
 
 
 class Novelty(nn.Module):
@@ -71,3 +72,12 @@ class WithNovelty(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         outputs, features = with_features(self.network, self._whole, images)
         return outputs, self.novelty(features)
+
+
+def is_flat(images: Tensor, how: Preprocessing) -> Tensor:
+    """For each normalised image, whether it has one colour, as a dead or covered camera gives.
+
+    No fit can promise to tell those, so they are unknown whatever their novelty.
+    """
+    ranges = (images.amax((2, 3)) - images.amin((2, 3))) * images.new_tensor(how.std).abs()
+    return 255 * ranges.amax(1) < FLAT_LEVELS + 0.5

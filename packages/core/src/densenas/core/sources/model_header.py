@@ -60,6 +60,10 @@ class Preprocessing(Record):
         return (0.5 - x, 0.5 - y, 0.5 + x, 0.5 + y)
 
 
+# A resized frame is flat if none of its channels spans more grey levels than this.
+FLAT_LEVELS = 8
+
+
 class Parent(Record):
     """The pretrained network that weights descend from. A folder has no `revision`."""
 
@@ -87,7 +91,9 @@ class OperatingPoint(Record):
 
     That score is 1 less the probability of the class `good`. For a detector, it is the best score
     of a box of any other class. With `max_missed_percent`, the threshold was chosen on `defects`
-    independent ones, and it takes `needed_defects` to promise that figure.
+    independent ones, and it takes `needed_defects` to promise that figure. If it `counts_boxes`,
+    each box is a defect, and otherwise each image. It is `out_of_reach` if too many of those are
+    not found at any threshold.
     """
 
     good: str | None
@@ -95,10 +101,12 @@ class OperatingPoint(Record):
     max_missed_percent: float | None = None
     defects: int = 0
     needed_defects: int = 0
+    counts_boxes: bool = added(False)
+    out_of_reach: bool = added(False)
 
     @property
     def is_promised(self) -> bool:
-        return self.defects >= self.needed_defects > 0
+        return self.defects >= self.needed_defects > 0 and not self.out_of_reach
 
 
 class ModelHeader(Document):

@@ -29,20 +29,20 @@ class NoLabelColumnError(DensenasError):
     """A sheet lists images, and nothing else that could be their labels."""
 
 
-def _key(heading: str) -> str:
+def heading_key(heading: str) -> str:
     return "_".join(filter(None, map(visible, re.split("[ _-]", heading.lower()))))
 
 
 def names_columns(cells: list[str]) -> bool:
     """Whether these are surely headings, and no title."""
-    keys = [*filter(None, map(_key, cells))]
+    keys = [*filter(None, map(heading_key, cells))]
     names_images = any(key in _PATH_COLUMNS or re.fullmatch(_ID_COLUMN, key) for key in keys)
     return len(keys) > 1 and names_images and not any(map(str.isdecimal, keys[1:2]))
 
 
 def is_header(first: list[str]) -> bool:
     begins_with_file = Path(first[0]).suffix and len(first) > 1
-    return not begins_with_file or any(_key(cell) in LABEL_COLUMNS for cell in first)
+    return not begins_with_file or any(heading_key(cell) in LABEL_COLUMNS for cell in first)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def find_columns(
 ) -> Columns:
     """`rows` are all as long as the header. Without one, the path and the label come first."""
     headings = header or ["path", "label", *map(str, range(3, len(rows[0]) + 1))]
-    keys, settings = [*map(_key, headings)], reader.settings
+    keys, settings = [*map(heading_key, headings)], reader.settings
     # pandas writes its row numbers under no heading.
     free = [i for i, key in enumerate(keys) if key and not key.startswith("unnamed:")]
 
@@ -95,9 +95,9 @@ def find_columns(
         return take(keys.index(name) for name in names if name in keys)
 
     def given(name: str | None) -> int | None:
-        if name is not None and _key(name) not in keys:
+        if name is not None and heading_key(name) not in keys:
             raise DensenasError(f"{path} has no column '{name}'. Choose one of {headings[:20]}.")
-        return None if name is None else called(_key(name))
+        return None if name is None else called(heading_key(name))
 
     def values(index: int) -> set[str]:
         return {row[index] for row in rows} - {""}

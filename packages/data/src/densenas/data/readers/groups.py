@@ -1,6 +1,7 @@
-"""The groups that a user names: the images of one part, one video or one patient."""
+"""The groups that names give: the images of one part, one video, one patient or one photo."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -8,11 +9,16 @@ from itertools import pairwise
 import numpy as np
 
 from densenas.core.errors import DensenasError
+from densenas.data.copies import exact_groups, merged
 from densenas.data.dataset import Data
 from densenas.data.images import Images
 from densenas.data.leaks import lone_group
 from densenas.data.readers.reader import Reader, composed, some
+from densenas.data.splits import Mask
 from densenas.data.stores import DIGEST, digest
+
+# Roboflow makes up to 50. More images of one name were all uploaded under it.
+_MOST_VERSIONS = 51
 
 
 def group_in_path(pattern: str, path: str) -> str:
@@ -65,23 +71,49 @@ def _with_groups(images: Images, groups: Sequence[str], reader: Reader) -> Image
     return replace(images, named_groups=np.array(hashes, DIGEST))
 
 
+def _with_originals(images: Images, reader: Reader) -> Images:
+    """Roboflow calls each version of a photo NAME_jpg.rf.HASH.jpg."""
+    titles = [*map(images.store.title, images.indices)]
+    found = [re.search(r"([^/]+?)\.rf\.[0-9A-Za-z]{16,}", title) for title in titles]
+    # Photos of different classes may have had the same name.
+    kinds = images.labels if type(images) is Images else np.zeros(len(images), int)
+    keys = [match and f"{kind} {match[1]}" for match, kind in zip(found, kinds, strict=True)]
+    counts = Counter(filter(None, keys))
+    if not (photos := {key for key, count in counts.items() if 1 < count <= _MOST_VERSIONS}):
+        return images
+    reader.layout.append(
+        f"By Roboflow's names, {sum(counts[key] for key in photos):,} images are versions of "
+        f"{len(photos):,} photos. No split parts those of one photo."
+    )
+    names = (key if key in photos else title for key, title in zip(keys, titles, strict=True))
+    return replace(images, originals=np.array([*map(lone_group, map(str, names))], DIGEST))
+
+
+def _kept_for_testing(images: Images, test: Mask, reader: Reader) -> Mask:
+    """Those of the user's test images whose groups are not trained on. None, if that is most."""
+    known = [
+        exact_groups(own) for own in (images.named_groups, images.originals) if own is not None
+    ]
+    groups = merged(*known) if known else np.arange(len(images))
+    if not (parted := test & np.isin(groups, groups[~test])).any():
+        return test
+    anew = 2 * parted.sum() > test.sum()
+    reader.warnings.append(
+        f"{parted.sum():,} of your {test.sum():,} test images share a group with training images, "
+        f"so {'all images are split again, by group' if anew else 'they are trained on'}."
+    )
+    kept: Mask = test & ~parted & (not anew)
+    return kept
+
+
 def split_data(
     images: Images, test_count: int, names: Sequence[str], groups: Sequence[str], reader: Reader
 ) -> Data:
     """The last `test_count` images are the user's test images. `groups` has one for each image."""
-    test = np.arange(len(images)) >= len(images) - test_count
-    called = {}
+    called, images = {}, images if reader.as_released else _with_originals(images, reader)
     if reader.settings.names_groups or any(groups):
         images = _with_groups(images, groups, reader)
         assert images.named_groups is not None
         called = {k: g for k, g in zip(images.named_groups.tolist(), groups, strict=True) if g}
-        parted = test & np.isin(images.named_groups, images.named_groups[~test])
-        if parted.any():
-            anew = 2 * parted.sum() > test_count
-            reader.warnings.append(
-                f"{parted.sum():,} of your {test_count:,} test images share a group with training "
-                "images, so "
-                + ("all images are split again, by group." if anew else "they are trained on.")
-            )
-            test &= ~parted & (not anew)
+    test = _kept_for_testing(images, np.arange(len(images)) >= len(images) - test_count, reader)
     return replace(Data.of(images.where(~test), images.where(test), names), group_names=called)

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from pydantic import ConfigDict
 
-from densenas.core.errors import DensenasError
 from densenas.core.storage.files import read_json
 from densenas.core.storage.records import Record
 from densenas.data.dataset import Data
@@ -28,7 +27,6 @@ class _File(_Open):
     path: str
     category: str = ""
     label: _Label = _Label()
-    boundingBoxes: tuple[object, ...] | None = None
 
 
 class _Info(_Open):
@@ -49,11 +47,6 @@ def read_impulse(root: Path, paths: list[Path], reader: Reader) -> Data:
     unlabelled = 0
     for path in paths:
         files = _Info.parse(read_json(path, _MAX_BYTES), str(path)).files
-        if any(file.boundingBoxes for file in files):
-            raise DensenasError(
-                f"{path} holds boxes in Edge Impulse's own format. Export them from there as YOLO, "
-                "COCO or Pascal VOC."
-            )
         for file in files:
             name = (path.parent.relative_to(root) / file.path.replace("\\", "/")).as_posix()
             split = split_of(file.category) or split_of(path.parent.name) or "train"

@@ -15,9 +15,10 @@ _NAMED = 4
 
 @dataclass
 class Reader:
-    """The settings of one reading, and what it has to say. See `Data`."""
+    """The settings of one reading, and what it has to say. See `Data`, also for `as_released`."""
 
     settings: ReadingSettings
+    as_released: bool = False
     layout: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

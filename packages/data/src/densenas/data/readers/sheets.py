@@ -32,7 +32,7 @@ def _title_lines(text: str) -> int:
     return 0
 
 
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+def sheet_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Each row that holds something, with its line number."""
     text = read_text(path, _MAX_BYTES)
     title = _title_lines(text)
@@ -58,7 +58,7 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 def _entries(path: Path, split: str, reader: Reader) -> Iterator[tuple[int, str, str, str, str]]:
     """Each image's row, path from the sheet's folder, label, split (or else `split`) and group."""
-    numbered = list(_rows(path))
+    numbered = list(sheet_rows(path))
     header = numbered.pop(0)[1] if numbered and is_header(numbered[0][1]) else None
     if not numbered:
         raise DensenasError(f"{path} is empty. List a path and a label on each line.")

@@ -9,7 +9,7 @@ from jinja2 import Environment, FunctionLoader, StrictUndefined
 from densenas.core.errors import log
 from densenas.core.graphs.quantization import weight_levels
 from densenas.core.networks.model import Model
-from densenas.core.sources.model_header import ModelHeader
+from densenas.core.sources.model_header import FLAT_LEVELS, ModelHeader
 from densenas.core.storage.files import short_hash
 from densenas.core.storage.run_folder import examples_folder
 from densenas.core.storage.writing import write_atomic
@@ -43,6 +43,7 @@ def example(name: str, model: Model | ModelHeader, export: Export | None, **valu
         how=how,
         pixels=pixels,
         bgr=bgr,
+        flat_levels=FLAT_LEVELS,
         input=PixelInterface(how, bgr).metadata["input"] if pixels else "",
         overflows=bool(form and weight_levels(form) == 127),
         threads=export.conditions.threads if export else 1,

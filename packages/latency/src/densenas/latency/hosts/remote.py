@@ -61,6 +61,9 @@ class RemoteRunner(Runner):
     def time_ms(self) -> float:
         return float(self.held.ask(_Ms, "time_ms"))
 
+    def further_inputs(self) -> list[str]:
+        return list(self.held.ask(list[str], "further_inputs"))
+
     def outputs(self, images: Floats) -> list[Floats]:
         return self.infer_batches(images, len(images))
 

@@ -34,12 +34,20 @@ _SOME_FRAMES, _GUIDING_FRAMES, _VERDICT_FRAMES, _FEWEST_FRAMES = 45, 120, 400, 3
 _LATER_LOOPS, _FRAMES_OF_A_PART = 1.1, 100
 
 
+def _made_up_notice(inputs: Sequence[str]) -> str:
+    return (
+        f"The model's further inputs were given made-up values: {'; '.join(inputs)}. Its time may "
+        "depend on them, as on a threshold for boxes. Export it with your own values built in."
+    )
+
+
 class Measurement(Times, Document):
     """Away from the table's device, only `predicted_ms` is set.
 
     `measured_ms` is on the table's scale when the two are `comparable`, and uncorrected otherwise.
     `differences` names what sets them apart. `budget` is the verdict on `target_ms`, and
     `budget_note` gives the reason and what to do next. `layers` are there if they were asked for.
+    `made_up_inputs` has what a model's inputs beside the image were given.
     """
 
     FORMAT: ClassVar[str] = "densenas-measurement"
@@ -53,6 +61,12 @@ class Measurement(Times, Document):
     budget: Budget | None = None
     budget_note: str | None = None
     layers: tuple[LayerTime, ...] = added(())
+    made_up_inputs: tuple[str, ...] = added(())
+
+    def fed_by(self, runner: Runner) -> Self:
+        if made_up := runner.further_inputs():
+            log.warning("%s", _made_up_notice(made_up))
+        return self.replace(made_up_inputs=made_up)
 
     def judged(self, target: Target | None, table: Table | None) -> Self:
         """With the verdict on `target`. The table's doubts count if it corrected this figure."""
@@ -60,6 +74,8 @@ class Measurement(Times, Document):
             return self.replace(target_ms=None, budget=None, budget_note=None)
         doubts = table.doubts if table and self.comparable else []
         budget, note = judge(target, self, doubts)
+        if budget == "met" and self.made_up_inputs:
+            budget, note = "not confirmed", f"{note} {_made_up_notice(self.made_up_inputs)}"
         return self.replace(target_ms=target.ms, budget=budget, budget_note=note)
 
 

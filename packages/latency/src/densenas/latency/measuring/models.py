@@ -63,8 +63,9 @@ def measure(
     seconds = max_seconds or seconds_for_measuring(None, target is not None)
 
     def on(backend: Backend) -> Measurement:
-        load = it.timed.load_budgeted
-        found = measure_runner(backend, load(backend), it.table, it.predicted_ms, seconds, True)
+        runner = it.timed.load_budgeted(backend)
+        found = measure_runner(backend, runner, it.table, it.predicted_ms, seconds, True)
+        found = found.fed_by(runner)
         return it.with_layers(found, backend) if layers else found
 
     result = it.judged(measure_with(it.table, it.settings, on, it.predicted_ms), target)
@@ -126,10 +127,11 @@ def _in_turns(
                 pace = timer.backend.settings.fps or USUAL_FPS
                 times_ms += plain_loop_ms(timer.backend, runner, pace, frames)
             bar.update()
-    return [
+    found = (
         with_pace(measurement_of(t, t.timings([job.key])[job.key], it.table, it.predicted_ms), ms)
         for it, t, job, ms in zip(subjects, timers, jobs, loops_ms, strict=True)
-    ]
+    )
+    return [*map(Measurement.fed_by, found, runners)]
 
 
 def measure_together(

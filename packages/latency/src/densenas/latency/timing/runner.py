@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from densenas.core.errors import DensenasError
 
 if TYPE_CHECKING:
     from densenas.core.graphs.weights import Floats
+
+_LISTED_VALUES = 4
 
 
 def timing_input(dims: tuple[int, ...], dtype: Any = np.float32) -> Floats:
@@ -37,6 +41,20 @@ def fixed_dims(name: str, dims: list[Any], batch_size: int) -> tuple[int, ...]:
 
 class Runner(ABC):
     """A loaded graph with an input in place. Dropping it frees what it holds."""
+
+    # What each input was given, by its name.
+    feeds: Mapping[str, Floats] = MappingProxyType({})
+
+    def further_inputs(self) -> list[str]:
+        """Those beside the largest one, each with the values that were made up for it."""
+        image = max(self.feeds, key=lambda name: self.feeds[name].size, default=None)
+        return [
+            f"{name} = {', '.join(f'{value:.3g}' for value in values.flat)}"
+            if values.size <= _LISTED_VALUES
+            else f"{name} = {values.size:,} values from {values.min():.2g} to {values.max():.2g}"
+            for name, values in self.feeds.items()
+            if name != image
+        ]
 
     @abstractmethod
     def time_ms(self) -> float:

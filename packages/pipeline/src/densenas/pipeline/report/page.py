@@ -43,7 +43,8 @@ def _prose(sentences: str) -> Markup:
 
 
 def _last_within(missed_percent: float, curve: Sequence[Rates]) -> Rates:
-    return [rates for rates in curve if (rates.missed_percent or 0) <= missed_percent][-1]
+    """Or the first, if a detector does not find so many defects at all."""
+    return [curve[0], *(r for r in curve if (r.missed_percent or 0) <= missed_percent)][-1]
 
 
 def write_report(run: StrPath = "run") -> Path:
@@ -85,6 +86,7 @@ def write_report(run: StrPath = "run") -> Path:
         prediction=prediction,
         diagram=distribution
         and draw_space(distribution, contents.search.blocks if contents.search else ()),
+        inspection_verdict=summary.inspection_verdict(contents),
         inspection=list(charts.inspection(contents)),
         learning=list(charts.learning(contents)),
         alternatives=list(charts.alternatives(contents)),

@@ -17,11 +17,13 @@ from densenas.pipeline.report.contents import RunContents
 from densenas.search import TrainResult
 from densenas.train.evaluation.test_images import foreign_warning
 from densenas.train.records import TrainPlan
+from densenas.train.tasks.box_scores import DetectorResult
 from densenas.train.tasks.results import Trained
 
 _HANDFUL = 10
 _WIDE_INTERVAL = 10.0
 _SHORT_SHARE = 0.7
+_MANY_FALSE_ALARMS, _FORGOTTEN_POINTS = 10.0, 2.0
 # After pruning, only the search's validation images are new to the teacher.
 _HELD_FOR_A_PROMISE = 0.15
 _MANY_TWINS_SHARE = 0.05
@@ -47,6 +49,22 @@ def verdict(contents: RunContents) -> tuple[str, str, str]:
     result = measurement.judged(target, table)
     kind = {"met": "good", "not met": "bad"}.get(result.budget or "", "open")
     return f"The budget is {result.budget}.", kind, result.budget_note or ""
+
+
+def inspection_verdict(contents: RunContents) -> tuple[str, str] | None:
+    """A second headline, on misses and false alarms, and whether it is good news."""
+    if not (contents.train and (found := contents.train.inspection)):
+        return None
+    missed, alarms = found.shipped.missed_percent, found.shipped.false_alarm_percent
+    wanted, said = found.operating_point.max_missed_percent, []
+    rates = {"of the defects are missed": missed, "of the good parts are rejected": alarms}
+    if wanted:
+        said.append(f"The limit of {wanted:g}% missed is {found.verdict}.")
+    shown = [f"{rate:.1f}% {what}" for what, rate in rates.items() if rate is not None]
+    said.append(f"{', and '.join(shown)}.")
+    if found.verdict == "not met" or (alarms or 0) > _MANY_FALSE_ALARMS:
+        return " ".join(said), "bad"
+    return " ".join(said), "good" if found.verdict == "met" and alarms is not None else "open"
 
 
 def baseline(contents: RunContents) -> str:
@@ -81,6 +99,11 @@ def others(contents: RunContents) -> str:
         )
     if train and (before := train.figure("init_{}")) is not None:
         said.append(f"Before this fine-tuning, the model got {before:.1f}% on the same images.")
+    for one in train.by_set if train else ():
+        was = "" if one.before_percent is None else f", where it got {one.before_percent:.1f}%"
+        said.append(
+            f"On the {one.images:,} {one.name} test images, it gets {one.percent:.1f}%{was}."
+        )
     if rival:
         name = f"The model to beat, {rival.name},"
         said.append(reached(name, rival.figure(), rival.input_size, rival.measured_ms))
@@ -141,13 +164,25 @@ def _of_screening(train: Trained, plan: TrainPlan) -> Iterator[str]:
     yield from filter(None, [train.drift_notice])
     if train.knows_blank_frames:
         yield (
-            "Some flat or noisy frames are not unknown to this model, so it may answer for a dead "
-            "camera. Remove any such frames from the training images, or check for them yourself."
+            "The output `novelty` lets some flat or noisy frames through. densenas and its "
+            "examples also check for flat frames, and so must your own program. Remove any such "
+            "frames from the training images."
         )
     point = train.inspection and train.inspection.operating_point
     if not (point and (wanted := point.max_missed_percent)):
         return
-    if not point.is_promised:
+    if isinstance(train, DetectorResult) and not point.counts_boxes:
+        yield (
+            "This threshold was chosen by images, and so may miss far more of the single defects. "
+            "Repeat the command that trained the model, to choose it by boxes."
+        )
+    elif point.out_of_reach:
+        yield (
+            f"No threshold can promise that at most {wanted:g}% are missed, since too many defects "
+            "in the validation images are not found at all. This one rejects every defective part "
+            "among those images. Add images, or allow a larger budget."
+        )
+    elif not point.is_promised:
         share = max(train.validation_images / plan.data.train_images, _HELD_FOR_A_PROMISE)
         yield (
             f"There are too few defects to promise that at most {wanted:g}% are missed. The "
@@ -184,6 +219,12 @@ def _of_training(train: Trained, plan: TrainPlan) -> Iterator[str]:
             f"{train.images:,} test images{parts} are too few to tell the accuracy closely. "
             "Add more."
         )
+    for one in train.by_set:
+        if one.name == "earlier" and (one.before_percent or 0) > one.percent + _FORGOTTEN_POINTS:
+            yield (
+                f"On the earlier images, the model fell from {one.before_percent:.1f}% to "
+                f"{one.percent:.1f}%. Check that both sets are labelled alike."
+            )
     yield from train.doubts()
     yield from _of_screening(train, plan)
     if train.unreadable_images:
@@ -208,6 +249,9 @@ def doubts(contents: RunContents) -> Iterator[str]:
     sources = [n for m in (contents.model, contents.rival) if m for n in m.foreign_sources]
     yield from filter(None, [foreign_warning([*dict.fromkeys(sources)])])
     for export in contents.exports:
+        point, trained = export.operating_point, contents.model and contents.model.operating_point
+        if point and trained and trained.is_promised and not point.is_promised:
+            yield f"{export.path} has a threshold of its own, which cannot promise its misses."
         own = (contents.train and contents.train.missed_percent) or 0
         if (missed := export.exported_missed_percent or 0) > own + 1:
             yield f"{export.path} misses {missed:.1f}% of the defects, and the model {own:.1f}%."

@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 import torch
 
-from densenas.core.networks.devices import keeping_freed_memory
+from densenas.core.memory import keeping_freed_memory
 from densenas.core.progress import Progress
 from densenas.core.spaces.encoding import Array, Choice
 from densenas.search.select.ranking import LossRanker

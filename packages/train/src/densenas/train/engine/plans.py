@@ -18,8 +18,7 @@ from densenas.core.storage.records import Document, added, what_changed
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.writing import StrPath
 from densenas.data.dataset import Data, DataRecord
-from densenas.data.readers.reader import some
-from densenas.data.released_splits import split_as
+from densenas.data.released_splits import load_recorded
 from densenas.data.sources import load_data, with_groups_like
 from densenas.train.engine.recipe import Recipe
 
@@ -86,37 +85,10 @@ def data_for(
     path = given and str(Path(given).expanduser().resolve())
     for record in data_records(run):
         if record.source and path in (None, record.source):
-            return load_data(record.source, record.reading)
+            return load_recorded(record)
     if given is None:
         raise DensenasError("No data is named. Give --data, for instance --data sample.")
     return with_groups_like(load_data(given), trained)
-
-
-def with_earlier_classes(data: Data, earlier: DataRecord | None) -> tuple[Data, DataRecord | None]:
-    """With the `earlier` images of the classes that have none, and what those images now are."""
-    counts = data.train.class_counts(len(data.class_names))
-    if not (lacking := [n for n, count in zip(data.class_names, counts, strict=True) if not count]):
-        return data, None
-    try:
-        if not (earlier and earlier.source):
-            raise DensenasError("No run says where their earlier images are.")
-        found = split_as(load_data(earlier.source, earlier.reading), [earlier])
-        record = found.record()
-        if gone := [name for name in lacking if name not in found.class_names]:
-            if not earlier.earlier:
-                raise DensenasError(f"{earlier.source} has no images of {some(gone)} any more.")
-            found, before = with_earlier_classes(
-                found.with_classes_of([*found.class_names, *gone]), earlier.earlier
-            )
-            record = record.replace(earlier=before)
-    except DensenasError as error:
-        raise DensenasError(
-            f"These images lack the model's classes {some(lacking)}, which it would forget. "
-            f"{error} "
-            "Add images of those classes."
-        ) from None
-    log.info("The images of %s are taken from %s.", some(lacking), earlier.source)
-    return data.with_lacking_classes_from(found), record
 
 
 def has_more_time(begun: Recipe, now: Recipe) -> bool:

@@ -1,5 +1,6 @@
 """The end of a training: calibrating the model, scoring it and storing it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from densenas.core.networks.novelty import Novelty
 from densenas.core.storage.run_folder import set_aside_stale_exports
 from densenas.data.images import Images
 from densenas.data.loader import Loader
+from densenas.data.stores import Indices
 from densenas.train.engine.distributed import RankLoader
 from densenas.train.engine.inference import fixed_network
 from densenas.train.engine.loop import History
@@ -22,7 +24,7 @@ from densenas.train.evaluation.test_images import seen_by, warn_of_seen, with_le
 from densenas.train.records import Goal
 from densenas.train.run import Run
 from densenas.train.tasks.base import Network
-from densenas.train.tasks.results import Scores, Trained
+from densenas.train.tasks.results import Scores, SetScore, Trained
 from densenas.train.teachers.classifier import Classifier
 from densenas.train.teachers.distillation import Teacher
 
@@ -50,10 +52,27 @@ def _with_preprocessing_errors(
     return found | ({"BGR": scored(how.interpolation, swapped)} if how.frame_channels == 3 else {})
 
 
-def _percent_of(run: Run, model: Classifier, images: Images) -> float:
-    loader = Loader(images, model.preprocessing, run.ranks)
-    asked, names = Teacher(model, model.preprocessing, run.ranks), run.data.class_names
-    return run.task.evaluate(lambda x: asked.answers(x).outputs, loader, names).percent
+def _predicted(run: Run, model: Classifier, images: Images) -> tuple[Any, float]:
+    """The task's predictions, and their main figure."""
+    loader, asked = (
+        Loader(images, model.preprocessing, run.ranks),
+        Teacher(model, model.preprocessing, run.ranks),
+    )
+    found = run.task.predict(lambda x: asked.answers(x).outputs, loader)
+    return found, run.task.score(found, loader, run.data.class_names).percent
+
+
+def _by_set(run: Run, test: Images, after: Any, before: Any | None) -> Iterator[SetScore]:
+    """From the predictions of the new model, and of the one that was fine-tuned."""
+
+    def percent(predictions: Any, rows: Indices) -> float:
+        return float(run.task.percent_of_each(predictions, [rows], len(run.data.class_names))[0])
+
+    for side, name in enumerate(("new", "earlier") if run.data.has_earlier else ()):
+        rows = np.flatnonzero(test.indices[after.positions] % 2 == side)
+        if len(rows) and not np.isnan(now := percent(after, rows)):
+            then = percent(before, rows) if before else None
+            yield SetScore(name=name, images=len(rows), percent=now, before_percent=then)
 
 
 @dataclass(frozen=True)
@@ -128,10 +147,12 @@ class Ending:
         scores, predictions = self._scored(model)
         counts = [images.class_counts(len(data.class_names)) for images in (data.train, test)]
         rivals = {"teacher_{}": teacher, "init_{}": earlier}
-        others: dict[str, Any] = {k: _percent_of(run, m, test) for k, m in rivals.items() if m}
+        theirs = {key: _predicted(run, other, test) for key, other in rivals.items() if other}
+        others: dict[str, Any] = {key: percent for key, (_, percent) in theirs.items()}
+        before = theirs["init_{}"][0] if earlier else None
         if from_camera:
             sample = self.trained.sample(_TRAINING_IMAGES)
-            others["training_{}"] = _percent_of(run, Classifier.of(model), sample)
+            others["training_{}"] = _predicted(run, Classifier.of(model), sample)[1]
             others["{}_with_slips"] = _with_preprocessing_errors(run, model, test, scores.percent)
         result = run.task.RESULT(
             **dict(scores) | fitted | ready,
@@ -143,6 +164,7 @@ class Ending:
             validation_images=len(validation or ()),
             validation_groups=validation.group_count if validation else 0,
             copied_images=0,
+            by_set=(*_by_set(run, test, predictions, before),),
             counts=dict(zip(data.class_names, np.transpose(counts).tolist(), strict=True)),
             data_warnings=data.warnings,
             teacher_input_size=teacher.preprocessing.input_size if teacher else None,

@@ -1,7 +1,6 @@
 """Choosing the threshold that misses no more than a given share of the defects."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from scipy.special import betaincinv
@@ -14,7 +13,7 @@ from densenas.data.dataset import Data
 from densenas.data.stores import Indices
 from densenas.data.validation import usual_fraction
 from densenas.train.engine.distributed import RankLoader
-from densenas.train.evaluation.screening import screen, shows_defect
+from densenas.train.evaluation.screening import Screens, screen, shows_defect
 from densenas.train.records import Goal
 from densenas.train.tasks import Task, task_for
 from densenas.train.tasks.scores import independent_images
@@ -61,26 +60,35 @@ def highest_threshold(scores: Array, groups: Indices, max_missed_percent: float)
 
 
 def with_operating_point(
-    task: Task, model: Model, goal: Goal, validation: RankLoader | None
+    task: Task,
+    model: Model,
+    goal: Goal,
+    validation: RankLoader | None,
+    network: Screens | None = None,
 ) -> Model:
+    """`network` is what will be shipped, if that is not the model's own."""
     if goal == Goal():
         return model
     usual, wanted = task.usual_reject_from(model), goal.max_missed_percent
-    point = OperatingPoint(**dict(goal), reject_from=usual)
+    point = OperatingPoint(**dict(goal), reject_from=usual, counts_boxes=task.COUNTS_BOXES)
     if wanted:
         point = point.replace(needed_defects=needed_defects(wanted))
-    model = replace(model, operating_point=point)
+    model = model.deciding_by(point)
     if not (wanted and validation):
         return model
-    found = screen(task, model.with_novelty or model.network, validation, model)
-    if not (defective := shows_defect(found.images, model.class_names, goal.good)).any():
+    found = screen(task, network or model.with_novelty or model.network, validation, model)
+    defects = found.defects(task, model.class_names, validation)
+    if not len(defects.scores):
         return model
-    assert found.defect_scores is not None
-    groups = validation.images.groups[found.predictions.positions][defective]
-    point = point.replace(defects=int(independent_images(groups) + 1e-9))
-    # A little lower, so that a runtime's rounding does not let that very defect pass.
-    edge = 0.995 * min(highest_threshold(found.defect_scores[defective], groups, wanted), 1)
-    edge = max(float(f"{edge if point.is_promised else min(edge, usual):.3g}"), _LEAST_THRESHOLD)
-    return task.rejecting_from(
-        replace(model, operating_point=point.replace(reject_from=edge)), edge
-    )
+    edge = _lowered(highest_threshold(defects.scores, defects.groups, wanted))
+    point = point.replace(defects=int(independent_images(defects.groups) + 1e-9))
+    point = point.replace(out_of_reach=point.is_promised and edge <= _LEAST_THRESHOLD)
+    if not point.is_promised:  # Every defective part is then rejected, at least.
+        edge = _lowered(defects.of_images[defects.defective].min())
+        edge = min(edge, task.usual_reject_from(model, found.predictions))
+    return model.deciding_by(point.replace(reject_from=edge))
+
+
+def _lowered(score: float) -> float:
+    """A little, so that a runtime's rounding does not let that very defect pass."""
+    return max(float(f"{0.995 * min(score, 1):.3g}"), _LEAST_THRESHOLD)

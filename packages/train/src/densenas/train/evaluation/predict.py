@@ -15,6 +15,7 @@ from torch import Tensor
 from densenas.core.errors import DensenasError
 from densenas.core.networks.model import Model
 from densenas.core.networks.model_files import answering, load_model
+from densenas.core.networks.novelty import is_flat
 from densenas.core.storage.writing import StrPath, write_new
 from densenas.data.image_files import (
     UnreadableImageError,
@@ -76,7 +77,7 @@ def _answer(model: Model, name: str, image: Image.Image, top: int) -> Answer:
     values = network_input(image, model.preprocessing)
     if network := model.with_novelty:
         outputs, novelty = network(values)
-        unknown = not novelty <= 1
+        unknown = bool(is_flat(values, model.preprocessing)) or not novelty <= 1
     else:
         outputs = model.network(values)
     passes = point and not unknown and bool(task.defect_scores(outputs, model) < point.reject_from)

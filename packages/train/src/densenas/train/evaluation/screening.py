@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from densenas.core.networks.novelty import is_flat
 from densenas.core.sources.model_header import OperatingPoint
 from densenas.core.spaces.encoding import Array
 from densenas.data.dataset import Data
@@ -22,11 +23,23 @@ from densenas.train.tasks.scores import interval_percent
 # It gives a network's outputs, or those and each image's novelty.
 Screens = Callable[[Tensor], Tensor | tuple[Tensor, Tensor]]
 _CURVE_POINTS, _MOST_GROUPS = 41, 1000
+# A box that is not found at all has a score of 0, and is missed at any threshold.
+_LEAST_EDGE = 1e-300
 
 
 def shows_defect(images: Images, class_names: tuple[str, ...], good: str | None) -> Mask:
     bad = np.array([number for number, name in enumerate(class_names) if name != good], np.int64)
     return np.isin(images.indices, images.showing(bad).indices)
+
+
+class Defects(NamedTuple):
+    """Each defect's score and group. The rest has a value for each image."""
+
+    scores: Array
+    groups: Indices
+    of_images: Array
+    defective: Mask
+    image_groups: Indices
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,14 @@ class Screening:
             return None
         return self.defect_scores < self.point.reject_from
 
+    def defects(self, task: Task, class_names: tuple[str, ...], loader: RankLoader) -> Defects:
+        assert self.point and self.defect_scores is not None
+        good, groups = self.point.good, loader.images.groups[self.predictions.positions]
+        defective = shows_defect(self.images, class_names, good)
+        number = class_names.index(good) if good in class_names else -1
+        scores, rows = task.each_defect(self.predictions, self.defect_scores, defective, number)
+        return Defects(scores, groups[rows], self.defect_scores, defective, groups)
+
     def with_verdicts(
         self, sheet: Iterator[Iterable[str | float]]
     ) -> Iterator[Iterable[str | float]]:
@@ -67,7 +88,8 @@ def screen(task: Task, network: Screens, loader: RankLoader, model: Any) -> Scre
     def noted(images: Tensor) -> Tensor:
         if isinstance(outputs := network(images), tuple):
             outputs, novelty = outputs
-            novelties.append(novelty.flatten())
+            flat = is_flat(images, model.preprocessing).to(novelty.device)
+            novelties.append(novelty.flatten().masked_fill(flat, torch.inf))
         if model.operating_point:
             defects.append(task.defect_scores(outputs, model))
         return outputs
@@ -89,27 +111,31 @@ def screen(task: Task, network: Screens, loader: RankLoader, model: Any) -> Scre
     return Screening(predictions, images, unknown, scores, model.operating_point)
 
 
-def rates_at(reject_from: float, scores: Array, defective: Mask, groups: Indices) -> Rates:
-    wrong, found = (scores < reject_from) == defective, dict[str, Any]()
-    for name, among in (("missed", defective), ("false_alarm", ~defective)):
-        known = among.any()
-        found[f"{name}_percent"] = 100 * wrong[among].mean() if known else None
-        found[f"{name}_interval"] = interval_percent(wrong[among], groups[among]) if known else None
+def rates_at(reject_from: float, defects: Defects, counts_boxes: bool) -> Rates:
+    passes, groups, bad = defects.of_images < reject_from, defects.image_groups, defects.defective
+    cases = {
+        "missed": (defects.scores < reject_from, defects.groups),
+        "false_alarm": (~passes[~bad], groups[~bad]),
+        **({"passed": (passes[bad], groups[bad])} if counts_boxes else {}),
+    }
+    found: dict[str, Any] = {}
+    for name, (wrong, own) in cases.items():
+        found[f"{name}_percent"] = 100 * wrong.mean() if len(wrong) else None
+        found[f"{name}_interval"] = interval_percent(wrong, own) if len(wrong) else None
     return Rates(reject_from=reject_from, **found)
 
 
-def _inspection(
-    point: OperatingPoint, scores: Array, defective: Mask, groups: Indices
-) -> Inspection:
+def _inspection(point: OperatingPoint, defects: Defects, counts_boxes: bool) -> Inspection:
     """At each defect's own score, the false alarms are fewest for that number of misses."""
-    edges = np.unique(scores[defective].clip(max=1))
+    edges = np.unique(defects.scores.clip(_LEAST_EDGE, 1))
     picks = np.linspace(0, len(edges) - 1, min(len(edges), _CURVE_POINTS)).round().astype(int)
     return Inspection(
         operating_point=point,
-        defects=defective.sum(),
-        good_images=(~defective).sum(),
-        shipped=rates_at(point.reject_from, scores, defective, groups),
-        curve=tuple(rates_at(edge, scores, defective, groups) for edge in edges[picks]),
+        defects=len(defects.scores),
+        defective_images=defects.defective.sum() if counts_boxes else None,
+        good_images=(~defects.defective).sum(),
+        shipped=rates_at(point.reject_from, defects, counts_boxes),
+        curve=tuple(rates_at(edge, defects, counts_boxes) for edge in edges[picks]),
     )
 
 
@@ -144,8 +170,8 @@ def scores_of(task: Task, found: Screening, loader: RankLoader, data: Data) -> S
     if found.unknown is not None:
         scores = scores.replace(unknown_percent=100 * found.unknown.mean())
     if point and found.defect_scores is not None:
-        groups = loader.images.groups[found.predictions.positions]
-        inspection = _inspection(point, found.defect_scores, defective, groups)
+        defects = found.defects(task, data.class_names, loader)
+        inspection = _inspection(point, defects, task.COUNTS_BOXES)
         shipped = inspection.shipped.model_dump(include={"missed_percent", "false_alarm_percent"})
         scores = scores.replace(inspection=inspection, **shipped)
     return scores.replace(by_group=_by_group(task, found, data, defective))

@@ -10,11 +10,12 @@ from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
 from densenas.core.storage.run_folder import RunFolder
 from densenas.data.dataset import Data, DataRecord
+from densenas.data.earlier import as_trained
 from densenas.data.images import Images
 from densenas.data.leaks import Seen, left_out_notice
 from densenas.data.readers.reader import some
 from densenas.data.released_splits import split_as
-from densenas.train.engine.plans import data_for, data_records, with_earlier_classes
+from densenas.train.engine.plans import data_for, data_records
 from densenas.train.tasks.results import Scores
 from densenas.train.teachers.classifier import Classifier, check_task
 
@@ -70,7 +71,7 @@ class ScoredImages:
     @classmethod
     def of(cls, model: Model | Classifier, home: RunFolder | None, given: Data) -> "ScoredImages":
         check_task("The model", model, given)
-        if not {*given.class_names} & {*model.class_names}:
+        if not {*given.spelt_as(model.class_names).class_names} & {*model.class_names}:
             raise DensenasError(
                 f"The model was not trained on the classes {list(given.class_names[:5])}; it knows "
                 f"{list(model.class_names[:5])}{' and more' * (len(model.class_names) > 5)}. "
@@ -85,7 +86,7 @@ class ScoredImages:
                     own = not record.changes(split.record())
                     data = split.with_classes_of(model.class_names)
                     if record.earlier:
-                        data, earlier = with_earlier_classes(data, record.earlier)
+                        data, earlier = _with_those_left(data, record)
                         own = own and bool(earlier and not record.earlier.changes(earlier))
                     # The first release's models do not record their images.
                     seen = seen_by(model, data.train) if model.trained_on else Seen.of(data.train)
@@ -124,6 +125,17 @@ class ScoredImages:
         names = "\0".join(self.data.class_names).encode(errors="surrogateescape")
         content = names + images.label_bytes + images.digests.tobytes()
         return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _with_those_left(data: Data, record: DataRecord) -> tuple[Data, DataRecord | None]:
+    """If the earlier images have gone, new ones that show every class can still be scored."""
+    try:
+        return as_trained(data, record)
+    except DensenasError as error:
+        if len(data.lacking_classes):
+            raise
+        log.warning("Only the new images are scored, and not the earlier run's. %s", error)
+        return data, None
 
 
 def _of_its_run(

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from densenas.core.networks.model import Model
@@ -13,6 +14,7 @@ from densenas.core.storage.records import Document
 from densenas.data.augmentation import Augment
 from densenas.data.dataset import Data
 from densenas.data.images import Images
+from densenas.data.splits import Mask
 from densenas.data.stores import Indices
 from densenas.train.engine.distributed import RankLoader
 from densenas.train.tasks.results import Answer, Scores, Trained
@@ -36,6 +38,8 @@ class Task(ABC, Generic[P]):
     OUTPUT_SCALES: ClassVar[tuple[float, ...]] = (1.0,)
     # How many times as long a side its inputs need as a classifier's do.
     DETAIL: ClassVar[int] = 1
+    # Whether `each_defect` gives boxes, and not images.
+    COUNTS_BOXES: ClassVar[bool] = False
 
     @abstractmethod
     def with_head(self, network: Architecture, data: Data) -> Architecture: ...
@@ -79,12 +83,18 @@ class Task(ABC, Generic[P]):
     def defect_scores(self, outputs: Tensor, model: Any) -> Tensor:
         """From 0 to 1 for each image. The `model` has an operating point."""
 
-    def usual_reject_from(self, model: Any) -> float:
+    def usual_reject_from(self, model: Any, validation: P | None = None) -> float:
+        """The threshold where no share of misses is asked for."""
         return 0.5
 
-    def rejecting_from(self, model: Model, defect_score: float) -> Model:
-        """With whatever else must follow its operating point."""
-        return model
+    def each_defect(
+        self, predictions: P, of_images: Array, defective: Mask, good: int
+    ) -> tuple[Array, Indices]:
+        """The score from which each defect is found, and its row in the predictions.
+
+        `of_images` has the images' defect scores. `good` is the good class's number, or -1.
+        """
+        return of_images[defective], np.flatnonzero(defective)
 
     @abstractmethod
     def percent_of_each(self, predictions: P, members: Sequence[Indices], classes: int) -> Array:

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from densenas.core.networks.peaks import corners_of, logits_of
 from densenas.core.ops.detector import BOX_VALUES
+from densenas.data.boxes import ANY_CLASS, CROWD
 from densenas.data.decoder import UNREADABLE
 
 # A box's Gaussian has this share of its sides as its deviations, but at least so many cells.
@@ -29,6 +30,18 @@ def _gaussians(labels: Tensor, height: int, width: int) -> Tensor:
     classes, left, top, right, bottom = labels.unbind(-1)
     rows = along(top, bottom, height) * (classes >= 0)[..., None]
     return (rows[..., None] * along(left, right, width)[..., None, :]).flatten(2)
+
+
+def _in_crowds(labels: Tensor, height: int, width: int) -> Tensor:
+    """[image, 1, cell]."""
+
+    def along(low: Tensor, high: Tensor, cells: int) -> Tensor:
+        centres = (torch.arange(cells, device=labels.device) + 0.5) / cells
+        return ((low[..., None] <= centres) & (centres <= high[..., None])).float()
+
+    classes, left, top, right, bottom = labels.unbind(-1)
+    rows = along(top, bottom, height) * (classes <= CROWD - ANY_CLASS)[..., None]
+    return (rows.transpose(1, 2) @ along(left, right, width)).flatten(1)[:, None] > 0
 
 
 def _giou(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -57,6 +70,7 @@ def box_loss(maps: Tensor, labels: Tensor) -> Tensor:
         (1 - scores).square() * functional.logsigmoid(logits),
         (1 - heat) ** 4 * scores.square() * functional.logsigmoid(-logits),
     )
+    focal = focal * ((heat == 1) | ~_in_crowds(labels, *maps.shape[2:]))
     # A cell learns the box whose Gaussian is highest there, and every box weighs the same.
     highest, owners = gaussians.max(1)
     totals = highest.new_zeros(labels.shape[:2]).scatter_add(1, owners, highest)

@@ -72,7 +72,9 @@ def score_boxes(found: Detections, class_names: tuple[str, ...], groups: Indices
     true = found.true_counts(classes).sum(0)
     sure, hits = found.counts_from(found.threshold, classes)
     # Without a true box, there is nothing to average.
-    each = coco_percent(found.found, found.truth, classes) if true.any() else np.zeros((1, classes))
+    each = np.zeros((1, classes))
+    if true.any():
+        each = coco_percent(found.found, found.truth, found.crowds, classes)
     map50 = float(np.nanmean(each[0]))
     low, high = found.interval(groups, classes) if true.any() else (0, 100)
 

@@ -18,11 +18,12 @@ from densenas.core.ops.detector import BOX_VALUES
 from densenas.core.spaces.architecture import Architecture
 from densenas.core.spaces.encoding import Array
 from densenas.core.storage.records import Record
-from densenas.data.boxes import BoxedImages
+from densenas.data.boxes import ANY_CLASS, CROWD, BoxedImages, Boxes
 from densenas.data.dataset import Data
 from densenas.data.decoder import UNREADABLE
 from densenas.data.images import Images
 from densenas.data.readers.reader import class_called
+from densenas.data.splits import Mask
 from densenas.data.stores import Indices
 from densenas.train.engine.distributed import RankLoader
 from densenas.train.engine.recipe import CPU
@@ -30,11 +31,12 @@ from densenas.train.tasks.base import Network, Task
 from densenas.train.tasks.box_losses import box_loss, map_divergence
 from densenas.train.tasks.box_scores import BoxScores, DetectorResult, score_boxes
 from densenas.train.tasks.drawing import BoxMistakes, find_box_mistakes
-from densenas.train.tasks.matching import Detections
+from densenas.train.tasks.matching import FALSE, IN_CROWD, Detections
 from densenas.train.tasks.results import Answer
 
 # It serves where the validation images have fewer boxes than this.
 USUAL_THRESHOLD, _FEWEST_BOXES = 0.3, 10
+_OUTCOMES = {FALSE: "false", IN_CROWD: "in a crowd"}
 # A neck is new, and has far more to learn than a classifier's one layer.
 _PRETRAINED = {
     "lr": 4e-4,
@@ -70,6 +72,11 @@ def _boxes(rows: Floats, size: tuple[int, int], names: tuple[str, ...]) -> list[
     ]
 
 
+def _crowds(labels: Boxes) -> Boxes:
+    own = labels[labels[:, 0] <= CROWD - ANY_CLASS]
+    return np.asarray(np.c_[CROWD - own[:, 0], own[:, 1:]])
+
+
 class Detection(Task[Detections]):
     RESULT, MISTAKES = DetectorResult, BoxMistakes
     RECIPES: ClassVar = {
@@ -81,7 +88,7 @@ class Detection(Task[Detections]):
         # A mosaic shows several images, so a small batch will do.
         CPU: {"batch_size": 8, "usual_length": (2400, 4, 100)},
     }
-    AUGMENT, DETAIL = "photo", 2
+    AUGMENT, DETAIL, COUNTS_BOXES = "photo", 2, True
 
     def with_head(self, network: Architecture, data: Data) -> Architecture:
         assert isinstance(data.train, BoxedImages)
@@ -145,12 +152,21 @@ class Detection(Task[Detections]):
         number = model.class_names.index(good) if good in model.class_names else -1
         return (rows[..., 4] * (rows[..., 5] != number)).amax(1)
 
-    def usual_reject_from(self, model: Any) -> float:
-        return float(model.threshold or USUAL_THRESHOLD)
+    def usual_reject_from(self, model: Any, validation: Detections | None = None) -> float:
+        """The model's own threshold may be that of an earlier operating point."""
+        if validation is None:
+            return float(model.threshold or USUAL_THRESHOLD)
+        enough = sum(map(len, validation.truth)) >= _FEWEST_BOXES
+        return validation.best_threshold(len(model.class_names)) if enough else USUAL_THRESHOLD
 
-    def rejecting_from(self, model: Model, defect_score: float) -> Model:
-        """A rejected part shows its boxes."""
-        return replace(model, threshold=defect_score)
+    def each_defect(
+        self, predictions: Detections, of_images: Array, defective: Mask, good: int
+    ) -> tuple[Array, Indices]:
+        """One is found as for its class's recall, whatever else its image shows."""
+        counts = [*map(len, predictions.truth)]
+        scores = np.concatenate([*map(predictions.scores_of_truth, range(len(counts)))])
+        is_defect = np.concatenate(predictions.truth)[:, 0] != good
+        return scores[is_defect], np.repeat(np.arange(len(counts)), counts)[is_defect]
 
     def percent_of_each(
         self, predictions: Detections, members: Sequence[Indices], classes: int
@@ -179,6 +195,7 @@ class Detection(Task[Detections]):
             np.array([position for position, _, _ in readable]),
             [rows for _, rows, _ in readable],
             [boxes[boxes[:, 0] >= 0] for _, _, boxes in readable],
+            [_crowds(boxes) for _, _, boxes in readable],
             (model and model.threshold) or USUAL_THRESHOLD,
             len(everyones) - len(readable),
         )
@@ -204,7 +221,9 @@ class Detection(Task[Detections]):
             taken = predictions.taken[number][sure := rows[:, 4] >= predictions.threshold]
             missed = np.delete(truth, taken[taken >= 0], 0)
             listed = np.vstack([rows[sure], np.c_[missed[:, 1:], 0 * missed[:, 0], missed[:, 0]]])
-            outcomes = [*np.where(taken < 0, "false", "right").tolist(), *["missed"] * len(missed)]
+            outcomes = [_OUTCOMES.get(n, "right") for n in taken.tolist()] + ["missed"] * len(
+                missed
+            )
             for box, outcome in zip(_boxes(listed, (*size,), class_names), outcomes, strict=True):
                 yield title, box.label, round(box.score, 4), *box.xyxy, outcome
 

@@ -10,7 +10,7 @@ from densenas.core.networks.model import Model
 from densenas.core.storage.records import Document, Record
 from densenas.data.boxes import overlaps
 from densenas.data.images import Images
-from densenas.train.tasks.matching import LEAST_OVERLAP, Detections
+from densenas.train.tasks.matching import FALSE, LEAST_OVERLAP, Detections
 from densenas.train.tasks.mistakes import as_jpeg
 
 BLUE, ORANGE = "#2f8fff", "#ff7a1a"
@@ -104,7 +104,7 @@ def find_box_mistakes(found: Detections, images: Images, model: Model) -> BoxMis
             for i in np.setdiff1d(np.arange(len(truth)), taken[sure])
         ]
         misses += sorted(missed)[:_OF_ONE_IMAGE]
-        wrong = rows[sure & (taken < 0)][:_OF_ONE_IMAGE]
+        wrong = rows[sure & (taken == FALSE)][:_OF_ONE_IMAGE]
         false_finds += [((-row[4],), n, int(row[5]), row[4], row[:4].tolist()) for row in wrong]
     worst = (
         [_shown(c, colour, found, images, model) for c in sorted(cases)[:_SHOWN]]

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from densenas.core.graphs.weights import Floats
 from densenas.core.spaces.encoding import Array
-from densenas.data.boxes import Boxes, overlaps
+from densenas.data.boxes import ANY_CLASS, Boxes, overlaps, shares_in
 from densenas.data.stores import Indices
 
 LEAST_OVERLAP = 0.5
+# What a find has taken, if that is no true box.
+FALSE, IN_CROWD = -1, -2
 _RECALLS = np.linspace(0, 1, 101)
 _DRAWS = 400
 _THRESHOLDS = np.arange(5, 96) / 100
@@ -22,17 +24,21 @@ _THRESHOLDS = np.arange(5, 96) / 100
 _THRESHOLD_SPREAD = 0.04
 
 
-def matched(found: Floats, truth: Boxes) -> Indices:
-    """For each box that was found, the surest first: the true one that it takes, or else -1."""
+def matched(found: Floats, truth: Boxes, crowds: Boxes) -> Indices:
+    """For each box that was found, the surest first: the true one that it takes, if any."""
     shares = overlaps(found[:, :4], truth[:, 1:]) * (found[:, 5:] == truth[:, 0])
-    taken = np.full(len(found), -1)
+    inside = shares_in(found[:, :4], crowds[:, 1:]) >= LEAST_OVERLAP
+    inside &= (found[:, 5:] == crowds[:, 0]) | (crowds[:, 0] == ANY_CLASS)
+    taken = np.where(inside.any(1), IN_CROWD, FALSE)
     for row in np.flatnonzero(shares.max(1, initial=0) >= LEAST_OVERLAP):
         if shares[row, best := shares[row].argmax()] >= LEAST_OVERLAP:
             taken[row], shares[:, best] = best, 0
     return taken
 
 
-def coco_percent(found: Sequence[Floats], truth: Sequence[Boxes], classes: int) -> Array:
+def coco_percent(
+    found: Sequence[Floats], truth: Sequence[Boxes], crowds: Sequence[Boxes], classes: int
+) -> Array:
     """COCO's AP: [overlap from 0.5 to 0.95, class]. It is NaN for a class without true boxes."""
     from faster_coco_eval import COCO, COCOeval_faster  # Slow to import.
 
@@ -52,6 +58,12 @@ def coco_percent(found: Sequence[Floats], truth: Sequence[Boxes], classes: int) 
         )
 
     true = [listed(n, box[0], box[1:]) for n, own in enumerate(truth) for box in own]
+    true += [
+        listed(n, label, box[1:], iscrowd=1)
+        for n, own in enumerate(crowds)
+        for box in own
+        for label in (range(classes) if box[0] == ANY_CLASS else box[:1])
+    ]
     ours = [listed(n, b[5], b[:4], score=float(b[4])) for n, own in enumerate(found) for b in own]
     with contextlib.redirect_stdout(io.StringIO()):
         scorer = COCOeval_faster(dataset(true), dataset(ours), "bbox")
@@ -64,25 +76,33 @@ def coco_percent(found: Sequence[Floats], truth: Sequence[Boxes], classes: int) 
 
 @dataclass(frozen=True)
 class Detections:
-    """For each readable image: its position, the rows that the network gave, and its true boxes."""
+    """For each readable image: its position, the network's rows, its true boxes and its crowds."""
 
     positions: Indices
     found: list[Floats]
     truth: list[Boxes]
+    crowds: list[Boxes]
     threshold: float
     unreadable_images: int
 
     @cached_property
     def taken(self) -> list[Indices]:
-        return [*map(matched, self.found, self.truth)]
+        return [*map(matched, self.found, self.truth, self.crowds)]
 
     @cached_property
     def _ranked(self) -> tuple[Indices, Floats, Indices, NDArray[np.bool_]]:
         """All boxes, the surest first: their images, scores and classes, and which are right."""
-        rows, right = np.concatenate(self.found), np.concatenate(self.taken) >= 0
+        rows, taken = np.concatenate(self.found), np.concatenate(self.taken)
         images = np.repeat(np.arange(len(self.found)), [*map(len, self.found)])
         order = np.argsort(-rows[:, 4], kind="stable")
-        return images[order], rows[order, 4], rows[order, 5].astype(np.int64), right[order]
+        order = order[taken[order] != IN_CROWD]
+        return images[order], rows[order, 4], rows[order, 5].astype(np.int64), taken[order] >= 0
+
+    def scores_of_truth(self, number: int) -> Array:
+        """For each true box of that image: the score of the find that takes it, or else 0."""
+        scores, right = np.zeros(len(self.truth[number])), self.taken[number] >= 0
+        scores[self.taken[number][right]] = self.found[number][right, 4]
+        return scores
 
     def true_counts(self, classes: int) -> Indices:
         """[image, class]."""

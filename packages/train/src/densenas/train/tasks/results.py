@@ -48,7 +48,8 @@ class Answer(Record):
 class Rates(Record):
     """If parts are rejected from that defect score on, and when they are unknown. Percentages.
 
-    The intervals are at 95%. Without defects or without good parts, that half is None.
+    The intervals are at 95%. Without defects or without good parts, that half is None. For a
+    detector, each box is a defect that may be missed, and `passed` is of the defective parts.
     """
 
     reject_from: float
@@ -56,16 +57,41 @@ class Rates(Record):
     missed_interval: tuple[float, float] | None
     false_alarm_percent: float | None
     false_alarm_interval: tuple[float, float] | None
+    passed_percent: float | None = added(None)
+    passed_interval: tuple[float, float] | None = added(None)
 
 
 class Inspection(Record):
-    """On so many `defects` and `good_images`: the rates of the `shipped` threshold, and others."""
+    """On so many `defects` and `good_images`: the rates of the `shipped` threshold, and others.
+
+    If the defects are boxes, they lie in so many `defective_images`.
+    """
 
     operating_point: OperatingPoint
     defects: int
     good_images: int
     shipped: Rates
     curve: tuple[Rates, ...]
+    defective_images: int | None = added(None)
+
+    @property
+    def verdict(self) -> str | None:
+        """On the share of misses that was asked for, in the words of a budget's verdict."""
+        point, missed = self.operating_point, self.shipped.missed_percent
+        if not point.max_missed_percent:
+            return None
+        if point.out_of_reach or (missed or 0) > point.max_missed_percent:
+            return "not met"
+        return "met" if point.is_promised else "not confirmed"
+
+
+class SetScore(Record):
+    """The main figure on the `new` or the `earlier` test images, and what it was `before`."""
+
+    name: str
+    images: int
+    percent: float
+    before_percent: float | None
 
 
 class GroupScore(Record):
@@ -158,6 +184,7 @@ class Trained(Scores, Document):
 
     `copied_images` counts the scored images with a copy among the training images, which only
     earlier releases scored. `knows_blank_frames` says that a flat or noisy frame is not unknown.
+    After a fine-tuning with the earlier run's images, `by_set` scores those and the new ones apart.
     """
 
     model: str
@@ -172,3 +199,4 @@ class Trained(Scores, Document):
     data_warnings: tuple[str, ...] = ()
     teacher_input_size: Size | None = added(None)
     knows_blank_frames: bool = added(False)
+    by_set: tuple[SetScore, ...] = added(())

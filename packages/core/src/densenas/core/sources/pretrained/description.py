@@ -57,13 +57,15 @@ class ModelFile(Record):
 
     def completed(self, facts: Mapping[str, Any], channels: int, outputs: int) -> "ModelFile":
         """With what the file stores beside its weights, wherever the user has said nothing."""
-        file = self
         saved = {key.rpartition(".")[2]: value for key, value in facts.items() if value is not None}
+        stored = ModelFile(path=self.path)
         for field, keys in _SAVED_AS.items():
-            for key in (key for key in keys if key in saved and getattr(file, field) is None):
+            for key in (key for key in keys if key in saved and getattr(stored, field) is None):
                 # A script may mean something else by the same word.
                 with suppress(DensenasError, TypeError, ValueError):
-                    file = file.replace(**{field: _read(field, saved[key], channels)})
+                    stored = stored.replace(**{field: _read(field, saved[key], channels)})
+        found = stored._from_0_to_1().model_dump(include={*_SAVED_AS})
+        file = self.replace(**{k: v for k, v in found.items() if getattr(self, k) is None})
         if self.classes and not len({*self.classes}) == len(self.classes) == outputs:
             raise DensenasError(
                 f"{self} tells {outputs} classes apart. Give as many different names in "
@@ -71,6 +73,16 @@ class ModelFile(Record):
             )
         listed = (names for names in listed_names(facts) if len(names) == outputs)
         return file.replace(classes=self.classes or next(listed, None))
+
+    def _from_0_to_1(self) -> "ModelFile":
+        """A mean and a deviation share their unit. One of over 1 is for pixels from 0 to 255."""
+        if not max(map(abs, (*(self.mean or ()), *(self.std or ()))), default=0) > 1:
+            return self
+        if 0 < max(self.mean or (0,)) <= 1:  # They disagree, so the user must say.
+            return self.replace(mean=None, std=None)
+        return self.replace(
+            **{k: v and [each / 255 for each in v] for k, v in self if k in ("mean", "std")}
+        )
 
     def preprocessing(self, defaults: Mapping[str, Any], channels: int) -> Preprocessing:
         known = {**defaults, **self.model_dump(include={*_SAVED_AS}, exclude_none=True)}
@@ -103,8 +115,7 @@ def _read(field: str, saved: Any, channels: int) -> object:
         return (sides[0], sides[-1]) if sides else None
     if len(values) != channels and np.ndim(parts) == 0:
         return None
-    # Values of over 1 are for pixels from 0 to 255.
-    return np.broadcast_to(values / (255 if values.max() > 1 else 1), channels).tolist()
+    return np.broadcast_to(values, channels).tolist()
 
 
 _DESCRIBED: ContextVar[tuple[ModelFile, ...]] = ContextVar("described", default=())

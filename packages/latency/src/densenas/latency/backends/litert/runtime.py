@@ -70,8 +70,9 @@ class _LiteRTRunner(Runner):
         self._interpreter, inputs = interpreter, interpreter.get_input_details()
         self._input = inputs[0]["index"]
         self._outputs = [one["index"] for one in interpreter.get_output_details()]
+        self.feeds = {n["name"]: timing_input(tuple(n["shape"]), n["dtype"]) for n in inputs}
         for one in inputs:
-            interpreter.set_tensor(one["index"], timing_input(tuple(one["shape"]), one["dtype"]))
+            interpreter.set_tensor(one["index"], self.feeds[one["name"]])
         # The interpreter may use an input's memory again, so each call brings its input, as in use.
         self._values = interpreter.get_tensor(self._input)
 

@@ -148,20 +148,20 @@ def _dtype(name: str) -> Any:
 
 class _CpuRunner(Runner):
     def __init__(self, session: Any, feeds: dict[str, Floats]) -> None:
-        self._session, self._feeds = session, feeds
+        self._session, self.feeds = session, feeds
 
     def time_ms(self) -> float:
         start = time.perf_counter()
-        self._session.run(None, self._feeds)
+        self._session.run(None, self.feeds)
         return (time.perf_counter() - start) * 1e3
 
     def outputs(self, images: Floats) -> list[Floats]:
-        return [*self._session.run(None, {next(iter(self._feeds)): images})]
+        return [*self._session.run(None, {next(iter(self.feeds)): images})]
 
 
 class _CudaRunner(Runner):
     def __init__(self, ort: Any, session: Any, feeds: dict[str, Floats], stream: Stream) -> None:
-        self._session, self._stream = session, stream
+        self._session, self._stream, self.feeds = session, stream, feeds
         self._binding = session.io_binding()
         self._inputs = [
             ort.OrtValue.ortvalue_from_numpy(values, "cuda", stream.index)

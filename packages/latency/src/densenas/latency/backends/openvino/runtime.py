@@ -89,6 +89,8 @@ class _OpenVinoRunner(Runner):
         self._request = request
         for tensor in request.input_tensors:
             tensor.data[...] = timing_input(tensor.data.shape, tensor.data.dtype)
+        ports = zip(request.model_inputs, request.input_tensors)
+        self.feeds = {port.any_name: tensor.data for port, tensor in ports}
 
     def time_ms(self) -> float:
         start = time.perf_counter()

@@ -137,6 +137,7 @@ class _EngineRunner(Runner):
             buffer = stream.allocate(values.nbytes)
             if name in inputs:
                 stream.write(buffer, values)
+                self.feeds = {**self.feeds, name: values}
             self._checked(context.set_tensor_address(name, buffer.address), f"bind '{name}'")
             self._tensors[name] = buffer, dims, values.dtype
         self._input, self._outputs = inputs[0], [name for name in names if name not in inputs]

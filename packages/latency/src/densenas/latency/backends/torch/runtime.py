@@ -10,10 +10,10 @@ from torch import nn
 
 from densenas.core.errors import DensenasError, UnavailableError
 from densenas.core.graphs.weights import Floats
+from densenas.core.memory import keeping_freed_memory
 from densenas.core.networks.devices import (
     FORMATS,
     float32_math,
-    keeping_freed_memory,
     quickest_format,
     torch_problem,
 )
