@@ -22,7 +22,7 @@ _FORMATS = {
     "TensorFlow's records": ((".tfrecord", ".record"), rb"image/object/bbox"),
     "KITTI's format": ((".txt",), rb"\A[A-Za-z]\S*(%b){14}" % _NUMBER),
     "DOTA's format": ((".txt",), rb"(?m)^[\d.]+(%b){7}[ \t]+[A-Za-z]" % _NUMBER),
-    "the Open Images toolkit's format": ((".txt",), rb"\A[A-Za-z][A-Za-z _-]*(%b){4}\s" % _NUMBER),
+    "rows with names for class numbers": ((".txt",), rb"\A[A-Za-z][A-Za-z _-]*(%b){4}\s" % _NUMBER),
     "the format of Keras' YOLO": ((".txt",), rb"(?i)\.(jpe?g|png) (\d+,){4}\d"),
     "a sheet without headings": ((".csv",), rb"(?i)\A[^\n]*\.(jpe?g|png)(,[\d.]+){4},[A-Za-z]"),
     "a sheet with each box in one cell": (

@@ -12,8 +12,9 @@ from densenas.data.readers.boxes.base import SHARES, BoxFormat, Labelled, Outlin
 from densenas.data.readers.boxes.export import Description, Names, folder_of, lies_in
 from densenas.data.readers.boxes.yolo_sets import NAME_FILES, NameFiles, splits_of
 
+# A class number and four more. DOTA's rows have eight numbers, and then a name.
 _LINE = re.compile(
-    rb"(?m)^(?:\xef\xbb\xbf)?[ \t]*\d[-+.\deE]*(?:[ \t,]+[-+.\deE]+){4}[-+.,\deE \t\r]*$"
+    rb"(?m)^(?:\xef\xbb\xbf)?[ \t]*(?!(?:\S+ ){8}[A-Za-z])\d[-+.\deE]*(?:[ \t,]+[-+.\deE]+){4}"
 )
 
 
