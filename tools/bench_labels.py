@@ -1,4 +1,4 @@
-"""How long `data check` takes on sets of boxes, and how soon it refuses a file that is too large."""
+"""How long `data check` takes on sets of boxes, and how soon it refuses too large a file."""
 
 import argparse
 import json

@@ -125,7 +125,7 @@ def test_each_video_is_a_group_and_predict_answers_for_its_frames():
 def test_frames_are_taken_by_time_whatever_rate_a_file_states():
     """One has 10 frames a second for 20 s, and then 2 for 40 s.
 
-    The other has about 10 for 30 s, states 1,000, and has sound that goes on for 5 s more.
+    The other has about 10 at uneven times for 30 s, and sound that goes on for 5 s more.
     """
     variable, unstated = (ROOT / "tests/stored" / n for n in ("variable-rate.mp4", "no-rate.webm"))
     numbers = [number for number, _ in sampled_frames(variable)]
