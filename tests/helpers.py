@@ -22,8 +22,8 @@ from densenas.cli.main import densenas
 from densenas.core import Space, load_space
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Choice
-from densenas.data.images import Images
-from densenas.data.stores import ArrayStore
+from densenas.data.files.stores import ArrayStore
+from densenas.data.sets.images import Images
 from densenas.latency import Table
 from densenas.latency.conditions import Conditions
 from densenas.latency.tables.table import Entry

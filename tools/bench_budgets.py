@@ -11,7 +11,7 @@ from collections import Counter
 import numpy as np
 from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick
 
-from densenas.export import export_onnx
+from densenas.export import export
 from densenas.latency import Table
 from densenas.search import derive
 
@@ -47,7 +47,7 @@ def main():
     for budget_ms in BUDGETS_MS:
         if (name := f"{budget_ms} ms") not in results:
             found, path = derive(run, budget_ms), FOLDER / f"{budget_ms}.onnx"
-            exported = export_onnx(found.path, out=path, table=table, force=True).to_dict()
+            exported = export("onnx", found.path, out=path, table=table, force=True).to_dict()
             keys = "target_ms", "budget", "predicted_ms", "measured_ms", "median_ms"
             results.record(name, pick(exported, *keys) | plain_ms(path))
     met = [row for row in results.values() if row["budget"] == "met"]

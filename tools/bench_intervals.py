@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 from harness import RESULTS, Results
 
-from densenas.train.tasks.scores import interval_percent, wilson_percent
+from densenas.train.tasks.intervals import interval_percent, wilson_percent
 
 TRUTHS, CORRELATIONS, SIZES = (0.6, 0.9, 0.98), (0.001, 0.05, 0.3, 0.8), (6, 60, None)
 REPEATS = 1000

@@ -11,7 +11,7 @@ import numpy as np
 from harness import PHOTOS, RESULTS, WORK, Results, densenas, pick
 
 from densenas.core import load_space
-from densenas.export import export_onnx
+from densenas.export import export
 from densenas.latency import BackendSettings, Table, build_table, measure_together, validate
 from densenas.search import derive
 
@@ -58,7 +58,7 @@ def table_row(path, fps):
 
 def budget_row(run, table, budget_ms):
     found, path = derive(run, budget_ms), FOLDER / f"{budget_ms}.onnx"
-    exported = export_onnx(found.path, out=path, table=table, force=True).to_dict()
+    exported = export("onnx", found.path, out=path, table=table, force=True).to_dict()
     keys = "target_ms", "budget", "predicted_ms", "paced_ms", "p90_ms", "assured_ms"
     return pick(exported, *keys) | plain_loop(path)
 

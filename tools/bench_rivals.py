@@ -25,7 +25,7 @@ from matplotlib.figure import Figure
 from densenas.core import Architecture
 from densenas.core.spaces.sizes import shaped_like
 from densenas.core.storage.run_folder import RunFolder
-from densenas.data.images import usual_size
+from densenas.data.sets.images import usual_size
 from densenas.latency import BackendSettings
 from densenas.latency.backends import open_backend
 from densenas.search import TrainResult, evaluate, train

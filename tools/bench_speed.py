@@ -22,10 +22,10 @@ from densenas.core.memory import keeping_freed_memory
 from densenas.core.networks.devices import float32_math
 from densenas.core.spaces.encoding import Encoding
 from densenas.core.storage.run_folder import RunFolder
-from densenas.data.augmentation import CROP_FRACTION
-from densenas.data.images import Images
-from densenas.data.loader import Loader, preprocessing_for
-from densenas.data.stores import ArrayStore
+from densenas.data.batches.augmentation import CROP_FRACTION
+from densenas.data.batches.loader import Loader, preprocessing_for
+from densenas.data.files.stores import ArrayStore
+from densenas.data.sets.images import Images
 from densenas.latency import Table
 from densenas.search import Data, SearchSettings, TrainSettings, shared_weights
 from densenas.search.select.cost_model import CostModel

@@ -22,10 +22,11 @@ from helpers import (
 from PIL import Image
 
 from densenas.cli.main import densenas
+from densenas.core import load_model
 from densenas.core.sources.spaces import PARENTS
 from densenas.core.spaces import dense
 from densenas.data.readers.named import NAMED
-from densenas.export import export_onnx
+from densenas.export import export
 from densenas.latency.pace import PacedTimer
 from densenas.latency.timer import Timer
 from densenas.search import method as contenders
@@ -61,9 +62,9 @@ def tiny(monkeypatch, request):
     # A narrow network stands in for the hub's, as a folder of that name.
     Path("timm").mkdir()
     Path(small_parent()).rename(PARENTS[0])
-    monkeypatch.setattr("densenas.pipeline.spaces.PARENTS", PARENTS[:1])
-    monkeypatch.setattr("densenas.search.prune.sizes._SIDES_PX", (32,))
-    export_onnx(tiny_space().architecture([]), "current.onnx")
+    monkeypatch.setattr("densenas.pipeline.planning.PARENTS", PARENTS[:1])
+    monkeypatch.setattr("densenas.search.prune.outlines._SIDES_PX", (32,))
+    export("onnx", tiny_space().architecture([]), "current.onnx")
 
 
 def run_line(line):
@@ -88,8 +89,14 @@ def run_line(line):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_examples_run_and_the_links_lead_somewhere(page, tiny):
     text, names = page.read_text(), {}
-    for link in re.findall(r"\]\(([^)#]+)", text):
-        assert (page.parent / link).exists()
+    for link, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / link if link else page
+        assert target.exists()
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        assert anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles),
+        ]
     if page.stem == "imagenet":
         if not AUTHORS.exists():
             pytest.skip("the authors' files are absent")
@@ -104,7 +111,7 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, tiny):
             for line in code.replace("\\\n", " ").splitlines():
                 run_line(line)
     if page.stem == "walkthrough":
-        assert Path("run/teacher/model.safetensors").exists()
+        assert load_model("run").parent
 
 
 @pytest.mark.parametrize("package", ["latency", "search"])

@@ -1,7 +1,9 @@
 """Help, warnings and advice: each says a thing once, and only where it applies."""
 
 import ast
+import logging
 import re
+import time
 from pathlib import Path
 
 from helpers import (
@@ -15,6 +17,8 @@ from helpers import (
 )
 
 from densenas.cli.main import densenas
+from densenas.core import progress
+from densenas.core.errors import log
 from densenas.core.spaces import dense
 from densenas.data.readers.named import NAMED
 
@@ -104,3 +108,20 @@ def test_the_demo_does_not_warn_of_its_own_settings(monkeypatch):
     result = invoke("demo")
     assert result.exit_code == 0, result.stderr
     assert "cut short" not in result.stderr + Path("demo/report.html").read_text()
+
+
+def test_work_that_says_nothing_gets_a_sign_of_life_and_work_that_talks_does_not(monkeypatch):
+    monkeypatch.setattr(progress, "_SILENCE_S", 0.3)
+    said, handler = [], logging.Handler()
+    handler.emit = lambda record: said.append(record.getMessage())
+    monkeypatch.setattr(log, "handlers", [handler])
+    log.setLevel(logging.INFO)
+    with progress.never_silent():
+        for _ in range(20):
+            log.info("A step.")
+            time.sleep(0.02)
+        assert set(said) == {"A step."}
+        until_s = time.monotonic() + 10
+        while len(said) == 20 and time.monotonic() < until_s:
+            time.sleep(0.02)
+    assert said[20].startswith("Still working")

@@ -12,7 +12,7 @@ from densenas.core.ops.channels import tied_channels
 from densenas.core.ops.layers import Layer
 from densenas.core.ops.names import parse_op
 from densenas.core.storage.files import cache_folder
-from densenas.export import export_onnx
+from densenas.export import export
 from densenas.latency.tables.table import Table
 from densenas.search import SearchSettings, TrainSettings
 
@@ -29,7 +29,7 @@ def test_tables_spaces_and_onnx_files_need_no_torch():
     Path("tiny.toml").write_text(TINY_TOML)
     write_folders(Path("pets"), size=(12, 12))
     (network := tiny_space(channels=3).architecture([(2, ["mbconv_k5_t2"])])).save("arch.json")
-    export_onnx(network, "m.onnx", measure=False)
+    export("onnx", network, "m.onnx", measure=False)
     lines = [
         "latency build-lut --space tiny.toml --data pets --max-seconds 0.1",
         *("latency show", "latency predict arch.json", "latency measure m.onnx --max-seconds 0.1"),

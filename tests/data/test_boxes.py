@@ -21,9 +21,9 @@ from PIL import Image, ImageOps
 
 from densenas.core.ops.primitives import Shape
 from densenas.core.sources.model_header import plain_preprocessing
-from densenas.data.augmentation import Augmentation
-from densenas.data.decoder import Shard
-from densenas.data.loader import Loader
+from densenas.data.batches.augmentation import Augmentation
+from densenas.data.batches.decoder import Shard
+from densenas.data.batches.loader import Loader
 from densenas.data.released_splits import load_recorded
 from densenas.search import ReadingSettings, load_data
 

@@ -20,8 +20,8 @@ from PIL import Image
 
 from densenas.core import DensenasError
 from densenas.core.sources.model_header import Preprocessing
-from densenas.data.augmentation import Augmentation, augment_batch
-from densenas.data.loader import Loader
+from densenas.data.batches.augmentation import Augmentation, augment_batch
+from densenas.data.batches.loader import Loader
 from densenas.data.readers import named
 from densenas.data.released_splits import _Release1
 from densenas.search import TrainSettings, data_from_datasets, load_data, train

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, cli, invoke, refused, tiny_space, write_folders
 
-from densenas.data.videos import CutOffError, sampled_frames
+from densenas.data.files.videos import CutOffError, sampled_frames
 from densenas.search import load_data
 
 

@@ -14,15 +14,16 @@ from PIL import Image
 from scipy.stats import binomtest
 
 from densenas.core import load_model
-from densenas.data import twins
-from densenas.data.images import Images
-from densenas.data.leaks import Seen
-from densenas.data.splits import enough_to_test
-from densenas.data.stores import FileStore
-from densenas.data.survey import ROW
-from densenas.data.validation import split_for_search, split_for_training
+from densenas.data.files.stores import FileStore
+from densenas.data.grouping import near_duplicates as twins
+from densenas.data.grouping.splits import enough_to_test
+from densenas.data.grouping.survey import ROW
+from densenas.data.sets.images import Images
+from densenas.data.sets.leakage import Seen
+from densenas.data.sets.validation import split_for_search, split_for_training
 from densenas.search import ReadingSettings, load_data
-from densenas.train.tasks.scores import Predictions, interval_percent, score
+from densenas.train.tasks.classification.scores import Predictions, score
+from densenas.train.tasks.intervals import interval_percent
 
 PATTERN = ReadingSettings(group_pattern=r"(part\d+)_")
 
@@ -112,7 +113,7 @@ def test_twins_in_a_users_split_are_left_out_or_refused_and_the_flags_mend_it(pa
             trained("--data", "d").stderr,
             searching.stderr,
         ):
-            assert "30 of the 42 images to score are copies, near twins" in said
+            assert "30 of the 42 images to score are copies, near duplicates" in said
         assert not Path("run/model.safetensors").exists()
     else:
         assert cli("data", "check", "d")["similar_images"] == 4
@@ -172,7 +173,7 @@ def test_twins_are_found_in_a_large_set_without_comparing_all_pairs(monkeypatch)
     rows["texture"] = np.repeat(rng.normal(0, 25, (2000, 400)), 2, 0) + rng.normal(
         0, 5, (4000, 400)
     )
-    groups = twins.twin_groups(
+    groups = twins.near_duplicate_groups(
         rows, reach := twins.reaches(rows, labels), labels, np.arange(len(rows))
     )
     assert np.mean(groups[::2] == groups[1::2]) > 0.99

@@ -204,7 +204,7 @@ def test_frames_of_a_fixed_camera_are_no_copies():
 
 
 def test_a_kept_survey_notices_a_changed_image(monkeypatch):
-    monkeypatch.setattr("densenas.data.survey._WORTH_KEEPING_S", 0)
+    monkeypatch.setattr("densenas.data.grouping.survey._WORTH_KEEPING_S", 0)
     scenes("d", 30, 0)
     first = cli("data", "check", "d")
     assert list(Path("cache/surveys").iterdir()) and cli("data", "check", "d") == first

@@ -11,7 +11,7 @@ from helpers import cli, invoke, made_up_table, refused, small_parent, tiny_spac
 
 from densenas.core import load_architecture, load_model, load_space
 from densenas.core.storage.run_folder import RunFolder, set_aside_stale_exports
-from densenas.export import export_onnx
+from densenas.export import export
 from densenas.export import portable as onnx_file
 from densenas.latency import BackendSettings, build_table
 from densenas.search import SearchSettings, TrainSettings, search, train
@@ -111,13 +111,13 @@ def test_away_from_the_device_it_is_predicted_only_and_fp16_is_in_the_graph(monk
     space = tiny_space()
     table, network = made_up_table(space), space.architecture([(2, ["mbconv_k5_t2"])])
     half = table.replace(conditions=table.conditions.replace(precision="fp16"))
-    result = export_onnx(network, "half.onnx", half)
+    result = export("onnx", network, "half.onnx", half)
     assert (result.predicted_ms, result.measured_ms) == (table.total_ms(network), None)
     tensors = onnx.load("half.onnx").graph.initializer
     assert {t.data_type for t in tensors if "novelty" not in t.name} == {onnx.TensorProto.FLOAT16}
     # Without ONNX Runtime, ONNX's own evaluator checks the file.
     monkeypatch.setattr(onnx_file, "is_installed", lambda name: False)
-    assert 0 < export_onnx(network, "full.onnx", table).parity_error < 1e-4
+    assert 0 < export("onnx", network, "full.onnx", table).parity_error < 1e-4
 
 
 def test_resnet_goes_from_table_to_export(monkeypatch):
@@ -138,4 +138,4 @@ def test_resnet_goes_from_table_to_export(monkeypatch):
         measure=False,
         margin_percent=0,
     )
-    assert export_onnx("run").predicted_ms == pytest.approx(found.predicted_ms)
+    assert export("onnx", "run").predicted_ms == pytest.approx(found.predicted_ms)

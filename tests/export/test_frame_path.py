@@ -14,8 +14,8 @@ from test_image_files import build_example
 
 from densenas.core import load_model, load_space
 from densenas.core.spaces.encoding import Encoding
-from densenas.data.augmentation import Augmentation
-from densenas.data.loader import Loader, preprocessing_for
+from densenas.data.batches.augmentation import Augmentation
+from densenas.data.batches.loader import Loader, preprocessing_for
 from densenas.latency import Table, predict
 from densenas.search import classify, load_data
 from densenas.train.engine.distributed import Distributed

@@ -23,11 +23,11 @@ from densenas.core.errors import DensenasError
 from densenas.core.networks.model import Model
 from densenas.core.networks.probes import random_network
 from densenas.core.sources.model_header import Preprocessing
-from densenas.data.image_files import STORED_SIZE, decode
-from densenas.data.images import Images
-from densenas.data.loader import Loader
-from densenas.data.stores import ArrayStore
-from densenas.export import export_litert, export_onnx
+from densenas.data.batches.loader import Loader
+from densenas.data.files.image_files import STORED_SIZE, decode
+from densenas.data.files.stores import ArrayStore
+from densenas.data.sets.images import Images
+from densenas.export import export
 from densenas.search import classify
 from densenas.train.engine.distributed import Distributed
 
@@ -61,7 +61,7 @@ def save_model(name, names, changes):
 def built_once(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shipped")
     source = save_model(folder / "model.safetensors", ("x", "y", "z", "w"), {"std": (1,) * 3})
-    file = Path(export_onnx(source, measure=False).path)
+    file = Path(export("onnx", source, measure=False).path)
     program = build_example(folder / "model-example")
     commands = [[sys.executable, folder / "model-example/classify.py"], [program, file]]
     return [command for command in commands if command[0]], file, file.read_bytes()
@@ -142,7 +142,7 @@ def test_predict_eval_the_file_and_both_examples_agree_on_every_kind(kind, examp
 
 def test_a_grey_model_takes_a_colour_frame_or_array_as_its_grey_twin():
     model = Model.load(save_model("m.safetensors", *MODELS["grey"]))
-    export_onnx("m.safetensors", measure=False)
+    export("onnx", "m.safetensors", measure=False)
     [grey] = classify(model, Image.fromarray(COLOUR).convert("L"))
     example = runpy.run_path("m-example/classify.py")["probabilities"]
     for frame in (COLOUR[..., ::-1], cv2.cvtColor(COLOUR, cv2.COLOR_RGB2BGRA)):
@@ -155,7 +155,7 @@ def test_a_grey_model_takes_a_colour_frame_or_array_as_its_grey_twin():
 
 def test_the_examples_of_a_model_with_pillows_filter_agree_too():
     changes = {"interpolation": "bicubic", "crop_fraction": 0.9}
-    export_onnx(model := save_model("m.safetensors", ("a", "b"), changes), measure=False)
+    export("onnx", model := save_model("m.safetensors", ("a", "b"), changes), measure=False)
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (50, 90, 3), np.uint8)).save("n.png")
     ours = {one.image: one.probabilities for one in classify(model, ["n.png", *write_kinds("d")])}
     assert not disagreements([sys.executable, "m-example/classify.py"], ours)
@@ -170,7 +170,7 @@ def test_an_example_refuses_a_file_that_it_was_not_written_for(examples):
         ("another way", model, {"bgr": True}),
         ("no trained model", Model.load(model).architecture, {}),
     ):
-        shutil.copy(export_onnx(source, measure=False, **how).path, shipped)
+        shutil.copy(export("onnx", source, measure=False, **how).path, shipped)
         for command in commands:
             assert cause in subprocess.run([*command, "a"], capture_output=True, text=True).stderr
 
@@ -178,7 +178,7 @@ def test_an_example_refuses_a_file_that_it_was_not_written_for(examples):
 def test_the_litert_example_takes_its_classes_from_the_file():
     pytest.importorskip("ai_edge_litert")
     for name in ("colour", "grey"):
-        export_litert(save_model(f"{name}.safetensors", *MODELS[name]), measure=False)
+        export("litert", save_model(f"{name}.safetensors", *MODELS[name]), measure=False)
     shutil.copy("grey.tflite", "colour.tflite")
     Image.fromarray(COLOUR).save("a.png")
     ours = {"a.png": classify("grey.safetensors", "a.png")[0].probabilities}
@@ -210,7 +210,7 @@ def test_images_far_outside_a_models_range_are_refused_but_strays_stop_nothing(e
     Path("fraction.tif").write_bytes(tiff(np.float32(GREY / 255)))
     paths, (commands, shipped) = ["sixteen/a/sixteen0.png", "fraction.tif"], examples
     assert all(cause in one.error for one in classify("run", [*paths, 257 * np.uint16(GREY)]))
-    shutil.copy(export_onnx("run", measure=False).path, shipped)
+    shutil.copy(export("onnx", "run", measure=False).path, shipped)
     for command in commands:
         assert all(cause in answer for answer in answers(command, paths).values())
     model = Model.load("run/model.safetensors")

@@ -30,7 +30,7 @@ from densenas.core.networks.int8 import Int8Network
 from densenas.core.networks.probes import probe_images, random_network
 from densenas.core.ops.layers import Layer, Segment, place
 from densenas.core.ops.primitives import Shape
-from densenas.data.loader import Loader
+from densenas.data.batches.loader import Loader
 from densenas.data.sources import load_data
 from densenas.latency import BackendSettings, Table, build_table
 from densenas.latency.backends import BACKENDS, open_backend
@@ -41,7 +41,7 @@ from densenas.latency.timer import Timer
 from densenas.latency.timing.machine import sums_overflow
 from densenas.train import quantization as quantizing
 from densenas.train.engine.distributed import Distributed
-from densenas.train.tasks.classification import Classification
+from densenas.train.tasks.classification.task import Classification
 
 EVERY_OP = tiny_space(input_size=24).architecture([(1, ALL_OPS), (2, ["basic_block"])])
 EVERY_OP = EVERY_OP.replace(fixed=[*EVERY_OP.fixed, {"op": "maxpool", "width": 8, "stride": 2}])
@@ -248,10 +248,10 @@ def test_openvino_computes_in_float32_and_its_telemetry_is_never_loaded():
     script = """
 import sys
 from densenas.core import load_architecture
-from densenas.export import export_onnx
+from densenas.export import export
 from densenas.latency import BackendSettings
 network = load_architecture("mobilenet-v2-0.35", 32)
-done = export_onnx(network, settings=BackendSettings(backend="openvino"), max_seconds=0.1)
+done = export("onnx", network, settings=BackendSettings(backend="openvino"), max_seconds=0.1)
 assert done.parity_error < 1e-4 and done.conditions.options["inference_precision_hint"] == "f32"
 print([name for name in sys.modules if "telemetry" in name and "openvino" in name])
 """

@@ -10,7 +10,7 @@ from helpers import brightness_data, cli, small_parent, tiny_space, write_folder
 from posing import pose_as
 
 from densenas.core.cards import Card
-from densenas.data.loader import Loader, preprocessing_for
+from densenas.data.batches.loader import Loader, preprocessing_for
 from densenas.latency import Table
 from densenas.search import TrainSettings, train
 from densenas.train.engine.distributed import Distributed

@@ -10,7 +10,7 @@ from helpers import ALL_OPS, ROOT, brightness_data, tiny_space
 from densenas.core.cards import has_fast_fp16, list_cards
 from densenas.core.errors import UnavailableError
 from densenas.core.networks.devices import torch_problem
-from densenas.export import export_trt
+from densenas.export import export
 from densenas.latency import BackendSettings, build_table, measuring_on
 from densenas.latency.backends import open_backend
 from densenas.latency.timing.runner import timing_input
@@ -58,7 +58,9 @@ def test_an_engine_matches_torch(precision):
     with on_card("tensorrt") as backend:
         if precision == "fp16" and not has_fast_fp16(backend.card):
             pytest.skip("the card has no FP16")
-    result = export_trt(NETWORK, settings=BackendSettings(precision=precision), batch_range=(1, 4))
+    result = export(
+        "trt", NETWORK, settings=BackendSettings(precision=precision), batch_range=(1, 4)
+    )
     assert result.measured_ms > 0
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -19,12 +18,10 @@ from helpers import (
     write_folders,
 )
 
-from densenas.core import DensenasError, load_architecture, load_space
-from densenas.core.spaces.encoding import Encoding
-from densenas.latency import BackendSettings, Measurement
+from densenas.core import DensenasError, load_architecture
+from densenas.latency import Measurement
 from densenas.latency.measuring.verdict import Target
-from densenas.search import SearchSettings, TrainSettings, derive, search, train
-from densenas.search.supernet import input_size as sizing
+from densenas.search import SearchSettings, derive, search
 from densenas.train.engine.loop import Pace
 
 TABLE = made_up_table(tiny_space())
@@ -142,30 +139,6 @@ def test_openmp_is_told_not_to_spin_before_torch_loads(package):
     if "GOMP_SPINCOUNT" not in done.stderr:
         pytest.skip("this torch does not use GNU OpenMP")
     assert "GOMP_SPINCOUNT = '1000'" in done.stderr
-
-
-def test_a_deadline_shortens_the_schedule():
-    network = tiny_space().architecture([(2, ["mbconv_k5_t2"])])
-    result = train(
-        network, brightness_data(), TrainSettings(steps=10**6), deadline_s=time.monotonic() - 1
-    )
-    assert result.history[-1]["step"] == 1
-
-
-@pytest.mark.parametrize(
-    ("target_ms", "name"), [(20, "mobile"), (3, "mobile"), (0.1, "small"), (150, "mobile")]
-)
-def test_the_chosen_size_has_the_budget_well_inside_its_range(monkeypatch, target_ms, name):
-    def range_ms(space, timer=None):
-        encoding = Encoding(space)
-        return encoding.cost_range(encoding.costs(lambda part: part.macs / 2e7))
-
-    monkeypatch.setattr(sizing, "_range_ms", range_ms)
-    mobile, small = (load_space(name).adapt(224, 3, 5) for name in ("mobile", "small"))
-    chosen = sizing.size_for_budget(mobile, target_ms, BackendSettings(), small, keep=False)
-    low, high = range_ms(chosen)
-    assert chosen.name == name
-    assert 1.5 * low < target_ms < 0.9 * high
 
 
 def test_a_refused_target_names_the_size_and_does_not_block_its_correction():

@@ -13,18 +13,10 @@ from helpers import build_example, cli, invoke, made_up_table, refused, small_pa
 from PIL import Image
 
 from densenas.core import DensenasError, load_model, load_space
-from densenas.core.storage.run_folder import RunFolder
-from densenas.data.boxes import overlaps
-from densenas.latency import BackendSettings
+from densenas.data.sets.boxes import overlaps
 from densenas.search import SearchSettings, TrainSettings, classify, detect, fit_space, load_data
-from densenas.search.forecast import Recipes, images_seen
-from densenas.search.method import Sizing
-from densenas.search.prune import forecast, parent_choice
-from densenas.search.prune.sizes import Sizer
-from densenas.search.prune.teacher import load_parent
-from densenas.train.engine.distributed import Distributed
-from densenas.train.run import Run
-from densenas.train.tasks.detection import Detection
+from densenas.search.outline import Length
+from densenas.train.tasks.detection.task import Detection
 
 SPACE = """
 input_size = [48, 64]
@@ -139,20 +131,25 @@ def test_classes_and_boxes_are_never_mixed_up(result):
     assert detect("run", "missing.png")[0].error
 
 
-@pytest.mark.parametrize("minutes", [None, 0.01])
-def test_a_classifier_is_pruned_into_a_detector_with_or_without_time_to_search(minutes):
-    write_yolo("set", scenes(40)), write_yolo("set", scenes(8, seed=1), "valid")
+@pytest.mark.parametrize("share", [0.4, 1.5])
+def test_a_classifier_becomes_a_detector_whether_it_is_pruned_or_fits_whole(share):
+    write_yolo("set", scenes(60)), write_yolo("set", scenes(8, seed=1), "valid")
     space = fit_space(load_space(small_parent()), load_data("set")).at_sizes([(48, 64)])
     (table := made_up_table(space)).save("lut.json")
-    target = 0.4 * table.total_ms(space.parent())
-    length = ["--max-minutes", minutes] if minutes else ["--search-epochs", 1, "--epochs", 1]
-    found = cli("run", "--data", "set", "--lut", "lut.json", "--target-ms", target, *length)
-    assert found["predicted_ms"] <= target
-    assert (found["supernet_map50"] is None) == bool(minutes)
+    whole_ms, length = table.total_ms(space.parent()), ["--search-epochs", 1, "--epochs", 1]
+    flags = ["--lut", "lut.json", "--target-ms", share * whole_ms, "--augment", "photo", *length]
+    found = cli("run", "--data", "set", *flags)
+    assert found["predicted_ms"] <= share * whole_ms
+    assert (
+        (found["train"]["teacher_map50"] is None)
+        == (found["supernet_map50"] is None)
+        == (share > 1)
+    )
     assert load_model("run").architecture.tail_op.startswith("neck")
-    if not minutes:
-        assert found["train"]["teacher_map50"] is not None
-        assert cli("search", "derive", "--target-ms", 0.8 * target)["predicted_ms"] <= 0.8 * target
+    assert (
+        cli("search", "derive", "--target-ms", 0.32 * whole_ms)["predicted_ms"] <= 0.32 * whole_ms
+    )
+    if share < 1:
         compared = cli("search", "compare", "--randoms", 0, "--steps", 2)["contenders"]
         assert [len(one["map50"]) for one in compared] == [1, 1, 1]
 
@@ -168,7 +165,7 @@ def test_a_pretrained_network_learns_boxes_without_a_search_and_its_run_finds_it
 def test_on_a_cpu_the_parent_and_the_winner_take_more_steps_in_smaller_batches():
     def seen(preset, settings, on_one_cpu):
         recipe = settings.resolved(None, None, preset, True, on_one_cpu, Detection.RECIPES)
-        return recipe.batch_size, images_seen(recipe, 800)
+        return recipe.batch_size, recipe.batch_size * Length.of(recipe, 800, 0).steps
 
     assert seen("distil", TrainSettings(), True) == (8, 19200)
     assert seen("pretrained", SearchSettings(), True) == (8, 19200)
@@ -187,37 +184,6 @@ def small_boxes():
 def test_no_input_is_offered_in_which_the_small_boxes_vanish():
     space = fit_space(load_space(small_parent()), small_boxes())
     assert (space.sizes, space.finest_stride) == ([(256, 256), (320, 320), (384, 384)], 4)
-
-
-@pytest.fixture
-def choose(monkeypatch):
-    """For a budget of 10 ms. `whole_ms` gives a parent's latency, at any size."""
-    monkeypatch.setattr(Sizer, "latency_ms", lambda *_: 1)
-    monkeypatch.setattr(forecast, "step_s_per_image", lambda *_: 0.001)
-
-    def choose(whole_ms, others=()):
-        monkeypatch.setattr(Sizer, "whole_ms", lambda sizer, space, size: whole_ms(space))
-        run = Run(RunFolder("run"), data := small_boxes(), Distributed.join("cpu"))
-        recipes = Recipes(SearchSettings(target=10))
-        sizing = Sizing(others, (10, 10), None, BackendSettings(), recipes)
-        space = parent_choice.choose_parent(
-            run, fit_space(load_space(small_parent()), data), sizing
-        )
-        assert load_parent(run, space).parent.name == space.name
-        return space
-
-    return choose
-
-
-@pytest.mark.parametrize(("wide_ms", "width"), [(9, 128), (11, 64)])
-def test_time_that_the_largest_input_leaves_goes_to_the_neck(choose, wide_ms, width):
-    assert choose(lambda space: wide_ms * space.tail_width / 128).tail_width == width
-
-
-def test_a_parent_is_left_out_that_would_only_fit_if_the_boxes_vanished(choose, monkeypatch):
-    monkeypatch.setattr(parent_choice, "probe_features", lambda *_: pytest.fail("It was tried."))
-    heavy = load_space(small_parent("efficientnet_lite0")).name
-    assert choose(lambda space: 21 if space.name == heavy else 8, [heavy]).name != heavy
 
 
 def test_an_image_without_boxes_is_good_and_a_blank_one_never_passes(result):

@@ -113,7 +113,6 @@ def test_a_table_serves_weights_that_lie_elsewhere_and_force_reads_them_again():
     flags = "search", "run", "--data", "pets", "--space", "mine.pth", *QUICKLY
     assert cli(*flags)["parent"].endswith("mine.pth")
     trained = invoke("search", "train", *QUICKLY, "--json")
-    assert json.loads(trained.stdout)["seen_images"] is None
     assert "mine.pth' are unknown" in trained.stderr
     assert "Its teacher gets" in Path(cli("report")["path"]).read_text()
     torch.save(state | {"conv_stem.weight": -state["conv_stem.weight"]}, "mine.pth")
@@ -126,9 +125,8 @@ def test_a_run_of_ours_is_a_parent(finished):
     write_folders(Path("pets"), each=20)
     flags = "--search-epochs", 1, "--epochs", 1, "--max-seconds", 0.2, "--input-size", 12
     result = cli("run", "--data", "pets", "--space", "run", "--out", "faster", *flags)
-    assert (
-        result["parent"].endswith("run/model.safetensors") and result["train"]["seen_images"] == 0
-    )
+    assert result["parent"].endswith("run/model.safetensors")
+    assert "are unknown" not in str(result["warnings"])
     assert " pixels, in " in Path("faster/report.html").read_text()
 
 
@@ -137,8 +135,9 @@ def test_any_onnx_file_is_scored_teaches_and_stands_in_the_report():
     tiny_space(channels=3).architecture([(2, ["mbconv_k5_t2"])]).save("net.json")
     ours = cli("search", "train", "net.json", "--data", "pets", "--steps", 30, "--batch-size", 16)
     for flags in ([], ["--bgr", "--batch-size", 4]):
-        scores = cli("search", "eval", cli("export", "onnx", *flags)["path"])
-        assert (scores["top1"], scores["seen_images"]) == (ours["top1"], 0) == (100, 0)
+        scored = invoke("search", "eval", cli("export", "onnx", *flags)["path"], "--json")
+        assert json.loads(scored.stdout)["top1"] == ours["top1"] == 100
+        assert "are unknown" not in scored.stderr
 
     bare, how = onnx.load("run/model.onnx"), load_model("run").preprocessing
     del bare.metadata_props[:]
@@ -152,7 +151,7 @@ def test_any_onnx_file_is_scored_teaches_and_stands_in_the_report():
         for word in (f"--onnx-{key}", ",".join(map(str, getattr(how, key))))
     ]
     scores = cli("search", "eval", "theirs.onnx", "--data", "pets", *flags)
-    assert (scores["top1"], scores["seen_images"], scores["images"]) == (100, None, 60)
+    assert (scores["top1"], scores["images"]) == (100, 60)
     Path("names.txt").write_text("\ufeffdog\r\ncat\r\n")
     assert (
         cli(

@@ -24,7 +24,7 @@ from densenas.core.networks.novelty import Novelty
 from densenas.export import export
 from densenas.latency import BackendSettings
 from densenas.search import ReadingSettings, RunImages, classify, load_data
-from densenas.train.tasks.heat_maps import heat
+from densenas.train.tasks.classification.heat_maps import heat
 
 TRAINING = "--steps", 150, "--batch-size", 16, "--augment", "none"
 GROUPS = "--group-pattern", r"(lot\d+)_"

@@ -23,6 +23,8 @@ from densenas.train.engine.loop import read_checkpoint
 
 STORED = ROOT / "tests/stored"
 pytestmark = pytest.mark.usefixtures("whole_sample")
+# The changelog has the upgrade step for each.
+REMOVED_KEYS = {"seen_images", "similar_images", "copied_images", "ladder", "advice"}
 NAMES = {
     "core": "Architecture Backbone DensenasError Model Space build_network convert "
     "load_architecture load_model load_space write_space",
@@ -33,7 +35,7 @@ NAMES = {
     "SearchSettings TrainResult TrainSettings check_data classify compare data_from_datasets "
     "derive derive_front evaluate fit_space load_data search train "
     "ReadingSettings RunImages",
-    "export": "Export export_onnx export_trt",
+    "export": "Export export",
     "pipeline": "PipelineResult run write_report",
 }
 
@@ -138,7 +140,7 @@ def test_a_run_of_version_1_keeps_its_split_and_its_results(caplog):
 
 @pytest.fixture
 def released_0_2():
-    """Runs of commit 74cd5bd, with their images, of which each has near twins."""
+    """Runs of commit 74cd5bd, with their images, of which each has near duplicates."""
     with tarfile.open(STORED / "v1-pretrained.tar.xz") as archive:
         archive.extractall(filter="data")
     write_parts("parts")
@@ -156,7 +158,7 @@ def test_a_pretrained_run_of_0_2_keeps_its_split_and_its_crop(released_0_2):
     assert_has_all_of(cli("search", "train", *short), trained)
     # That release parted the shots of each part.
     said = refused("search", "eval", "run", "--data", "parts")
-    assert f"of the {trained['images']} images to score are copies, near twins" in said
+    assert f"of the {trained['images']} images to score are copies, near duplicates" in said
     assert cli("search", "eval", "run", "--data", "later")["images"] == 90
     assert cli("search", "derive", "--data", "parts")["architecture"] == searched["architecture"]
     assert "only the centre" in Path(cli("report")["path"]).read_text()
@@ -195,7 +197,7 @@ def unpacked(archive_name):
 
     for path in Path().glob("**/*-settings.json"):  # A run stores the whole path of its images.
         path.write_text(json.dumps(json.loads(path.read_text(), object_hook=in_place)))
-    printed = json.loads(Path("printed.json").read_text())
+    printed = json.loads(Path("printed.json").read_text().replace("near twin", "near duplicate"))
 
     def command(start, end=""):
         [line] = [line for line in printed if line.startswith(start) and line.endswith(end)]
@@ -214,8 +216,8 @@ def released_0_3():
 def assert_has_all_of(found, released):
     """Later releases may add fields."""
     if isinstance(released, dict):
-        for key, value in released.items():
-            assert_has_all_of(found[key], value)
+        for key in released.keys() - REMOVED_KEYS:
+            assert_has_all_of(found[key], released[key])
     else:
         assert found == released
 

@@ -1,11 +1,13 @@
 """`densenas run` when it is stopped, starved of time, or given a mistaken flag."""
 
 import json
+import re
+import shutil
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
-import torch
 from helpers import (
     TINY_TOML,
     cli,
@@ -18,9 +20,14 @@ from helpers import (
 )
 
 from densenas.core import load_architecture, load_model, load_space
-from densenas.data.stores import FileStore
+from densenas.data.files.stores import FileStore
+from densenas.data.sets.images import Images
 from densenas.latency.measuring import measurement
+from densenas.latency.timer import Timer
+from densenas.pipeline import planning, stages
+from densenas.pipeline.plan import RunPlan
 from densenas.search.prune import method
+from densenas.train.records import TrainPlan
 from densenas.train.teachers import distillation
 from densenas.train.trainer import Trainer
 
@@ -30,66 +37,81 @@ def pets():
     write_folders(Path("pets"), each=20, size=(70, 80))
 
 
-def test_a_run_that_is_stopped_while_its_teacher_trains_keeps_its_space(monkeypatch):
-    sizes = iter([[32], [48]])
-    monkeypatch.setattr(
-        method, "choose_parent", lambda run, first, sizing: first.at_sizes(next(sizes))
-    )
-    flags = ["run", "--data", "pets", "--space", small_parent(), "--target-ms", 50, "--no-measure"]
-    flags += ["--max-seconds", 0.1, "--search-epochs", 2, "--epochs", 1, "--max-minutes", 20]
-
-    def stop(task):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "finish", stop)
-        assert invoke(*flags).exit_code == 130
-    assert Path("run/teacher/train-checkpoint.pt").exists()
-    assert cli(*flags)["input_size"] == [32, 32]
-
-
-@pytest.mark.parametrize("share", [1.05, 0.7])
-def test_too_little_time_goes_to_one_network_and_more_time_is_accepted(share):
-    space = load_space(name := small_parent()).at_sizes([32, 64]).adapt(classes=2)
+@pytest.fixture
+def inside():
+    """A function from a share of the whole parent's latency to the flags of a short run."""
+    write_folders(Path("more"), each=40, size=(70, 80))
+    space = load_space(small_parent()).at_sizes([16, 32]).adapt(classes=2)
     (table := made_up_table(space)).save("table.json")
-    target = share * table.total_ms(space.parent(32))
-    flags = ["run", "--data", "pets", "--lut", "table.json", "--target-ms", target]
-    flags += ["--search-epochs", 2, "--epochs", 2, "--max-minutes"]
-    starved = invoke(*flags, 0.001)
-    assert "Warning: There was too little time to search" in starved.stderr
-    assert "Warning: Training was cut short by --max-minutes" in starved.stderr
-    assert starved.stderr.endswith("Next: search eval run\n")
-    assert not Path("run/teacher/train.json").exists()
-    assert table.total_ms(load_architecture("run")) <= target
-    assert (load_architecture("run") == space.parent(32)) == (share > 1)
-    stems = (load_model(m).network[0].conv.conv.weight for m in (name, "run/initial.safetensors"))
-    torch.testing.assert_close(*stems)
-    assert "more --max-minutes" in refused("search", "compare")
-    first = Path("run/model.safetensors").read_bytes()
-    cli("search", "derive", "--target-ms", 0.9 * target, "--out", "lean.json")
-    assert table.total_ms(load_architecture("lean.json")) <= 0.9 * target
+    flags = ["run", "--data", "more", "--lut", "table.json", "--augment", "none", "--target-ms"]
+    return lambda share: [*flags, share * table.total_ms(space.parent())]
 
+
+@pytest.mark.parametrize(("share", "stops"), [(0.7, 3), (1.5, 2)])
+def test_a_shortened_run_that_is_stopped_in_each_stage_ends_as_one_left_alone(
+    inside, monkeypatch, share, stops
+):
+    """Each later attempt finds a far slower machine, which must change nothing."""
+    monkeypatch.setattr(planning, "image_s", lambda *_, **__: 0.5)
+    flags = [*inside(share), "--max-minutes", 29 if share < 1 else 2.5]
+    assert "of their usual steps" in invoke(*flags, "--out", "alone").stderr
+    places = [(Trainer, "finish"), (stages, "_export"), (method, "sensitivities")][:stops]
+    for owner, name in places[:1] + places[2:] + places[:1] * (stops > 2) + places[1:2]:
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, Mock(side_effect=KeyboardInterrupt))
+            assert invoke(*flags).exit_code == 130
+        monkeypatch.setattr(planning, "image_s", lambda *_, **__: 50)
+    assert "The plan" not in invoke(*flags).stderr
+    planned, trained = RunPlan.load("run/plan.json"), TrainPlan.load("run/train-settings.json")
+    assert trained.total_steps == planned.training.steps < planned.training.usual_steps
+    assert len({Path(f, "model.onnx").read_bytes() for f in ("run", "alone")}) == 1
+
+
+def test_too_little_time_is_refused_and_more_time_starts_again(inside, monkeypatch):
+    monkeypatch.setattr(planning, "image_s", lambda *_, **__: 1)
+    flags = [*inside(1.5), "--epochs", 2, "--max-minutes"]
+    least = re.search(r"--max-minutes (\d+) at the least", refused(*flags, 0.1))[1]
+    assert not [*Path("run").glob("*.json")]
+    assert "Training was cut short by its time limit" in invoke(*flags, least).stderr
+    first = Path("run/model.safetensors").read_bytes()
     result = cli(*flags, 20)
-    assert result["supernet_top1"] is not None and "too little" not in str(result["warnings"])
     assert Path("run/earlier-1/model.safetensors").read_bytes() == first
     assert cli(*flags, 30) == cli(*flags, 5) == result
 
 
-def test_a_starved_search_from_scratch_is_skipped_too():
-    (table := made_up_table(space := tiny_space(channels=3, classes=2))).save("table.json")
-    target = 1.2 * table.total_ms(space.architecture([(2, ["mbconv_k5_t2"])]))
-    result = cli(
-        "run",
-        "--data",
-        "pets",
-        "--lut",
-        "table.json",
-        "--target-ms",
-        target,
-        "--max-minutes",
-        0.001,
-    )
-    assert result["supernet_top1"] is None and 0.8 * target < result["predicted_ms"] <= target
+def test_a_parent_that_fits_is_fine_tuned_as_by_search_train_and_gives_subnets_later(monkeypatch):
+    write_folders(Path("more"), each=40, size=(70, 80))
+    monkeypatch.setattr(Timer, "default_budget_s", lambda *_: 0.1)
+    short = ["--data", "more", "--input-size", 32, "--epochs", 1, "--augment", "none"]
+    flags = ["run", "--space", name := small_parent(), "--target-ms", 1000, *short]
+    result = cli(*flags)
+    assert result["predicted_ms"] > 0 and not Path("run/teacher").exists()
+    cli("search", "train", name, *short, "--out", "plain")
+    ours, plain = (load_model(each).network.state_dict() for each in ("run", "plain"))
+    assert all(ours[key].equal(plain[key]) for key in plain)
+
+    shutil.rmtree(name)
+    points = cli("search", "derive", "--points", 2, "--no-measure", "--margin", 0)["points"]
+    assert points[0]["macs"] < points[1]["macs"] == load_architecture("run").macs
+    student = cli("search", "train", points[0]["path"], "--steps", 2, "--out", "lean")
+    assert student["teacher_top1"] == result["top1"]
+    assert TrainPlan.load("lean/train-settings.json").settings.feature_weight > 0
+    assert cli("latency", "predict", "lean")["predicted_ms"] == points[0]["predicted_ms"]
+    small_parent()
+    assert cli(*flags)["train"] == result["train"]
+    assert "teacher_top1" not in cli("search", "train", "--epochs", 1, "--force")
+
+
+def test_a_run_keeps_its_held_out_images_under_any_later_rule(monkeypatch, inside):
+    flags = [*inside(1.5), "--epochs", 2]
+    cli(*flags, "--out", "alone")
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "finish", Mock(side_effect=KeyboardInterrupt))
+        assert invoke(*flags).exit_code == 130
+    hashes = Images._hashes
+    monkeypatch.setattr(Images, "_hashes", lambda images, salt: hashes(images, salt + b"later"))
+    assert cli(*flags)["top1"] == cli("search", "eval", "alone")["top1"]
+    assert len({Path(f, "model.onnx").read_bytes() for f in ("run", "alone")}) == 1
 
 
 def test_a_training_that_was_cut_short_takes_more_time():
@@ -119,13 +141,13 @@ def test_a_teacher_is_loaded_once_and_each_test_image_is_decoded_once(monkeypatc
     (space := tiny_space(channels=3, classes=2)).architecture([]).save("net.json")
     made_up_table(space).save("table.json")
     cli("search", "train", "net.json", "--data", "d", "--steps", 40, "--out", "teacher")
-    load, decode, loaded, decoded = distillation.load_classifier, FileStore.open, [], Counter()
+    load, decode, loaded, decoded = distillation.load_predictor, FileStore.open, [], Counter()
 
     def counted(store, index, at_least_px=None, *rest):
         decoded[store.title(index)] += at_least_px is None
         return decode(store, index, at_least_px, *rest)
 
-    monkeypatch.setattr(distillation, "load_classifier", lambda n: loaded.append(n) or load(n))
+    monkeypatch.setattr(distillation, "load_predictor", lambda n: loaded.append(n) or load(n))
     monkeypatch.setattr(FileStore, "open", counted)
     flags = ["--data", "d", "--lut", "table.json", "--search-epochs", 1, "--epochs", 1]
     cli("run", *flags, "--teacher", "teacher", "--workers", 0)

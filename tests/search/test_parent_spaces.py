@@ -31,19 +31,19 @@ from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
 from densenas.core.storage.run_folder import RunFolder
 from densenas.latency.measuring.measurement import predicted_only
-from densenas.pipeline import spaces as run_space
+from densenas.pipeline import planning
 from densenas.search import SearchSettings, load_data, search
 from densenas.search.prune.importance import sort_channels
 from densenas.search.prune.method import _cut_up
-from densenas.search.prune.parts import ParentWeights, routes_by_size, whole_choice
 from densenas.search.prune.reconstruction import _refit_closings
+from densenas.search.prune.subnets import ParentWeights, routes_by_size, whole_choice
 from densenas.search.select import budget
 from densenas.search.select import cost_model as cost_model
 from densenas.search.select.problem import Problem
 from densenas.search.select.viterbi import best_within
 from densenas.train.engine.distributed import Distributed
 from densenas.train.run import Run
-from densenas.train.tasks.classification import Classification
+from densenas.train.tasks.classification.task import Classification
 
 FAMILIES = ["mobilenetv3_large_100", "mobilenetv4_conv_medium", "efficientnet_lite0"]
 RESNET = load_space("resnet").adapt(32, 3, 5).architecture([(1, ["basic_block", "bottle_neck"])])
@@ -160,7 +160,6 @@ def test_from_a_table_to_a_front_a_comparison_and_a_repeat(monkeypatch):
     trained = cli("search", "train", *short)
     plan = json.loads(Path("run/train-settings.json").read_text())
     assert plan["teacher_identity"] and plan["settings"]["optimizer"] == "adamw"
-    assert trained["seen_images"] is None  # Nobody knows what a folder's weights have seen.
     assert_the_reports_commands_repeat("pets", "lut.json")
 
     shutil.rmtree(name)
@@ -217,7 +216,7 @@ def test_a_student_learns_its_teachers_answers_against_the_labels(monkeypatch):
 def test_run_takes_a_parent_for_photos(monkeypatch):
     write_folders(Path("pets"), each=12, size=(70, 80))
     name = small_parent()
-    for module in (run_space, sources):
+    for module in (planning, sources):
         monkeypatch.setattr(module, "PARENTS", (name,))
     flags = [
         "run",
@@ -244,7 +243,7 @@ def test_a_run_that_cannot_get_a_parent_stops_and_names_the_cause(monkeypatch, m
     write_folders(Path("pets"), each=12, size=(200, 200))
     parents = [small_parent(), small_parent("mobilenetv2_100")]
     parents[missing] = "timm/absent"
-    for module in (run_space, sources):
+    for module in (planning, sources):
         monkeypatch.setattr(module, "PARENTS", tuple(parents))
     unreachable = Mock(side_effect=ConnectionError("There is no route to the hub."))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)

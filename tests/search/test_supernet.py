@@ -8,7 +8,7 @@ from densenas.core.ops.layers import Layer
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
 from densenas.core.storage.run_folder import RunFolder
-from densenas.data.loader import preprocessing_for
+from densenas.data.batches.loader import preprocessing_for
 from densenas.search import SearchSettings, load_data
 from densenas.search.select.cost_model import CostModel
 from densenas.search.select.problem import Problem, searched_data

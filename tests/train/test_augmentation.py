@@ -12,10 +12,10 @@ from PIL import Image, ImageDraw, ImageOps
 from densenas.core import load_model, load_space
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.spaces.sizes import rising_sizes, shaped_like
-from densenas.data.augmentation import Augmentation
-from densenas.data.images import Images
-from densenas.data.loader import Loader
-from densenas.data.stores import ArrayStore
+from densenas.data.batches.augmentation import Augmentation
+from densenas.data.batches.loader import Loader
+from densenas.data.files.stores import ArrayStore
+from densenas.data.sets.images import Images
 from densenas.search import TrainSettings, fit_space, load_data, train
 from densenas.train.engine.distributed import Distributed
 from densenas.train.trial.evidence import Evidence

@@ -3,11 +3,11 @@ import pytest
 import torch
 
 from densenas.core.networks.peaks import pick_boxes
-from densenas.data.boxes import ANY_CLASS, CROWD
-from densenas.data.decoder import UNREADABLE
-from densenas.train.tasks.box_losses import box_loss, map_divergence, resized_maps
-from densenas.train.tasks.box_scores import score_boxes
-from densenas.train.tasks.matching import Detections
+from densenas.data.batches.decoder import UNREADABLE
+from densenas.data.sets.boxes import ANY_CLASS, CROWD
+from densenas.train.tasks.detection.losses import box_loss, map_divergence, resized_maps
+from densenas.train.tasks.detection.matching import Detections
+from densenas.train.tasks.detection.scores import score_boxes
 
 
 def detections(found, truth, threshold=0.5, crowds=None):

@@ -16,13 +16,13 @@ from helpers import cli, refused, tiny_space, write_folders
 from PIL import Image
 
 from densenas.core.sources.model_header import Preprocessing
-from densenas.data.images import Images
-from densenas.data.loader import Loader
-from densenas.data.stores import ArrayStore
+from densenas.data.batches.loader import Loader
+from densenas.data.files.stores import ArrayStore
+from densenas.data.sets.images import Images
 from densenas.search import classify
 from densenas.train.engine.distributed import Distributed
-from densenas.train.tasks.calibration import fit_temperature, logits_of
-from densenas.train.tasks.scores import interval_percent
+from densenas.train.tasks.classification.calibration import fit_temperature, logits_of
+from densenas.train.tasks.intervals import interval_percent
 
 
 def trained(*flags, channels=3):
@@ -54,7 +54,7 @@ def test_a_planted_temperature_is_found(temperature):
 
 
 def test_the_sheet_the_thresholds_and_the_mistakes_agree_with_predict(monkeypatch):
-    monkeypatch.setattr("densenas.train.tasks.classification.TELLING_GROUPS", 1)
+    monkeypatch.setattr("densenas.train.tasks.classification.task.TELLING_GROUPS", 1)
     for split, each in (("train", 40), ("test", 6)):
         write_folders(Path("d", split), ("=1+1", "dog"), each, size=(14, 12 + each))
     Path("d/test/=1+1/00.png").rename("d/test/dog/a;=b <i>.png")

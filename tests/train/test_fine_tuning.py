@@ -12,7 +12,7 @@ from helpers import cli, invoke, made_up_table, refused, small_parent, tiny_spac
 from PIL import Image
 
 from densenas.core import DensenasError, load_model, load_space
-from densenas.data.validation import split_for_training
+from densenas.data.sets.validation import split_for_training
 from densenas.search import TrainSettings, classify, load_data, train
 
 SHORT = ["--steps", 3, "--batch-size", 8]
@@ -125,7 +125,7 @@ def test_old_and_new_images_in_one_folder_are_tested_on_unseen_parts():
         shutil.copy(path, Path("both", path.parent.name, f"old-{path.name}"))
     write_parts("both", 40, seed=1)
     result = cli("search", "train", "--init", "run", "--data", "both", "--steps", 2)
-    assert result["seen_images"] == result["similar_images"] == 0
+    assert "leaked_images" not in result
     assert cli("search", "eval", "fine-tuned")["images"] == result["images"]
 
 

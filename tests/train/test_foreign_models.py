@@ -17,15 +17,14 @@ from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 from torch import nn
 
-from densenas.core import DensenasError, load_model
+from densenas.core import DensenasError, ModelFile, load_model
 from densenas.core.sources.pretrained.class_names import names_in
-from densenas.core.sources.pretrained.description import ModelFile
-from densenas.search import OnnxFile, load_data
+from densenas.search import load_data
 from densenas.train.engine.distributed import Distributed
 from densenas.train.initial_weights import find_start
-from densenas.train.tasks.classification import Classification
-from densenas.train.teachers.classifier import load_classifier
+from densenas.train.tasks.classification.task import Classification
 from densenas.train.teachers.distillation import load_vetted
+from densenas.train.teachers.predictor import load_predictor
 
 TORCHVISION = json.loads(gzip.decompress((ROOT / "tests/stored/torchvision.json.gz").read_bytes()))
 NAMES = "blue", "green", "red"
@@ -109,7 +108,7 @@ def feature_maps():
 
 
 def logits(path):
-    return load_classifier(path).network(IMAGES.repeat(1, 1, 2, 2))
+    return load_predictor(path).network(IMAGES.repeat(1, 1, 2, 2))
 
 
 def under(prefix, state):
@@ -153,7 +152,7 @@ def test_a_label_alone_is_refused():
 def test_one_output_is_the_second_class(end):
     write_onnx(COLOURS[:2], ends=(end,))
     colours = torch.from_numpy(COLOURS[:2] / 255)
-    found = load_classifier(OnnxFile(path="m.onnx", mean=[0] * 3, std=[1] * 3))
+    found = load_predictor(ModelFile(path="m.onnx", mean=[0] * 3, std=[1] * 3))
     expected = (-torch.cdist(colours, colours).square()).softmax(1)
     given = found.network(colours[..., None, None].expand(2, 3, 8, 8)).softmax(1)
     assert torch.allclose(given, expected, atol=1e-5)
@@ -202,11 +201,11 @@ def test_numbered_folders_in_either_order(key):
 
 
 def test_weights_beside_an_onnx_file_are_part_of_its_identity():
-    file, found = OnnxFile(path="m.onnx", mean=[0] * 3, std=[1] * 3), []
+    file, found = ModelFile(path="m.onnx", mean=[0] * 3, std=[1] * 3), []
     for colours in (COLOURS, COLOURS[::-1]):
         Path("weights").unlink(missing_ok=True)
         write_onnx(colours, save_as_external_data=True, location="weights", size_threshold=0)
-        found.append((Path("m.onnx").read_bytes(), load_classifier(file).identity))
+        found.append((Path("m.onnx").read_bytes(), load_predictor(file).identity))
     assert found[0][0] == found[1][0] and found[0][1] != found[1][1]
 
 
@@ -263,7 +262,7 @@ def test_what_would_compute_something_else_is_refused(more, said):
     assert said in refused("search", "eval", "a.pth", "--data", "sample")
     assert refused("export", "onnx", "a.pth") and refused("search", "predict", "a.pth", "a.png")
     with pytest.raises(DensenasError):
-        load_classifier(load_model("a.pth"))
+        load_predictor(load_model("a.pth"))
 
 
 @pytest.mark.parametrize(

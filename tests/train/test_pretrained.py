@@ -28,10 +28,10 @@ from densenas.core.graphs.onnx_writer import build_graph
 from densenas.core.networks.folding import folded_weights
 from densenas.core.sources.pretrained import hub as fetching
 from densenas.data import decoder as image_cache
-from densenas.data.augmentation import Augmentation
-from densenas.data.decoder import Shard
-from densenas.data.loader import Loader, preprocessing_for
-from densenas.data.stores import FileStore
+from densenas.data.batches.augmentation import Augmentation
+from densenas.data.batches.decoder import Shard
+from densenas.data.batches.loader import Loader, preprocessing_for
+from densenas.data.files.stores import FileStore
 from densenas.search import TrainSettings, classify, load_data, train
 from densenas.train.trainer import Trainer
 

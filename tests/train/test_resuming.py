@@ -30,12 +30,12 @@ from helpers import (
 from densenas.core import DensenasError
 from densenas.core.storage.files import exclusive
 from densenas.data import decoder as image_cache
-from densenas.data.loader import Loader, preprocessing_for
-from densenas.data.stores import FileStore
+from densenas.data.batches.loader import Loader, preprocessing_for
+from densenas.data.files.stores import FileStore
 from densenas.search import SearchSettings, TrainSettings, load_data, search, train
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.loop import read_checkpoint
-from densenas.train.tasks.classification import Classification
+from densenas.train.tasks.classification.task import Classification
 from densenas.train.trainer import Trainer
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
@@ -205,7 +205,7 @@ def test_a_full_or_stalled_shared_memory_is_named_and_no_workers_need_none(
         raise RuntimeError("unable to allocate shared memory(shm): No space left on device (28)")
 
     monkeypatch.setattr(torch.Tensor, "share_memory_", share)
-    monkeypatch.setattr("densenas.data.decoder.BATCH_TIMEOUT_S", 0.3 if stalls else 60)
+    monkeypatch.setattr("densenas.data.batches.decoder.BATCH_TIMEOUT_S", 0.3 if stalls else 60)
     NETWORK.replace(input_size=72).save("net.json")
     command = ["search", "train", "net.json", "--data", write_folders(Path("d")), "--steps", 4]
     message = refused(*command, "--workers", 1)

@@ -8,8 +8,8 @@ import torch
 from scipy.stats import binom
 
 from densenas.core.networks.model import Model
-from densenas.data.boxes import BoxedImages
-from densenas.data.stores import ArrayStore
+from densenas.data.files.stores import ArrayStore
+from densenas.data.sets.boxes import BoxedImages
 from densenas.train.evaluation.novelty import _whitening, fitted_to
 from densenas.train.evaluation.operating_point import (
     highest_threshold,
@@ -18,9 +18,9 @@ from densenas.train.evaluation.operating_point import (
 )
 from densenas.train.evaluation.screening import Defects, Screening, rates_at
 from densenas.train.records import Goal
-from densenas.train.tasks.calibration import lifted_by, rare_class_lift
-from densenas.train.tasks.detection import Detection
-from densenas.train.tasks.matching import Detections
+from densenas.train.tasks.classification.calibration import lifted_by, rare_class_lift
+from densenas.train.tasks.detection.matching import Detections
+from densenas.train.tasks.detection.task import Detection
 
 
 def test_the_score_is_a_mahalanobis_distance():

@@ -8,11 +8,11 @@ from helpers import brightness_data, cli, refused, tiny_space, write_folders
 
 from densenas.core import DensenasError, load_model
 from densenas.core.networks.modules import build_network
-from densenas.data.loader import Loader, preprocessing_for
+from densenas.data.batches.loader import Loader, preprocessing_for
 from densenas.search import TrainSettings, train
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.optimizer import WeightOptimizer
-from densenas.train.tasks.classification import Classification
+from densenas.train.tasks.classification.task import Classification
 
 NETWORK = tiny_space().architecture([(2, ["mbconv_k5_t2"])])
 TASK = Classification()

@@ -213,7 +213,7 @@ goal = bundle(
     ),
 )
 rival = option("--rival", metavar="MODEL", help="Show this model as the one to beat.")
-max_minutes = option("--max-minutes", type=POSITIVE, help="Fit the schedule into this time.")
+time_limit = option("--max-minutes", type=POSITIVE, help="Fit all of it into about this time.")
 max_classes = option("--max-classes", type=int, help="Search on the first N classes only.")
 check = option("--check", is_flag=True, help="Fail unless the budget is met, for your CI.")
 budget = option("--target-ms", type=POSITIVE, help="A budget to judge. [default: the run's own]")

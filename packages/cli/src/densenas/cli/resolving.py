@@ -14,7 +14,7 @@ from densenas.core.sources.resolve import home_of
 from densenas.core.sources.spaces import load_space
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.files import read_text
-from densenas.data.dataset import Data
+from densenas.data.sets.dataset import Data
 from densenas.data.sources import fit_space, load_data, suitable_space
 from densenas.latency.backends import preferred_backend
 from densenas.latency.conditions import BackendSettings

@@ -64,18 +64,19 @@ _WRITERS: dict[str, tuple[Callable[[Any], str], Callable[[Any], list[str]]]] = {
 
 
 def accuracy(result: Scores) -> list[str]:
+    metric = result.score.metric
     left_out = f" ({result.unreadable_images} unreadable)" if result.unreadable_images else ""
     scores = f"{_WRITERS[result.METRIC][0](result)} on {result.images} test images{left_out}"
     grouped = result.groups and result.groups < result.images
     counted = f" It allows for the {result.groups:,} groups that they form." if grouped else ""
-    said = "The 95% interval of {} is {:.1f}% to {:.1f}%.".format(result.metric, *result.interval)
+    said = "The 95% interval of {} is {:.1f}% to {:.1f}%.".format(metric, *result.interval)
     lines = [field("Accuracy", scores), field("", said + counted)]
-    if (before := result.figure("init_{}")) is not None:
-        said = f"{result.metric} {before:.2f}% on the same images, before this fine-tuning"
+    if (beside := getattr(result, "beside", None)) and (before := beside.init) is not None:
+        said = f"{metric} {before:.2f}% on the same images, before this fine-tuning"
         lines.append(field("Before", said))
     for one in getattr(result, "by_set", ()):
         was = "" if one.before_percent is None else f", from {one.before_percent:.2f}% before"
-        said = f"{result.metric} {one.percent:.2f}% on the {one.images:,} {one.name} images{was}"
+        said = f"{metric} {one.percent:.2f}% on the {one.images:,} {one.name} images{was}"
         lines.append(field(one.name.capitalize(), said))
     if result.unknown_percent is not None:
         said = f"{result.unknown_percent:.1f}% of them are unlike the training images"

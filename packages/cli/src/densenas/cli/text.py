@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from densenas.latency.measuring.measurement import Measurement
     from densenas.latency.tables.table import Table
     from densenas.search import Data, DataCheck
-    from densenas.search.records import Derived, Rung
+    from densenas.search.records import Derived, SearchResult
 
 _CHECKED_CLASSES, _LISTED_FILES = 50, 20
 
@@ -99,21 +99,11 @@ def parent(name: str | None) -> list[str]:
     return [field("Parent", name)] if name else []
 
 
-def searched(found: Derived) -> list[str]:
-    if (percent := found.figure("supernet_{}")) is None:
+def searched(found: SearchResult) -> list[str]:
+    if not (score := found.supernet_score):
         return []
-    said = f"{found.metric} {percent:.1f}% on validation images, before training"
+    said = f"{score.metric} {score.percent:.1f}% on validation images, before training"
     return [field("Searched", said)]
-
-
-def ladder(rungs: Sequence[Rung]) -> list[str]:
-    if len(rungs) < 2:
-        return []
-    rows = [[ms_text(r.cost), f"{pixels(r.input_size)} px", f"{r.figure():.1f}%"] for r in rungs]
-    title = (
-        f"{rungs[0].metric} on validation images, after only {rungs[0].steps} steps of training:"
-    )
-    return [field("Trade-off", title), *(field("", line) for line in columns(rows))]
 
 
 def budget(result: Derived) -> list[str]:
@@ -129,18 +119,20 @@ def derived(result: Derived) -> list[str]:
     elif result.predicted_ms:
         only = f"{ms_text(result.predicted_ms)} at batch {result.batch_size} (predicted only)"
         lines.append(field("Predicted", only))
-    if (percent := result.figure("inherited_{}")) is None:
+    if not (score := result.inherited_score):
         return lines
-    inherited = f"{result.metric} {percent:.1f}% on validation images, with inherited weights"
+    inherited = f"{score.metric} {score.percent:.1f}% on validation images, with inherited weights"
     return [*lines, field("Accuracy", inherited)]
 
 
 def exported_accuracy(result: Export) -> list[str]:
-    if (percent := result.figure("exported_{}")) is None:
+    if not (score := result.score):
         return []
     on = result.scored_on
     images = f", on {on.images:,} {'test' if on.own else 'other'} images" if on else ""
-    lines = [field("Exported", f"{result.metric} {percent:.2f}% in {result.scored_with}{images}")]
+    lines = [
+        field("Exported", f"{score.metric} {score.percent:.2f}% in {result.scored_with}{images}")
+    ]
     rates = {
         "of the images are unknown": result.exported_unknown_percent,
         "of the defects are missed": result.exported_missed_percent,
@@ -205,7 +197,7 @@ def data_check(result: DataCheck) -> list[str]:
         *(field("", problem) for problem in result.unreadable[:_LISTED_FILES]),
         field(
             "Similar",
-            f"{result.similar_images} test images have a copy, a twin or their group in training",
+            f"{result.similar_images} test images have a near duplicate or their group in training",
         ),
         field("Copies", f"{result.duplicate_groups} pictures are there more than once"),
     ]

@@ -11,13 +11,13 @@ from densenas.core.memory import keeping_freed_memory
 from densenas.core.progress import Progress
 from densenas.core.storage.records import Record, added
 from densenas.core.storage.writing import StrPath
-from densenas.data.copies import is_copy
-from densenas.data.dataset import Data, together
-from densenas.data.depth import FULL_16_BITS, PixelRange, describe_range
-from densenas.data.image_files import UnreadableImageError
-from densenas.data.images import Images, copies_in
-from densenas.data.leaks import Seen, left_out_notice, twins_warning
+from densenas.data.files.depth import FULL_16_BITS, PixelRange, describe_range
+from densenas.data.files.image_files import UnreadableImageError
+from densenas.data.grouping.copies import is_copy
 from densenas.data.readers.reader import some
+from densenas.data.sets.dataset import Data, together
+from densenas.data.sets.images import Images, copies_in
+from densenas.data.sets.leakage import Seen, left_out_notice, near_duplicates_warning
 from densenas.data.sources import load_data
 
 _LISTED_SIZES, _LISTED_GROUPS, _LISTED_COPIES = 10, 1000, 10
@@ -40,8 +40,8 @@ class DataCheck(Record):
 
     `duplicates` holds up to 1,000 groups, the harmful ones first. `problem` says why the data
     cannot be trained on. `similar_images` counts the test images that no accuracy will count,
-    since a copy, a near twin or their group is trained on.
-    `test_groups` counts the test images' groups: those that were named, or else those of twins.
+    since a copy, a near duplicate or their group is trained on.
+    `test_groups` counts the test images' groups: those that were named, or else near duplicates.
 
     Where the labels are boxes, `boxes` counts them, and `box_sizes` has each class's small, medium
     and large ones, as COCO has it: under 32 pixels a side, under 96, and the rest. `bad_labels`
@@ -137,8 +137,8 @@ def _warnings(data: Data, duplicates: list[Copies], lost: list[str], similar: in
     if similar:
         yield left_out_notice(similar, len(data.test))
     ours = data.test_held_out and data.test.named_groups is None
-    if ours and (twins := twins_warning(len(data.test), data.test.group_count)):
-        yield twins
+    if ours and (leakage := near_duplicates_warning(len(data.test), data.test.group_count)):
+        yield leakage
     trained, tested = (s.class_counts(len(data.class_names)) for s in (data.train, data.test))
     if untested := np.flatnonzero((trained > 0) & (tested == 0)).tolist():
         cause = ", as each shows only one part" * data.test_held_out

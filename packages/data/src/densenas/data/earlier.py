@@ -1,9 +1,9 @@
 """The images of the run that a model comes from, so that a fine-tuning does not forget them."""
 
 from densenas.core.errors import DensenasError, log
-from densenas.data.dataset import Data, DataRecord
 from densenas.data.readers.reader import some
 from densenas.data.released_splits import load_recorded, split_as
+from densenas.data.sets.dataset import Data, DataRecord
 
 # With this share of a model's training images among the new ones, the rest is not needed.
 _NEARLY_ALL = 0.9

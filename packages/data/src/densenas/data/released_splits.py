@@ -1,4 +1,4 @@
-"""How earlier releases split images. The runs that they stored keep their splits by this."""
+"""The split of a stored run: by its marks, or by the rules of releases that stored none."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,20 +12,20 @@ from scipy.sparse.csgraph import connected_components
 
 from densenas.core.errors import DensenasError
 from densenas.core.storage.writing import StrPath
-from densenas.data.copies import exact_groups, joined, merged
-from densenas.data.dataset import HELD_OUT_FRACTION, Data, DataRecord
-from densenas.data.images import Images
+from densenas.data.files.stores import Indices
+from densenas.data.grouping.copies import exact_groups, joined, merged
+from densenas.data.grouping.near_duplicates import cells, is_tiny, unit_length
+from densenas.data.grouping.splits import Draws, Mask, draws_of, lowest
+from densenas.data.grouping.survey import Survey
+from densenas.data.sets.dataset import HELD_OUT_FRACTION, Data, DataRecord
+from densenas.data.sets.images import Images
 from densenas.data.sources import read_data
-from densenas.data.splits import Draws, Mask, draws_of, lowest
-from densenas.data.stores import Indices
-from densenas.data.survey import Survey
-from densenas.data.twins import cells, is_tiny, unit_length
 
 _TWINS, _CLOSE_TWINS = 0.8, 0.9
 _LARGE_SHARE, _LARGE_IMAGES, _MOST_SHARE = 0.1, 20, 0.5
 
 
-def _twin_groups(rows: Survey, labels: Indices) -> Indices:
+def _near_duplicate_groups(rows: Survey, labels: Indices) -> Indices:
     """Images of one class whose textures correlate, whatever the rest of the set is like."""
     links: dict[float, list[Indices]] = {_TWINS: [], _CLOSE_TWINS: []}
     textures, by_class = (
@@ -58,7 +58,7 @@ def _by_position(labels: Indices, groups: Indices, fraction: float, seed: int) -
 
 
 class _Release3(Images):
-    """Named groups were not joined by twins, and a test set got no more groups than it drew."""
+    """Named groups were not joined by near duplicates, and a test set had only what it drew."""
 
     RULES: ClassVar = {"by_groups": True, "grouping": 1}
 
@@ -67,7 +67,7 @@ class _Release3(Images):
         if self.named_groups is not None:
             return merged(self.copies, exact_groups(self.named_groups))
         if self.store.encoded:
-            return merged(self.copies, _twin_groups(self.survey, self.labels))
+            return merged(self.copies, _near_duplicate_groups(self.survey, self.labels))
         return self.copies
 
     def for_testing(self, fraction: float) -> Mask:
@@ -118,7 +118,10 @@ def split_by_position(data: Data) -> Data:
 def splits_like(record: DataRecord, data: Data) -> Iterator[Data]:
     """The splits that the release which stored this record may have made."""
     if record.grouping == Images.RULES["grouping"]:
-        yield data if data.train.RULES == Images.RULES else _under(Images, data)
+        data = data if data.train.RULES == Images.RULES else _under(Images, data)
+        yield data
+        if (images := data.unsplit) and (held := images.marked(record.held_out)) is not None:
+            yield replace(data, train=images.where(~held), test=images.where(held))
     elif record.by_groups:
         yield _under(_Release3, data)
     elif data.train.named_groups is None:

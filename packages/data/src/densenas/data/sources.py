@@ -9,8 +9,6 @@ from densenas.core.sources.model_header import TrainingSet
 from densenas.core.spaces.dense import SMALL_PX
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.writing import StrPath
-from densenas.data.dataset import Data
-from densenas.data.images import usual_size
 from densenas.data.readers.benchmark_files import holds_cifar, holds_idx, read_cifar, read_idx
 from densenas.data.readers.boxes import FILE_SUFFIXES, NAMES, boxes_in, boxes_of
 from densenas.data.readers.boxes.listing import read_boxes
@@ -22,7 +20,9 @@ from densenas.data.readers.parquet import parquet_files, read_parquet
 from densenas.data.readers.reader import Reader, class_called, some
 from densenas.data.readers.sheets import LIST_SUFFIXES, find_sheets, read_lists, sheets_in
 from densenas.data.readers.tree import Folder
-from densenas.data.settings import ReadingSettings
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.images import usual_size
+from densenas.data.sets.settings import ReadingSettings
 
 
 def load_data(source: StrPath | Data, reading: ReadingSettings | None = None) -> Data:

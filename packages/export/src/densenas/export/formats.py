@@ -1,7 +1,5 @@
 """One export, with the format as an argument."""
 
-from functools import partial
-
 from densenas.core.errors import DensenasError
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.storage.writing import StrPath
@@ -75,8 +73,3 @@ def export(
     if is_engine:
         return export_engine(_ENGINES[file_format], batch_range, exported, out, force)
     return export_graph(_GRAPHS[file_format], dynamic_batch, exported, out, force)
-
-
-export_onnx = partial(export, "onnx")
-export_litert = partial(export, "litert")
-export_trt = partial(export, "trt")

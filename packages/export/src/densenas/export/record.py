@@ -13,7 +13,7 @@ from densenas.export.interface import InputType
 from densenas.latency.conditions import Conditions
 from densenas.latency.measuring.measurement import Measurement
 from densenas.train.run_images import ScoredOn
-from densenas.train.tasks.results import Figures
+from densenas.train.tasks.results import Score
 
 
 class Origin(Record):
@@ -26,7 +26,7 @@ class Origin(Record):
     platform: str | None = None
 
 
-class Export(Measurement, Figures):
+class Export(Measurement):
     """`parity_error` is the RMS difference from torch, over the logits' variation.
 
     `exported_top1` or `exported_map50` is the file's own test score, in the runtime `scored_with`,
@@ -61,6 +61,10 @@ class Export(Measurement, Figures):
     frame_size: tuple[int, int] | None = added(None)
     network_ms: float | None = added(None)
     decode_ms: float | None = added(None)
+
+    @property
+    def score(self) -> Score:
+        return Score(self.exported_top1, self.exported_map50)
 
     @property
     def frame_notice(self) -> str | None:

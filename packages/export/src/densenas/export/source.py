@@ -162,7 +162,7 @@ class ExportSource:
             scores = self._images.scores(self.model, interface.adapted(infer), at_once)
             if scores:
                 found |= {"scored_with": runtime, "scored_on": self._scored_on}
-                found |= scores.keyed("exported_{}")
+                found |= {"exported_top1": scores.score.top1, "exported_map50": scores.score.map50}
                 found |= {f"exported_{key}": getattr(scores, key) for key in _SCREENING}
         return found
 
@@ -179,7 +179,7 @@ class ExportSource:
             if covered:
                 raise
             log.info("The way from a frame is not timed. %s", error)
-        seconds = self._max_seconds or seconds_for_measuring(None, self._target is not None)
+        seconds = self._max_seconds or seconds_for_measuring(self._target is not None)
         budgeted = path if path and covered else runner
         measurement = measure_runner(
             backend, budgeted, self.table, self.predicted_ms, seconds, ships=True
@@ -205,9 +205,7 @@ class ExportSource:
         """Whether its record has the accuracy and the prediction that it would get now."""
         # The run's own figure stays when its images have gone. No figure stands for other images.
         stays = not self._scored_on and not (self._images and self._images.data)
-        scored = old.scored_on == self._scored_on and (
-            self._scored_on or old.figure("exported_{}") is None
-        )
+        scored = old.scored_on == self._scored_on and (self._scored_on or not old.score)
         scored = bool(scored) or (stays and (old.scored_on is None or old.scored_on.own))
         return scored and old.table_hash == self.table_hash
 

@@ -7,6 +7,7 @@ from typing import ClassVar
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.model_files import load_model
+from densenas.core.sources.pretrained.description import ModelFile
 from densenas.core.sources.resolve import load_architecture
 from densenas.core.spaces.architecture import Size
 from densenas.core.storage.records import Document, added
@@ -23,13 +24,12 @@ from densenas.train.engine.plans import data_for
 from densenas.train.evaluation.evaluate import score_on
 from densenas.train.evaluation.test_images import ScoredImages
 from densenas.train.run import Run
-from densenas.train.tasks.results import Figures
-from densenas.train.teachers.classifier import Classifier
+from densenas.train.tasks.results import Score
 from densenas.train.teachers.distillation import load_vetted
-from densenas.train.teachers.onnx_network import OnnxFile
+from densenas.train.teachers.predictor import Predictor
 
 
-class Rival(Document, Figures):
+class Rival(Document):
     """It stands beside the model of that identity. `measured_ms` covers what the budget does."""
 
     FORMAT: ClassVar[str] = "densenas-rival"
@@ -42,8 +42,12 @@ class Rival(Document, Figures):
     measured_ms: float | None
     foreign_sources: tuple[str, ...]
 
+    @property
+    def score(self) -> Score:
+        return Score(self.top1, self.map50)
 
-def _load(source: str, found: Classifier, backend: Backend) -> Runner:
+
+def _load(source: str, found: Predictor, backend: Backend) -> Runner:
     if not source.lower().endswith(".onnx"):
         network = load_architecture(source, found.preprocessing.input_size)
         return backend.load_budgeted(network.whole, found.preprocessing)
@@ -53,7 +57,7 @@ def _load(source: str, found: Classifier, backend: Backend) -> Runner:
 
 
 def add_rival(
-    run: Run, rival: StrPath | OnnxFile, found: Classifier, measure: bool = True
+    run: Run, rival: StrPath | ModelFile, found: Predictor, measure: bool = True
 ) -> Rival:
     """`found` is that model, as `load_vetted` gives it."""
     folder = run.folder
@@ -73,7 +77,8 @@ def add_rival(
         name=Path(str(rival)).name,
         model_identity=stored_identity(folder.model),
         input_size=found.preprocessing.input_size,
-        **scores.keyed(),
+        top1=scores.score.top1,
+        map50=scores.score.map50,
         measured_ms=measured_ms,
         foreign_sources=found.foreign_sources,
     )
@@ -82,7 +87,7 @@ def add_rival(
 
 
 @without_tf32()
-def add_rival_later(path: StrPath, rival: StrPath | OnnxFile) -> None:
+def add_rival_later(path: StrPath, rival: StrPath | ModelFile) -> None:
     run = Run(folder := RunFolder(path), data_for(folder, None), Distributed.join(None))
     model = load_model(path)
     add_rival(

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.devices import without_tf32
@@ -15,27 +16,29 @@ from densenas.core.storage.files import short_hash
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.core.storage.writing import StrPath
-from densenas.data.dataset import Data
-from densenas.data.loader import Loader
+from densenas.data.batches.loader import Loader
 from densenas.data.released_splits import split_as
+from densenas.data.sets.dataset import Data
 from densenas.data.sources import suitable_space
 from densenas.latency.backends import BACKENDS
 from densenas.latency.measuring.devices import table_backend, timer_for
 from densenas.latency.measuring.measurement import measure_under
 from densenas.latency.tables.table import Table, table_of
-from densenas.search.records import Comparison, Contender, SearchPlan, refuse_unsearched
+from densenas.search.finished import FinishedSearch
+from densenas.search.records import Comparison, Contender
 from densenas.search.registry import method_for
 from densenas.search.select.cost_model import CostModel
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.plans import data_for, data_records
-from densenas.train.engine.recipe import IMAGE_SETTINGS
+from densenas.train.engine.recipe import IMAGE_SETTINGS, TIME_LIMIT
 from densenas.train.evaluation.test_images import seen_by
 from densenas.train.inheritance import recipe_of
 from densenas.train.records import TrainPlan, TrainSettings
+from densenas.train.run import Run
 from densenas.train.run_images import RunImages
 from densenas.train.stage import train
 from densenas.train.tasks import task_for
-from densenas.train.teachers.classifier import load_classifier
+from densenas.train.teachers.predictor import load_predictor
 
 
 def in_int8(
@@ -87,6 +90,44 @@ def _folder_from(
     return paths[plan.exists() and TrainPlan.load(plan).settings != recipe]
 
 
+def _line_up(run: Run, settings: TrainSettings, randoms: int, measure: bool) -> Comparison:
+    """It is kept, since measuring again could give MobileNetV2 another width."""
+    folder, classes = run.folder, len(run.data.class_names)
+    finished = FinishedSearch(folder.path, None, measure)
+    finished.prepare(run.data, run.ranks)
+    found, table = Architecture.load(folder.architecture), finished.cost_model.table
+    found, space = found.replace(classes=classes), finished.space.adapt(classes=classes)
+    key = short_hash(f"{found} {randoms} {settings.seed} {measure}")
+    path = folder.compare / f"contenders-{key}.json"
+    if run.force or not path.exists():
+        with table_backend(table) if table and finished.measuring else nullcontext() as backend:
+            timer = timer_for(backend, table) if backend else None
+            chosen = method_for(space).contenders(
+                folder, found, CostModel(Encoding(space), table), randoms, settings.seed, timer
+            )
+        line_up = Comparison(settings=settings, contenders=tuple(chosen))
+        line_up.save(path)
+    return Comparison.load(path)
+
+
+def _trained(run: Run, one: Contender, given: TrainSettings, device: str | None) -> Any:
+    folder, ranks = run.folder, run.ranks
+    earlier = (recipe_of(folder) or given).values_of(IMAGE_SETTINGS)
+    recipe = given.resolved(earlier=earlier).completed()
+    how = partial(train, data=run.data, device=device, workers=ranks.workers, force=run.force)
+    if one.start is None:
+        out = ranks.decide(partial(_folder_for, folder.compare, one.architecture, recipe))
+        return how(one.architecture, settings=recipe, out=out)
+    start, size = folder.path / one.start, one.architecture.input_size
+    teacher = None if one.kind == "parent" else load_predictor(RunFolder(folder.teacher).model)
+    preset, photos = "distil" if teacher else "pretrained", suitable_space(run.data) != "small"
+    recipe = recipe.resolved(None, None, preset, photos, ranks.is_one_cpu, run.task.RECIPES)
+    # With every setting given, no network keeps those of the run that it is from.
+    recipe = TrainSettings(**dict(recipe))
+    out = _folder_from(folder.compare, one, start, given, recipe)
+    return how(settings=recipe, init=start, input_size=size, teacher=teacher, out=out)
+
+
 @without_tf32()
 def compare(
     run: StrPath = "run",
@@ -125,75 +166,25 @@ def compare(
     folder, settings = RunFolder(run), settings or TrainSettings()
     if not folder.search_result.exists():
         raise DensenasError(f"{folder.path} holds no finished search. Run `search run` first.")
-    refuse_unsearched(folder)
-    if settings.max_minutes:
+    if settings.given.get(TIME_LIMIT):
         raise DensenasError("A time limit gives each network another schedule. Give --epochs.")
     if randoms < 0 or seeds < 1:
         raise DensenasError("Give --randoms 0 or more, and --seeds 1 or more.")
-    data = split_as(data_for(folder, data), data_records(folder))
-    classes, ranks, work = len(data.class_names), Distributed.join(device, workers), folder.compare
-    found = Architecture.load(folder.architecture).replace(classes=classes)
-    space = SearchPlan.load(folder.search_settings).space.adapt(classes=classes)
-    cost_model = CostModel(Encoding(space), table_of(folder))
-
-    def line_up() -> Comparison:
-        # Kept, since measuring again could give MobileNetV2 another width.
-        path = (
-            work / f"contenders-{short_hash(f'{found} {randoms} {settings.seed} {measure}')}.json"
-        )
-        if force or not path.exists():
-            with ExitStack() as stack:
-                timer = None
-                if cost_model.table and cost_model.can_measure(measure):
-                    timer = timer_for(
-                        stack.enter_context(table_backend(cost_model.table)), cost_model.table
-                    )
-                chosen = method_for(space).contenders(
-                    folder, found, cost_model, randoms, settings.seed, timer
-                )
-            Comparison(settings=settings, contenders=tuple(chosen)).save(path)
-        return Comparison.load(path)
-
-    contenders, trained = ranks.decide(line_up).contenders, []
-    shared = settings.resolved(earlier=(recipe_of(folder) or settings).values_of(IMAGE_SETTINGS))
-    photos = suitable_space(data) != "small"
-    for number, one in enumerate(contenders, 1):
-        log.info("Network %d of %d: %s", number, len(contenders), one.name)
-        results = []
-        for seed in range(settings.seed, settings.seed + seeds):
-            recipe = shared.replace(seed=seed).completed()
-            how = partial(train, data=data, device=device, workers=workers, force=force)
-            if one.start is None:
-                out = ranks.decide(partial(_folder_for, work, one.architecture, recipe))
-                results.append(how(one.architecture, settings=recipe, out=out))
-                continue
-            start, size = folder.path / one.start, one.architecture.input_size
-            teacher = (
-                None if one.kind == "parent" else load_classifier(RunFolder(folder.teacher).model)
-            )
-            # With every setting given, no network keeps those of the run that it is from.
-            preset = "distil" if teacher else "pretrained"
-            recipe = TrainSettings(
-                **dict(
-                    recipe.resolved(
-                        None, None, preset, photos, ranks.is_one_cpu, task_for(data).RECIPES
-                    )
-                )
-            )
-            out = _folder_from(work, one, start, settings.replace(seed=seed), recipe)
-            results.append(
-                how(settings=recipe, init=start, input_size=size, teacher=teacher, out=out)
-            )
+    images = split_as(data_for(folder, data), data_records(folder))
+    whole = Run(folder, images, ranks := Distributed.join(device, workers), force)
+    line_up = ranks.decide(lambda: _line_up(whole, settings, randoms, measure))
+    table, trained = table_of(folder), []
+    for number, one in enumerate(line_up.contenders, 1):
+        log.info("Network %d of %d: %s", number, len(line_up.contenders), one.name)
+        each_seed = range(settings.seed, settings.seed + seeds)
+        results = [_trained(whole, one, settings.replace(seed=s), device) for s in each_seed]
         one = one.scored(results)
-        if cost_model.table and cost_model.table.conditions.int8_form:
+        if table and table.conditions.int8_form:
             models = [result.model for result in results]
-            one = ranks.decide(partial(in_int8, one, models, data, cost_model.table, ranks.alone))
+            one = ranks.decide(partial(in_int8, one, models, images, table, ranks.alone))
         trained.append(one)
-    comparison = Comparison(
-        settings=settings,
-        batch_size=cost_model.table.conditions.batch_size if cost_model.table else None,
-        contenders=tuple(trained),
-    )
+    batch_size = table.conditions.batch_size if table else None
+    comparison = Comparison(settings=settings, batch_size=batch_size, contenders=tuple(trained))
     if ranks.leads:
         comparison.save(folder.comparison)
     return comparison

@@ -1,19 +1,17 @@
 """All that differs between one method of search and another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
 from densenas.core.networks.model import Model
-from densenas.core.spaces.architecture import Architecture, InputSize
+from densenas.core.spaces.architecture import Architecture
 from densenas.core.spaces.base import SearchSpace
 from densenas.core.storage.run_folder import RunFolder
-from densenas.latency.conditions import BackendSettings
 from densenas.latency.timer import Timer
-from densenas.search.forecast import Forecast, Latency, Recipes
+from densenas.search.outline import Brief, Outline
 from densenas.search.records import Contender, SupernetHeader
 from densenas.search.select.candidates import Candidates
 from densenas.search.select.cost_model import CostModel
@@ -30,49 +28,25 @@ def measured_alone_ms(timer: Timer | None, network: Architecture) -> float | Non
     return timer.time_ms(network.shipped, _MEASURE_SECONDS) if timer else None
 
 
-@dataclass(frozen=True)
-class Sizing:
-    """What a space is fitted to, before any table is built.
-
-    `others` name the spaces that may take its place. A given `input_size` is the only one.
-    `announce` is told of a space as soon as it is known how long a run in it would take.
-    """
-
-    others: Sequence[str]
-    target_ms: tuple[float, float]
-    input_size: InputSize
-    backend: BackendSettings
-    recipes: Recipes = field(default_factory=Recipes)
-    announce: Callable[[str, Forecast], None] = lambda name, forecast: None
-
-
 class Method(ABC, Generic[S]):
-    # The preset that its settings come from, and its share of a whole run's time.
+    # The preset that its settings come from, and what a plan calls the steps of its search.
     PRESET: ClassVar[str]
-    TIME_SHARE: ClassVar[float]
+    STAGE: ClassVar[str]
 
     def __init__(self, space: S) -> None:
         self.space = space
 
     @abstractmethod
-    def space_for_budget(self, run: Run, sizing: Sizing) -> S:
-        """The space at the input sizes that suit the budget, or another that suits it better."""
-
-    @abstractmethod
-    def forecast(self, run: Run, recipes: Recipes, latency_ms: Latency | None) -> Forecast:
-        """Of all that follows the table. `latency_ms` may be asked about the space's networks."""
+    def outlines(self, brief: Brief) -> Iterator[Outline]:
+        """The runs that suit the budget. Each is better than the one before, and takes longer."""
 
     def parent(self, run: Run) -> Model | None:
         """The weights that the search starts from."""
         return None
 
     @abstractmethod
-    def steps(self, problem: Problem, in_time: bool) -> int:
-        """The length of what it trains. `in_time` asks for no more than fit into the time limit."""
-
-    @abstractmethod
-    def fewest_steps(self, problem: Problem) -> float:
-        """The least time in which a search pays, in steps of training its result."""
+    def steps(self, problem: Problem, usual: bool) -> int:
+        """The length of what it trains. The `usual` one is that of its recipe alone."""
 
     @abstractmethod
     def search(self, problem: Problem, steps: int) -> Candidates | None:
@@ -84,9 +58,13 @@ class Method(ABC, Generic[S]):
     ) -> Candidates:
         """Those of a finished search."""
 
-    @abstractmethod
-    def unsearched(self, problem: Problem) -> Candidates:
-        """Ranked by their size, when there is no time to search."""
+    def whole(self, problem: Problem) -> Candidates:
+        """The parent as it is, at each input size."""
+        raise NotImplementedError
+
+    def prepare(self, problem: Problem, tuned: Model) -> None:
+        """Store the shared weights that a run which only fine-tuned its parent has not made."""
+        raise NotImplementedError
 
     @abstractmethod
     def contenders(

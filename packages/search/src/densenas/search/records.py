@@ -1,60 +1,38 @@
 """What is stored about a search, its networks and their comparison."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import model_validator
 
-from densenas.core.errors import DensenasError
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.spaces.architecture import Architecture, Size
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
 from densenas.core.spaces.kinds import AnySpace
-from densenas.core.storage.records import Document, added
+from densenas.core.storage.records import Document, Record, added
 from densenas.core.storage.run_folder import RunFolder
 from densenas.latency.measuring.measurement import Measurement
 from densenas.search.settings import SearchSettings
 from densenas.train.engine.plans import Plan
 from densenas.train.records import TrainSettings
-from densenas.train.tasks.results import Figures, Scores
+from densenas.train.tasks.results import Score, Scores
 
 
 class SearchPlan(Plan):
-    """`table_hash` is None when MACs stand in for a table. With no steps, nothing was searched."""
+    """`table_hash` is None when MACs stand in for a table.
+
+    A run that only fine-tunes its parent has no steps here, and names the space of its `subnets`.
+    """
 
     FORMAT: ClassVar[str] = "densenas-search-settings"
 
     space: AnySpace
     table_hash: str | None
     settings: SearchSettings
-
-
-def refuse_unsearched(run: RunFolder) -> None:
-    if run.search_result.exists() and not SearchPlan.load(run.search_settings).total_steps:
-        raise DensenasError(
-            f"{run.path} had too little time to search, so it has no ranked networks. Repeat its "
-            "`densenas run` with more --max-minutes."
-        )
-
-
-class Rung(Figures):
-    """The best part of a parent within one `budget`, and how it did after `steps` of training.
-
-    `edges` and `ops` are its `Choice`. `losses` has one for each batch of validation images.
-    """
-
-    budget: float
-    cost: float
-    edges: tuple[int, ...]
-    ops: tuple[tuple[int, int], ...]
-    input_size: Size
-    steps: int
-    top1: float | None = added(None)
-    map50: float | None = added(None)
-    images: int
-    losses: tuple[float, ...]
+    subnets: AnySpace | None = added(None)
 
 
 class SupernetHeader(Document):
@@ -68,14 +46,12 @@ class SupernetHeader(Document):
     preprocessing: Preprocessing
     # For a pretrained space: the fine-tuned parent's channels, in the order that they have here.
     channel_order: dict[str, list[int]] | None = added(None)
-    # For a pretrained space: from the search's own budget down.
-    ladder: tuple[Rung, ...] = added(())
 
     def distribution(self, encoding: Encoding) -> Distribution:
         return Distribution(encoding, np.array(self.alpha), np.array(self.beta))
 
 
-class Derived(Figures):
+class Derived(Record):
     """One derived network. `inherited_top1` is on the validation split, with supernet weights.
 
     `target` is in milliseconds, or in millions of MACs without a table. `blocks` are the numbers,
@@ -99,6 +75,10 @@ class Derived(Figures):
     parent: str | None = None
     input_size: Size | None = None
 
+    @property
+    def inherited_score(self) -> Score:
+        return Score(self.inherited_top1, self.inherited_map50)
+
     @model_validator(mode="before")
     @classmethod
     def _with_size(cls, values: Any) -> Any:
@@ -110,7 +90,7 @@ class Derived(Figures):
 class SearchResult(Derived, Document):
     """`supernet_top1` is the validation accuracy of the supernet as it was trained to run: along
     the derived path if paths were sampled, and with all its connections otherwise. Like
-    `inherited_top1`, it is None if there was too little time to search.
+    `inherited_top1`, it is None if the run only fine-tunes its parent.
     """
 
     FORMAT: ClassVar[str] = "densenas-search-result"
@@ -118,6 +98,10 @@ class SearchResult(Derived, Document):
     supernet_top1: float | None = None
     supernet_map50: float | None = added(None)
     history: tuple[dict[str, float], ...]
+
+    @property
+    def supernet_score(self) -> Score:
+        return Score(self.supernet_top1, self.supernet_map50)
 
     def save_in(self, run: RunFolder) -> None:
         self.architecture.save(run.architecture)
@@ -144,7 +128,7 @@ class Front(Document):
 Kind = Literal["found", "random", "mobilenet-v2", "parent", "distilled-parent"]
 
 
-class Contender(Figures):
+class Contender(Record):
     """`top1` holds the test accuracy for each training seed. The table cannot price MobileNetV2:
     where that is not measured, its `predicted_ms` is a rough estimate from its size.
     """
@@ -162,6 +146,11 @@ class Contender(Figures):
     balanced_top1: tuple[float, ...] = ()
     map50: tuple[float, ...] = added(())
     map: tuple[float, ...] = added(())
+
+    @property
+    def score(self) -> Score:
+        """The mean over the seeds."""
+        return Score(*(fmean(each) if each else None for each in (self.top1, self.map50)))
 
     def scored(self, seeds: Sequence[Scores]) -> "Contender":
         return self.replace(**{key: [getattr(s, key) for s in seeds] for key in seeds[0].COMPARED})

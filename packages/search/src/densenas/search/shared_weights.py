@@ -132,7 +132,7 @@ def network_from(donors: Sequence[SharedWeights], architecture: Architecture) ->
 
 
 class SharedNetwork(nn.Module, ABC):
-    """All of a space's networks in one: a supernet, or a parent and its parts."""
+    """All of a space's networks in one: a supernet, or a parent and its subnets."""
 
     encoding: Encoding
 

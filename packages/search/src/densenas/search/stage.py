@@ -2,59 +2,54 @@
 
 import shutil
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.model import Model
-from densenas.core.networks.tensor_files import tensor_bytes
 from densenas.core.sources.spaces import with_weights_of
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.spaces.encoding import Encoding
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.run_folder import RunFolder
-from densenas.core.storage.writing import StrPath, write_atomic
-from densenas.data.dataset import Data
-from densenas.data.leaks import Seen
+from densenas.core.storage.writing import StrPath
 from densenas.data.released_splits import split_as, splits_like
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.leakage import Seen
 from densenas.data.sources import load_data, suitable_space
 from densenas.latency.tables.table import Table, table_of
-from densenas.search.method import Method
-from densenas.search.records import SearchPlan, SearchResult, SupernetHeader
+from densenas.search.records import SearchPlan, SearchResult
 from densenas.search.registry import method_for
 from densenas.search.select.budget import Selection
 from densenas.search.select.candidates import Candidates
 from densenas.search.select.cost_model import CostModel
 from densenas.search.select.problem import Problem, searched_data
-from densenas.search.select.ranking import SizeRanker
 from densenas.search.settings import SearchSettings
 from densenas.train.engine.distributed import Distributed
-from densenas.train.engine.loop import CHECKPOINT_SECONDS, end_of, steps_that_fit
-from densenas.train.engine.plans import data_records, has_more_time, set_aside
+from densenas.train.engine.failures import explained_failures
+from densenas.train.engine.loop import CHECKPOINT_SECONDS
+from densenas.train.engine.plans import data_records, set_aside
 from densenas.train.engine.recipe import SETTLED_ONCE
-from densenas.train.records import TrainPlan, TrainSettings
+from densenas.train.records import TrainPlan
 from densenas.train.run import Run
-from densenas.train.tasks.results import Scores
-from densenas.train.trainer import Trainer
+from densenas.train.tasks.results import Score, Scores
 from densenas.train.trial.augmentation import settle_preprocessing
-
-_SKIPPED = (
-    "There was too little time to search, so all of it went to training the largest network that "
-    "fits the budget. Repeat the command with more --max-minutes to search."
-)
 
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of `search` that are not those of its run."""
+    """The arguments of `search` that are not those of its run, and what a run's plan adds.
+
+    `steps` take the place of the recipe's. With `subnets`, the whole parent is the result.
+    """
 
     space: AnySpace
     table: Table | None
     settings: SearchSettings
     measure: bool = True
     margin_percent: float | None = None
-    may_skip: bool = False
+    steps: int | None = None
+    subnets: AnySpace | None = None
+    measuring_s: float | None = None
 
 
 @without_tf32()
@@ -71,8 +66,6 @@ def search(
     workers: int | None = None,
     force: bool = False,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
-    deadline_s: float | None = None,
-    may_skip: bool = False,
     parent: StrPath | None = None,
 ) -> SearchResult:
     """Search for an architecture, and write `arch.json`.
@@ -92,8 +85,6 @@ def search(
         workers: Processes that decode images. By default, their number follows the cores.
         force: Replace an earlier result.
         checkpoint_seconds: The longest time between two checkpoints.
-        deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
-        may_skip: If the time is too short for a search to pay, take the largest network that fits.
         parent: Weights of the same shapes as the table's parent, to search inside instead.
 
     Returns:
@@ -112,73 +103,88 @@ def search(
             space.input_shape,
         )
     images, ranks = load_data("sample" if data is None else data), Distributed.join(device, workers)
-    run = Run(RunFolder(out), images, ranks, force, deadline_s, tensorboard, checkpoint_seconds)
-    request = Request(space, table, settings or SearchSettings(), measure, margin_percent, may_skip)
+    run = Run(RunFolder(out), images, ranks, force, tensorboard, checkpoint_seconds)
+    request = Request(space, table, settings or SearchSettings(), measure, margin_percent)
+    begun, taught = (None, None) if force or not ranks.leads else _plans_begun(run.folder)
+    was_cut_short = begun and begun.total_steps and any(p.cut_short for p in (begun, taught) if p)
+    if begun and was_cut_short and request.settings.has_more_time_than(begun.settings):
+        start_again(run)
     return find_network(run, request)[0]
 
 
 def find_network(run: Run, request: Request) -> tuple[SearchResult, Model | None]:
     """The result. One that was found just now comes with any weights that it inherits."""
-    folder, ranks, table, method = run.folder, run.ranks, request.table, method_for(request.space)
-    cost_model = CostModel(Encoding(request.space), table)
+    folder, ranks, method = run.folder, run.ranks, method_for(request.space)
+    cost_model = CostModel(Encoding(request.space), request.table)
     measuring = ranks.decide(lambda: cost_model.can_measure(request.measure))
     margin = cost_model.margin_percent(request.margin_percent, measuring)
     target = _resolve_target(request.settings, cost_model, margin)
-    begun, taught = ranks.decide(lambda: (None, None) if run.force else _plans_begun(folder))
-    data = _checked_data(run, request, begun, taught)
-    earlier = begun or taught
+    problem, wanted = _posed(run, request, cost_model, target, measuring)
+
+    def steps() -> int:
+        return 0 if request.subnets else request.steps or method.steps(problem, usual=False)
+
+    def chosen(candidates: Candidates | None) -> tuple[SearchResult, Model | None]:
+        selection = Selection(candidates or method.whole(problem), cost_model, measuring)
+        return _select(problem, replace(selection, max_seconds=request.measuring_s), margin)
+
+    with run.held():
+        if ranks.leads and not run.force:
+            _protect_table(folder, wanted.table_hash)
+        plan = run.settle(wanted, folder.search_settings, folder.search_products, steps)
+        found = ranks.decide(lambda: _finished(folder, request.margin_percent))
+        if found is None:
+            ranks.decide(lambda: _keep_table(folder, request.table))
+            candidates = method.search(problem, plan.total_steps) if plan.total_steps else None
+            found = ranks.decide(lambda: chosen(candidates))
+    for warning in found[0].warnings:
+        log.warning("%s", warning)
+    return found
+
+
+def _posed(
+    run: Run,
+    request: Request,
+    cost_model: CostModel,
+    target: tuple[float, float] | None,
+    measuring: bool,
+) -> tuple[Problem, SearchPlan]:
+    """The images, the recipe and the preprocessing. A search that has begun keeps its own."""
+    method, ranks = method_for(request.space), run.ranks
+    begun, taught = ranks.decide(lambda: (None, None) if run.force else _plans_begun(run.folder))
+    data, earlier = _checked_data(run, request, begun, taught), begun or taught
     kept = earlier.settings.values_of(SETTLED_ONCE) if earlier else None
     photos = suitable_space(data) != "small"
     settings = request.settings.resolved(
         kept, None, method.PRESET, photos, ranks.is_one_cpu, run.task.RECIPES
     )
     parent = method.parent(run)
-    with run.held():
-        was_starved = any(plan.cut_short for plan in (begun, taught) if plan)
-        if begun and was_starved and has_more_time(begun.settings, settings):
-            ranks.decide(lambda: _start_again(folder))
-            taught = None
-        end_s, images = end_of(settings, run.deadline_s), searched_data(data, settings, parent)
-        inner = replace(run, data=images, deadline_s=end_s)
-        shape = request.space.input_shape
+    images = searched_data(data, settings, parent, begun.validation if begun else None)
+    inner = replace(run, data=images)
+    with explained_failures():
         settings, preprocessing, trial = settle_preprocessing(
-            inner, settings, images.train, shape, parent, begun, images.train
+            inner, settings, images.train, request.space.input_shape, parent, begun, images.train
         )
-        problem = Problem(inner, settings, cost_model, target, preprocessing, parent, measuring)
-        wanted = SearchPlan(
-            data=data.record(),
-            space=request.space,
-            table_hash=table.content_hash if table else None,
-            settings=settings,
-            wanted_steps=method.steps(problem, in_time=False),
-            trial=trial or (begun and begun.trial),
-            interpolation=preprocessing.interpolation,
-            even_channels=True,
-        )
-        if ranks.leads and not run.force:
-            _protect_table(folder, wanted.table_hash)
+    problem = Problem(inner, settings, cost_model, target, preprocessing, parent, measuring)
+    return problem, SearchPlan(
+        data=data.record(),
+        space=request.space,
+        table_hash=request.table.content_hash if request.table else None,
+        settings=settings,
+        subnets=request.subnets,
+        wanted_steps=method.steps(problem, usual=True),
+        trial=trial or (begun and begun.trial),
+        interpolation=preprocessing.interpolation,
+        even_channels=True,
+        validation=None if settings.max_classes else data.train.marks_of_all_but(images.train),
+    )
 
-        def steps() -> int:
-            skips = request.may_skip and not taught and _is_too_short(method, problem, margin)
-            return 0 if skips else method.steps(problem, in_time=True)
 
-        plan = run.settle(wanted, folder.search_settings, folder.search_products, steps)
-        found = ranks.decide(lambda: _finished(folder, request.margin_percent))
-        if found is None:
-            if ranks.leads and table:
-                table.save(folder.table)
-            elif ranks.leads:
-                folder.table.unlink(missing_ok=True)
-            if plan.total_steps:
-                candidates = method.search(problem, plan.total_steps)
-            else:
-                candidates = replace(method.unsearched(problem), warnings=(_SKIPPED,))
-                if ranks.leads:
-                    _keep_for_deriving(problem)
-            found = ranks.decide(lambda: _select(run, problem, candidates, margin))
-    for warning in found[0].warnings:
-        log.warning("%s", warning)
-    return found
+def _keep_table(run: RunFolder, table: Table | None) -> None:
+    if table:
+        table.save(run.table)
+    else:
+        run.table.unlink(missing_ok=True)
 
 
 def _checked_data(
@@ -213,14 +219,16 @@ def _plans_begun(run: RunFolder) -> tuple[SearchPlan | None, TrainPlan | None]:
     )
 
 
-def _start_again(run: RunFolder) -> None:
-    """All that came of the search goes with it, apart from the copy of its pretrained network."""
-    stages = [run.search_settings, *run.search_products, run.train_settings, *run.train_products]
-    folders = [run.teacher, run.derived, run.compare]
-    earlier = set_aside(run, [*stages, *folders, *run.exports, run.report, run.table], [])
-    if (parent := RunFolder(earlier.teacher).initial).exists():
-        run.teacher.mkdir()
-        shutil.copy(parent, run.teacher)
+def start_again(run: Run) -> None:
+    """All that came of the search is set aside, apart from the copy of its pretrained network."""
+    own = run.folder
+    stages = [own.search_settings, *own.search_products, own.train_settings, *own.train_products]
+    others = [own.teacher, own.derived, own.compare, own.report, own.table, own.plan]
+    with run.held():
+        earlier = set_aside(own, [*stages, *others, *own.exports], [])
+        if (parent := RunFolder(earlier.teacher).initial).exists():
+            own.teacher.mkdir()
+            shutil.copy(parent, own.teacher)
 
 
 def _protect_table(run: RunFolder, table_hash: str | None) -> None:
@@ -249,37 +257,6 @@ def _resolve_target(
     return typical, typical
 
 
-def _is_too_short(method: Method[Any], problem: Problem, margin_percent: float) -> bool:
-    """Whether a search within the time limit would be a token one."""
-    run, loader = problem.run, problem.loaders[0]
-    if not (problem.target and run.deadline_s):
-        return False
-    unweighted = replace(
-        method.unsearched(problem), ranker=SizeRanker(problem.encoding), parent=None
-    )
-    largest = Selection(unweighted, problem.cost_model, False).select(
-        problem.target[1], margin_percent
-    )
-    network = run.task.with_head(largest.derived.architecture, run.data)
-    shared = problem.settings.values_of(["epochs", "steps", "batch_size", "accumulate"])
-    trainer = partial(
-        Trainer, run.task, network, loader, TrainSettings.preset("pretrained", **shared)
-    )
-    fewest = method.fewest_steps(problem)
-    return steps_that_fit(trainer, run.ranks, run.deadline_s, fewest) < fewest
-
-
-def _keep_for_deriving(problem: Problem) -> None:
-    """Without a search there are no shared weights, but another budget needs the rest."""
-    folder = problem.run.folder
-    if problem.parent:
-        problem.parent.save(RunFolder(folder.teacher).initial)
-    header = SupernetHeader(
-        alpha=(), beta=(), target=problem.target, preprocessing=problem.preprocessing
-    )
-    write_atomic(folder.supernet, tensor_bytes(header, {}))
-
-
 def _finished(
     folder: RunFolder, margin_percent: float | None
 ) -> tuple[SearchResult, Model | None] | None:
@@ -304,10 +281,9 @@ def _near_chance(scores: Scores, balanced: bool) -> list[str]:
 
 
 def _select(
-    run: Run, problem: Problem, candidates: Candidates | None, margin_percent: float
+    problem: Problem, selection: Selection, margin_percent: float
 ) -> tuple[SearchResult, Model | None]:
-    assert candidates is not None
-    selection = Selection(candidates, problem.cost_model, problem.measuring, run.deadline_s)
+    run, candidates = problem.run, selection.candidates
     winner = (
         selection.select(problem.target[1], margin_percent)
         if problem.target
@@ -315,10 +291,12 @@ def _select(
     )
     scores = candidates.scores or winner.scores
     doubts = _near_chance(scores, problem.settings.balance) if scores else []
+    score = scores.score if scores else Score()
     result = SearchResult(
         **dict(winner.derived)
         | {"warnings": (*doubts, *candidates.warnings, *winner.derived.warnings)},
-        **(scores.keyed("supernet_{}") if scores else {}),
+        supernet_top1=score.top1,
+        supernet_map50=score.map50,
         history=tuple(candidates.history),
     )
     if winner.inherited:

@@ -5,22 +5,22 @@ from densenas.core.networks.model import Model
 from densenas.core.sources.model_header import ModelHeader
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import load_header
-from densenas.data.dataset import Data, DataRecord
 from densenas.data.earlier import as_trained, kept_for_fine_tuning, with_earlier_classes
 from densenas.data.released_splits import split_as, split_by_position
+from densenas.data.sets.dataset import Data, DataRecord
 from densenas.data.sources import suitable_space
 from densenas.train.engine.plans import SearchedWith, data_records
-from densenas.train.engine.recipe import IMAGE_SETTINGS, SETTLED_ONCE, Recipe
+from densenas.train.engine.recipe import IMAGE_SETTINGS, LENGTHS, SETTLED_ONCE, TIME_LIMIT, Recipe
 from densenas.train.evaluation.operating_point import checked
 from densenas.train.initial_weights import Start
 from densenas.train.records import Goal, TrainPlan, TrainSettings
 from densenas.train.run import Run
 from densenas.train.tasks import task_of
 
-_LENGTH = {"epochs", "steps"}
-_NEVER_KEPT = {"seed", "max_minutes", "lr_share"}
+_NEVER_KEPT = {"seed", TIME_LIMIT, "lr_share"}
 # At its full rate, a second schedule would first undo what the first has learnt.
 _GOING_ON_LR_SHARE = 1 / 3
+_DISTILLING = {"frozen_reduction", "feature_weight", "teacher_weight"}
 _FINE_TUNING = {*TrainSettings.PRESETS["fine-tune"]}
 
 
@@ -43,8 +43,10 @@ def _kept_names(start: Start, earlier: TrainPlan, given: TrainSettings) -> set[s
     ):
         return {*IMAGE_SETTINGS}
     names = TrainSettings.model_fields.keys() - _NEVER_KEPT
-    if start.is_init or given.given.keys() & {*_LENGTH, "max_minutes"}:
-        names -= _LENGTH  # Other images need another length.
+    if start.is_init or given.given.keys() & {*LENGTHS, TIME_LIMIT}:
+        names -= LENGTHS  # Other images need another length.
+    if start.teacher and not earlier.teacher_identity:
+        names -= _DISTILLING
     return names - _FINE_TUNING if start.donor and not earlier.init_sha256 else names
 
 

@@ -162,6 +162,14 @@ def _lacks_its_weights(architecture: Architecture, home: RunFolder | None, run: 
     )
 
 
+def _teacher(home: RunFolder | None, place: Path | None) -> Path | None:
+    """A run that only fine-tunes its parent has none itself, but its subnets do."""
+    if not (home and place and (model := RunFolder(home.teacher).model).exists()):
+        return None
+    is_own = place.name == home.architecture.name and home.search_settings.exists()
+    return None if is_own and not SearchedWith.load(home.search_settings).total_steps else model
+
+
 def find_start(
     source: StrPath | Architecture | None,
     init: StrPath | None,
@@ -207,9 +215,7 @@ def find_start(
         header = load_header(weights, ModelHeader)
         # Another network may have been put beside them since.
         if header.parent and _is_start_of(header.architecture, found.architecture):
-            teacher = RunFolder(home.teacher).model if home else None
-            start = _from_file(sized, Model.load(weights), weights)
-            teacher = teacher if teacher and teacher.exists() else None
+            start, teacher = _from_file(sized, Model.load(weights), weights), _teacher(home, place)
             return replace(start, teacher=teacher, home=home, place=place, any_size=any_size), run
     if weights and _lacks_its_weights(found.architecture, home, run):
         raise DensenasError(

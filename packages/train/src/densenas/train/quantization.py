@@ -20,9 +20,9 @@ from densenas.core.progress import Progress
 from densenas.core.sources.model_header import OperatingPoint
 from densenas.core.storage.records import Document, added
 from densenas.core.storage.writing import write_atomic
-from densenas.data.dataset import Data
-from densenas.data.loader import Loader
-from densenas.data.validation import TELLING_GROUPS
+from densenas.data.batches.loader import Loader
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.validation import TELLING_GROUPS
 from densenas.train.engine.distributed import Distributed, RankLoader
 from densenas.train.engine.recipe import Recipe
 from densenas.train.evaluation.novelty import fit_novelty

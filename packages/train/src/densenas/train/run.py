@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 from densenas.core.memory import keeping_freed_memory
 from densenas.core.storage.files import exclusive
 from densenas.core.storage.run_folder import COMMAND, RunFolder
-from densenas.core.time_limits import end_of_share
-from densenas.data.dataset import Data
+from densenas.data.sets.dataset import Data
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.failures import explained_failures
 from densenas.train.engine.loop import CHECKPOINT_SECONDS, History, Schedule, run_schedule
@@ -22,24 +21,19 @@ from densenas.train.tasks import Task, task_for
 class Run:
     """Stages hand values to one another. The folder keeps their results, and lets them continue.
 
-    `deadline_s` is a reading of `time.monotonic`. With `force`, earlier results are replaced.
+    With `force`, earlier results are replaced.
     """
 
     folder: RunFolder
     data: Data
     ranks: Distributed
     force: bool = False
-    deadline_s: float | None = None
     tensorboard: bool = False
     checkpoint_seconds: float = CHECKPOINT_SECONDS
 
     @property
     def task(self) -> Task:
         return task_for(self.data)
-
-    def within(self, share: float) -> "Run":
-        """For a stage that may take that share of the time that is left."""
-        return replace(self, deadline_s=end_of_share(share, self.deadline_s))
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -18,10 +18,10 @@ from densenas.core.sources.model_header import OperatingPoint
 from densenas.core.sources.resolve import home_of
 from densenas.core.storage.records import Record
 from densenas.core.storage.writing import StrPath
-from densenas.data.dataset import Data
-from densenas.data.images import usual_size
-from densenas.data.leaks import left_out_notice
-from densenas.data.loader import Loader
+from densenas.data.batches.loader import Loader
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.images import usual_size
+from densenas.data.sets.leakage import left_out_notice
 from densenas.train.engine.distributed import Distributed, choose_device
 from densenas.train.engine.failures import explained_failures
 from densenas.train.engine.plans import data_for

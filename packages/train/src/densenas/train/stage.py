@@ -7,23 +7,20 @@ from typing import Any
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.model import Model
+from densenas.core.sources.pretrained.description import ModelFile
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.spaces.sizes import shaped_like, side_of
 from densenas.core.storage.run_folder import set_aside_stale_exports
 from densenas.core.storage.writing import StrPath
-from densenas.data.dataset import Data, DataRecord
-from densenas.data.images import usual_size
-from densenas.data.leaks import Seen
-from densenas.data.loader import Loader
-from densenas.data.validation import split_for_training
+from densenas.data.batches.loader import Loader
+from densenas.data.sets.dataset import Data, DataRecord
+from densenas.data.sets.images import usual_size
+from densenas.data.sets.leakage import Seen
+from densenas.data.sets.validation import split_for_training
 from densenas.train.engine.distributed import Distributed
-from densenas.train.engine.loop import (
-    CHECKPOINT_SECONDS,
-    count_steps,
-    end_of,
-    wanted_steps,
-)
-from densenas.train.engine.plans import data_for, data_records, has_more_time, set_aside
+from densenas.train.engine.lengths import count_steps, wanted_steps
+from densenas.train.engine.loop import CHECKPOINT_SECONDS
+from densenas.train.engine.plans import data_for, data_records, set_aside
 from densenas.train.evaluation.final import Ending
 from densenas.train.evaluation.operating_point import fraction_for
 from densenas.train.evaluation.test_images import seen_by, warn_of_seen
@@ -33,9 +30,8 @@ from densenas.train.records import Goal, TrainPlan, TrainSettings
 from densenas.train.run import Run
 from densenas.train.tasks import task_for
 from densenas.train.tasks.results import Trained
-from densenas.train.teachers.classifier import Classifier, load_classifier
 from densenas.train.teachers.distillation import Teacher, load_vetted, teacher_for
-from densenas.train.teachers.onnx_network import OnnxFile
+from densenas.train.teachers.predictor import Predictor, load_predictor
 from densenas.train.trainer import Trainer
 from densenas.train.trial.augmentation import settle_preprocessing
 
@@ -49,7 +45,7 @@ def train(
     *,
     init: StrPath | None = None,
     forget: bool = False,
-    teacher: StrPath | OnnxFile | Classifier | None = None,
+    teacher: StrPath | ModelFile | Predictor | None = None,
     input_size: InputSize = None,
     good: str | None = None,
     max_missed_percent: float | None = None,
@@ -58,7 +54,6 @@ def train(
     workers: int | None = None,
     force: bool = False,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
-    deadline_s: float | None = None,
 ) -> Any:
     """Train a network on the labels of the data. The same call continues an interrupted training.
 
@@ -82,7 +77,6 @@ def train(
         workers: Processes that decode images. By default, their number follows the cores.
         force: Replace an earlier result.
         checkpoint_seconds: The longest time between two checkpoints.
-        deadline_s: A reading of `time.monotonic` to finish by. A stored schedule keeps its length.
 
     Returns:
         The scores on the test images, and the model's file: a `TrainResult` for classes, and a
@@ -101,24 +95,36 @@ def train(
         data_for(start.source.home or start.home, data, groups),
         Distributed.join(device, workers),
     )
-    run = Run(folder, images, ranks, force, deadline_s, tensorboard, checkpoint_seconds)
-    return train_network(run, start, settings or TrainSettings(), teacher, goal)
+    run = Run(folder, images, ranks, force, tensorboard, checkpoint_seconds)
+    settings = settings or TrainSettings()
+    _start_again_with_more_time(run, start, settings)
+    return train_network(run, start, settings, teacher, goal)
+
+
+def _start_again_with_more_time(run: Run, start: Start, settings: TrainSettings) -> None:
+    folder = run.folder
+    begun = _begun(run) if run.ranks.leads else None
+    if begun and begun.cut_short and settings.has_more_time_than(begun.settings):
+        with run.held():
+            _replaces_architecture(run, _fitted(start, run.data, begun))
+            moved = [folder.train_settings, *folder.train_products, *folder.exports, folder.report]
+            set_aside(folder, moved, [folder.architecture, folder.table])
 
 
 def train_network(
     run: Run,
     start: Start,
     given: TrainSettings,
-    teacher: Classifier | StrPath | OnnxFile | None = None,
+    teacher: Predictor | StrPath | ModelFile | None = None,
     goal: Goal | None = None,
+    steps: int | None = None,
 ) -> Trained:
-    """A `teacher` that is a `Classifier` has been tried on the run's images already.
+    """A `teacher` that is a `Predictor` has been tried on the run's images already.
 
-    Without a `goal`, the network is only a search's teacher.
+    Without a `goal`, the network is only a search's teacher. `steps` are those of a run's plan.
     """
     folder, ranks = run.folder, run.ranks
-    continues = not run.force and folder.holds_training
-    begun = ranks.decide(lambda: TrainPlan.load(folder.train_settings) if continues else None)
+    begun = ranks.decide(lambda: _begun(run))
     data, record = data_to_train_on(run, start, begun)
     run, start = replace(run, data=data), _fitted(start, data, begun)
     settings = ranks.decide(lambda: settings_for(run, start, begun, given, bool(teacher)))
@@ -129,14 +135,13 @@ def train_network(
             settings = settings.replace(validation_fraction=fraction)
     guide = _teacher(run, start, teacher, begun) if settings.teacher_weight else None
     with run.held():
-        replaces = _make_room(run, start, begun, settings)
-        run = replace(run, deadline_s=end_of(settings, run.deadline_s))
+        replaces = _replaces_architecture(run, start)
         training = _Training(run, start, guide, settings, begun, goal)
         plan = run.settle(
             training.plan(record),
             folder.train_settings,
             folder.train_products,
-            training.count_steps,
+            lambda: training.count_steps(steps),
         )
         if finished := ranks.decide(lambda: _finished(run)):
             met = finished.inspection.operating_point if finished.inspection else None
@@ -165,7 +170,7 @@ class _Training:
         self,
         run: Run,
         start: Start,
-        teacher: Classifier | None,
+        teacher: Predictor | None,
         settings: TrainSettings,
         begun: TrainPlan | None,
         goal: Goal | None,
@@ -177,7 +182,8 @@ class _Training:
         self._class_names = begun.class_names if begun else data.class_names
         fraction = settings.validation_fraction if not begun or begun.keeps_images_back else 0
         seen = b"".join(m.trained_on or b"" for m in (donor, teacher) if m and self._class_names)
-        images, self._validation = split_for_training(data.train, fraction, seen)
+        stored = begun.validation if begun else None
+        images, self._validation = split_for_training(data.train, fraction, seen, stored)
         self._known = Seen.of(images) | seen_by(donor, data.train) | seen_by(teacher, data.train)
         if begun:
             self._test = data.test.where(~self._known.knows(data.test)) or data.test
@@ -210,10 +216,11 @@ class _Training:
             trial=self._trial,
             interpolation=self._preprocessing.interpolation,
             even_channels=True,
+            validation=self._run.data.train.marks_of_all_but(self._loader.images),
         )
 
-    def count_steps(self) -> int:
-        return count_steps(self._settings, self._loader, self._trainer, self._run.deadline_s)
+    def count_steps(self, planned: int | None) -> int:
+        return count_steps(self._settings, self._loader, self._trainer, planned)
 
     def _trainer(self, steps: int) -> Trainer:
         run, task = self._run, self._run.task
@@ -228,7 +235,7 @@ class _Training:
         trainer, reading = self._trainer(steps), run.data.reading
         history = run.follow(trainer, "train", run.folder.train_checkpoint)
         trainer.finish()
-        learnt_from = filter(None, (donor and Classifier.of(donor), self._teacher))
+        learnt_from = filter(None, (donor and Predictor.of(donor), self._teacher))
         model = Model(
             self.architecture,
             run.data.class_names,
@@ -251,7 +258,7 @@ class _Training:
         return Ending(self._run, self._loader.images, validation, self._test, self._goal)
 
     @property
-    def _earlier(self) -> Classifier | None:
+    def _earlier(self) -> Predictor | None:
         """The model that is fine-tuned, if it can be scored on these images."""
         donor, names = self._start.donor, self._run.data.class_names
         if not (donor and self._start.is_init and self._start.tuned):
@@ -259,16 +266,16 @@ class _Training:
         same_task = donor.architecture.finds_boxes == self.architecture.finds_boxes
         knows = donor.class_names == names[: len(donor.class_names)]
         reads = donor.preprocessing.pixel_range == self._preprocessing.pixel_range
-        return Classifier.of(donor) if same_task and knows and reads else None
+        return Predictor.of(donor) if same_task and knows and reads else None
 
 
 def _teacher(
-    run: Run, start: Start, named: Classifier | StrPath | OnnxFile | None, begun: TrainPlan | None
-) -> Classifier | None:
+    run: Run, start: Start, named: Predictor | StrPath | ModelFile | None, begun: TrainPlan | None
+) -> Predictor | None:
     if named:
-        found = named if isinstance(named, Classifier) else load_vetted(named, run.data, run.ranks)
+        found = named if isinstance(named, Predictor) else load_vetted(named, run.data, run.ranks)
         return teacher_for(found, run.data, start.source.architecture.channels)
-    own = load_classifier(start.teacher) if start.teacher else None
+    own = load_predictor(start.teacher) if start.teacher else None
     if own and own.class_names != run.data.class_names:
         log.info("The search's teacher knows other classes, so this trains on the labels alone.")
         return None
@@ -280,8 +287,8 @@ def _teacher(
     return own
 
 
-def _make_room(run: Run, start: Start, begun: TrainPlan | None, settings: TrainSettings) -> bool:
-    """Gives whether the folder's architecture is to be replaced."""
+def _replaces_architecture(run: Run, start: Start) -> bool:
+    """It refuses where that would lose something."""
     folder, wanted = run.folder, start.source.architecture
     replaces = folder.architecture.exists() and not wanted.same_body(
         Architecture.load(folder.architecture)
@@ -293,9 +300,6 @@ def _make_room(run: Run, start: Start, begun: TrainPlan | None, settings: TrainS
             f"{folder.path} holds another architecture, or this one at another input size. Choose "
             "another --out, or use --force."
         )
-    if run.ranks.leads and begun and begun.cut_short and has_more_time(begun.settings, settings):
-        moved = [folder.train_settings, *folder.train_products, *folder.exports, folder.report]
-        set_aside(folder, moved, [folder.architecture, folder.table])
     return replaces
 
 
@@ -311,6 +315,11 @@ def _fitted(start: Start, data: Data, begun: TrainPlan | None) -> Start:
     if (ended := task.with_head(source.architecture, data)).body != source.architecture.body:
         source = replace(source, architecture=ended)
     return replace(start, source=source)
+
+
+def _begun(run: Run) -> TrainPlan | None:
+    continues = not run.force and run.folder.holds_training
+    return TrainPlan.load(run.folder.train_settings) if continues else None
 
 
 def _finished(run: Run) -> Trained | None:

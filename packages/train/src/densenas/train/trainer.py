@@ -15,7 +15,7 @@ from densenas.core.networks.modules import (
     recompute_norm_statistics,
 )
 from densenas.core.spaces.architecture import Architecture
-from densenas.data.augmentation import resized_batch, roughly_resized_batch
+from densenas.data.batches.augmentation import resized_batch, roughly_resized_batch
 from densenas.train.engine.distributed import RankLoader
 from densenas.train.engine.inference import fixed_network
 from densenas.train.engine.optimizer import WeightOptimizer, training_dtype

@@ -18,8 +18,8 @@ def _summary(result: Any) -> Output:
         **exported.model_dump(
             include={*_TIMES, "batch_size", "budget", "budget_note", "exported_top1", "frame_ms"}
         ),
-        f"exported_{metric}": exported.figure("exported_{}"),
-        f"supernet_{metric}": found.figure("supernet_{}"),
+        f"exported_{metric}": getattr(exported.score, metric),
+        f"supernet_{metric}": getattr(found.supernet_score, metric),
         **result.train.model_dump(include={*result.train.COMPARED, "top5", *_SCREENING}),
         "parent": found.parent,
         "input_size": found.architecture.input_size,
@@ -34,8 +34,6 @@ def _summary(result: Any) -> Output:
         *text.budget(found),
         *text.measurement(exported),
         *text.frames(exported),
-        *text.ladder(result.ladder),
-        *(text.field("" if index else "Advice", one) for index, one in enumerate(result.advice)),
         *(text.field("" if index else "Written", file) for index, file in enumerate(result.files)),
     ]
     return Output(values, lines)
@@ -78,7 +76,7 @@ def demo(out: str, force: bool) -> Output:
 @click.option("--search-epochs", type=int, help="Of the supernet, or of the parent's fine-tuning.")
 @click.option("--epochs", "--train-epochs", type=int, help="Of the winner's training.")
 @click.option("--train-batch-size", type=int, help="Images in a training step, over all ranks.")
-@click.option("--max-minutes", type=options.POSITIVE, help="For the whole run, with its table.")
+@options.time_limit
 @options.goal
 @options.teacher
 @options.rival
@@ -109,8 +107,7 @@ def run(data: str | None, lut: str | None, out: str, check: bool, **flags: Any) 
     flags |= {"measure": not flags.pop("no_measure"), "margin_percent": flags.pop("margin")}
     result = pipeline.run(data, out=out, table=table, backend=backend, **flags)
     summary = _summary(result)
-    searched = result.search.figure("supernet_{}") is not None
-    following = ["search", "compare" if searched else "eval", out]
+    following = ["search", "compare" if result.search.supernet_score else "eval", out]
     failure = text.unless_met(result.export) if check else None
     return Output(summary.values, summary.lines, following, failure)
 

@@ -27,7 +27,7 @@ def _named(run: object) -> list[object]:
 @options.margin
 @options.no_measure
 @options.recipe
-@options.max_minutes
+@options.time_limit
 @options.max_classes
 @click.option("--lambda", "cost_weight", type=float, help="A fixed cost weight, for no target.")
 @click.option("--cost-base", type=float, help="τ, in the loss λ·ln(cost)/ln τ. [default: 15]")
@@ -81,14 +81,14 @@ def run(
 @options.no_measure
 @click.option("--max-macs", type=options.POSITIVE, help="A limit on MACs, such as 300e6.")
 @click.option("--max-params", type=options.POSITIVE, help="A limit on parameters.")
-@click.option("--points", default=6, show_default=True, help="Networks on a front.")
+@click.option("--points", type=int, help="Derive a front of so many. [default: 6 for a range]")
 @options.data
 @options.device
 @click.option("--out", metavar="FILE", help="The architecture. [default: in RUN/derived]")
 @options.force
 @options.host
-def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any) -> Output:
-    """Another network from a finished search, or with a range, the accuracy and latency front."""
+def derive(run: str, lut: str | None, points: int | None, out: str | None, **flags: Any) -> Output:
+    """Another network from a finished search, or the trade-off between accuracy and latency."""
     from densenas.cli import resolving
     from densenas.core import DensenasError
     from densenas.core.storage.run_folder import RunFolder
@@ -100,7 +100,7 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
     target = resolving.target(flags, bool(table) or RunFolder(run).table.exists())
     flags |= {"measure": not flags.pop("no_measure"), "margin_percent": flags.pop("margin")}
     low, high = target or (searched if searched and not out else (0, 0))
-    if low == high:
+    if low == high and points is None:
         result = derive(run, target and target[0], table, out, **flags)
         lines = [*text.derived(result), text.field("Written", result.path)]
         trained = next_steps.unused(Path(result.path).with_suffix(""), result.architecture)
@@ -109,18 +109,18 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
         return Output(result.to_dict(), lines, following)
     if out:
         raise DensenasError("A front is several files, in RUN/derived. Leave out --out.")
-    front = derive_front(run, target, points, table, **flags)
+    front = derive_front(run, target, 6 if points is None else points, table, **flags)
     rows = []
     for point in front.points:
         times = map(ms_text, (point.predicted_ms, point.measured_ms))
         rows.append(
-            [f"{point.target:g}", *times, f"{point.figure('inherited_{}') or 0:.1f}%", point.path]
+            [f"{point.target:g}", *times, f"{point.inherited_score.percent:.1f}%", point.path]
         )
     head = [
         "Target",
         "Predicted",
         "Measured",
-        f"Inherited {front.points[0].metric}",
+        f"Inherited {front.points[0].inherited_score.metric}",
         "Architecture",
     ]
     batch_size = front.points[0].batch_size
@@ -132,7 +132,7 @@ def derive(run: str, lut: str | None, points: int, out: str | None, **flags: Any
 @click.argument("source", metavar="[RUN|ARCH]", required=False)
 @options.data
 @options.recipe
-@options.max_minutes
+@options.time_limit
 @options.input_size
 @options.goal
 @options.teacher
@@ -237,8 +237,8 @@ def compare(run: str, data: str | None, **flags: Any) -> Output:
     ]
     head = ["Network", "Predicted", "Measured", "MMACs", *headings.values()]
     lines = text.columns([head, *rows])
-    if randoms := [fmean(one.figure()) for one in result.contenders if one.kind == "random"]:
-        lead = fmean(result.contenders[0].figure()) - fmean(randoms)
+    if randoms := [one.score.percent for one in result.contenders if one.kind == "random"]:
+        lead = result.contenders[0].score.percent - fmean(randoms)
         lines.append(f"Random networks: {spread(randoms)}. Found, less their mean: {lead:+.2f}.")
     if result.batch_size:
         lines.append(f"At batch {result.batch_size}.")

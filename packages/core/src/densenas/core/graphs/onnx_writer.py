@@ -171,6 +171,31 @@ class _Writer:
         self.emit("ReduceSumSquare", [whitened], NOVELTY, axes=[1])
 
 
+def _write_layer(
+    writer: _Writer,
+    segment: Segment,
+    index: int,
+    names: dict[str, str],
+    weights: Weights,
+    int8: Quantization | None,
+) -> str:
+    """`names` has those of its inputs. It gives that of its output."""
+    layer, shapes = segment.layers[index], segment.shapes[index]
+    writer.int8 = None if int8 and index in int8.floats else int8
+    for node in layer.nodes:
+        path, inputs = f"{index}.{node.name}", [names[name] for name in node.inputs]
+        last = writer.node(path, node.primitive, list(inputs), weights, shapes[node.name])
+        if int8 and (channels := gained_nodes(layer, int8.form).get(node.name)):
+            gain = writer.constant(f"{path}.gain", int8.gain(path, channels))
+            last = writer.emit("Mul", [last, gain], f"{path}.gained")
+        if int8 and int8.rounds(index, layer, node.name):
+            same = writer.grids.get(inputs[0]) if node.primitive == "maxpool" else None
+            grid = same or int8.grid(path, node.primitive in ("relu", "relu6"))
+            last = writer.rounded(last, grid)
+        names[node.name] = last
+    return last
+
+
 def build_graph(
     segment: Segment,
     weights: Weights,
@@ -191,21 +216,9 @@ def build_graph(
     last = writer.rounded(last, int8.grid(IMAGES) if int8 and 0 not in int8.floats else None)
     if half:
         last = writer.emit("Cast", [last], "to_half", to=onnx.TensorProto.FLOAT16)
-    for index, (layer, shapes) in enumerate(zip(segment.layers, segment.shapes, strict=True)):
+    for index, layer in enumerate(segment.layers):
         names = laterals.inputs(layer, last)
-        writer.int8 = None if int8 and index in int8.floats else int8
-        for node in layer.nodes:
-            path, inputs = f"{index}.{node.name}", [names[name] for name in node.inputs]
-            last = writer.node(path, node.primitive, list(inputs), weights, shapes[node.name])
-            if int8 and (channels := gained_nodes(layer, int8.form).get(node.name)):
-                gain = writer.constant(f"{path}.gain", int8.gain(path, channels))
-                last = writer.emit("Mul", [last, gain], f"{path}.gained")
-            if int8 and int8.rounds(index, layer, node.name):
-                same = writer.grids.get(inputs[0]) if node.primitive == "maxpool" else None
-                grid = same or int8.grid(path, node.primitive in ("relu", "relu6"))
-                last = writer.rounded(last, grid)
-            names[node.name] = last
-        layer_outputs.append(last)
+        layer_outputs.append(last := _write_layer(writer, segment, index, names, weights, int8))
     if half:
         last = writer.emit("Cast", [last], "to_float", to=onnx.TensorProto.FLOAT)
     output, dims = OUTPUT_NAME, segment.output_dims

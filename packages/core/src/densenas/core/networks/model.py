@@ -65,7 +65,7 @@ class Model:
         threshold = None if self.threshold is None else point.reject_from
         return replace(self, operating_point=point, threshold=threshold)
 
-    def with_part(self, architecture: Architecture, network: nn.Sequential) -> "Model":
+    def with_subnet(self, architecture: Architecture, network: nn.Sequential) -> "Model":
         """A network that was cut from this one, with its classes, preprocessing and record."""
         sized = architecture.replace(classes=len(self.class_names))
         part = replace(self.at_size(sized.input_size), architecture=sized, network=network)

@@ -77,7 +77,7 @@ class TrainingSet(Record):
 
     `groups` holds a short digest of each group that the user named, by `group_column` or
     `group_pattern`. `likenesses` holds the coarse texture of each image, by which a resaved copy
-    or a near twin is known.
+    or a near duplicate is known.
     """
 
     groups: str = ""

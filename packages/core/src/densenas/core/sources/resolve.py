@@ -63,6 +63,25 @@ def _begins_as_json(path: Path) -> bool:
         return path.suffix == ".json" or text.read(4096).lstrip().startswith("{")
 
 
+def _stored_at(path: Path) -> Source | None:
+    if config := net_config_for(path):
+        weights = path if path.suffix in WEIGHT_SUFFIXES else config.with_name("weights.pt")
+        has_weights = weights == path or weights.exists()
+        return Source(read_net_config(config), weights if has_weights else None)
+    if path.is_dir():
+        run = RunFolder(path)
+        model_path = run.model if run.model.exists() else None
+        return Source(_as_trained(run), model_path, run, run) if run.architecture.exists() else None
+    if path.suffix == ".safetensors":
+        return Source(load_header(path, ModelHeader).architecture, path, home=home_of(path))
+    if path.exists() and not _begins_as_json(path):
+        raise DensenasError(
+            f"{path} is no architecture or model. An exported file can be timed, scored or "
+            "learnt from, and no more: give its run, or the model.safetensors that it came from."
+        )
+    return Source(Architecture.load(path), home=home_of(path)) if path.exists() else None
+
+
 def find_source(source: StrPath | Architecture) -> Source:
     """Resolve a published name, an architecture file, a model, a `net_config` or a run.
 
@@ -72,25 +91,8 @@ def find_source(source: StrPath | Architecture) -> Source:
         return Source(source)
     if found := open_pretrained(source):
         return Source(found.architecture, pretrained=found)
-    path = Path(source)
-    if config := net_config_for(path):
-        weights = path if path.suffix in WEIGHT_SUFFIXES else config.with_name("weights.pt")
-        has_weights = weights == path or weights.exists()
-        return Source(read_net_config(config), weights if has_weights else None)
-    if path.is_dir():
-        run = RunFolder(path)
-        if run.architecture.exists():
-            model_path = run.model if run.model.exists() else None
-            return Source(_as_trained(run), model_path, run, run)
-    elif path.suffix == ".safetensors":
-        return Source(load_header(path, ModelHeader).architecture, path, home=home_of(path))
-    elif path.exists() and not _begins_as_json(path):
-        raise DensenasError(
-            f"{path} is no architecture or model. An exported file can be timed, scored or "
-            "learnt from, and no more: give its run, or the model.safetensors that it came from."
-        )
-    elif path.exists():
-        return Source(Architecture.load(path), home=home_of(path))
+    if stored := _stored_at(path := Path(source)):
+        return stored
     if architecture := published(str(source)):
         return Source(architecture)
     if path.is_dir():

@@ -17,7 +17,6 @@ from densenas.core.storage.writing import StrPath
 # What the space `pretrained` chooses from, the lightest first.
 PARENTS = (
     "timm/mobilenetv3_small_100.lamb_in1k",
-    "timm/mobilenetv4_conv_small.e2400_r224_in1k",
     "timm/mobilenetv3_large_100.ra_in1k",
     "timm/efficientnet_b0.ra_in1k",
     "timm/efficientnet_b2.ra_in1k",

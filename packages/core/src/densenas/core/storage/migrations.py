@@ -7,12 +7,21 @@ from typing import Any
 
 Fields = dict[str, Any]
 _SEARCH_PLAN, _TRAIN_PLAN = "densenas-search-settings", "densenas-train-settings"
+_RESULTS = "densenas-train-result", "densenas-detector-result"
+# Up to 0.4, these counted the scored images with a copy or a near duplicate in training.
+_LEAKS = "seen_images", "similar_images", "copied_images"
 # The schedule for pretrained weights in release 0.2.
 _PRETRAINED_LENGTHS = {_SEARCH_PLAN: (280, 2, 15), _TRAIN_PLAN: (600, 4, 30)}
 
 
 def migrated(name: str, values: Fields) -> Fields:
     """`name` is the file's format. Whatever is malformed is left for validation to report."""
+    if name == "densenas-supernet":  # Release 0.4 also ranked subnets for smaller budgets.
+        return {key: value for key, value in values.items() if key != "ladder"}
+    if name in _RESULTS:
+        leaked = [values[key] for key in _LEAKS if isinstance(values.get(key), int)]
+        kept = {key: value for key, value in values.items() if key not in _LEAKS}
+        return {"leaked_images": max(leaked, default=0)} | kept
     parts = (values.get(key) for key in ("settings", "data"))
     if name not in _PRETRAINED_LENGTHS or not all(isinstance(part, dict) for part in parts):
         return values

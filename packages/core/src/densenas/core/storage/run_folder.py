@@ -66,7 +66,8 @@ class RunFolder:
         self.measurement = self.path / "measurement.json"
         self.rival = self.path / "rival.json"
         self.budget = self.path / "budget.json"
-        self.chosen_space = self.path / "chosen-space.json"
+        self.plan = self.path / "plan.json"
+        self.subnets_table = self.path / "subnets-lut.json"
         self.notice = self.path / "notice.txt"
         self.report = self.path / "report.html"
 
@@ -128,6 +129,7 @@ class RunFolder:
         """What a new search in this folder makes untrue."""
         found = [self.search_result, self.architecture, self.supernet, self.search_checkpoint]
         line_ups = self.compare.glob("contenders-*.json")
+        found += [self.subnets_table]
         return [*found, self.measurement, self.front, self.comparison, self.initial, *line_ups]
 
 

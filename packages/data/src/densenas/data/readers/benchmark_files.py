@@ -11,10 +11,10 @@ from typing import IO, cast
 import numpy as np
 
 from densenas.core.errors import DensenasError
-from densenas.data.dataset import Data
-from densenas.data.images import Images
+from densenas.data.files.stores import ArrayStore, Pixels
 from densenas.data.readers.compressed import check_size, unpacked
-from densenas.data.stores import ArrayStore, Pixels
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.images import Images
 
 
 def _find_idx(folder: Path, split: str, kind: str) -> Path | None:

@@ -77,74 +77,93 @@ def _as_splits(heading: str, values: set[str], named: bool) -> dict[str, str] | 
     return found if named or found.keys() == values else None
 
 
+class _Unassigned:
+    """The columns that have no role yet."""
+
+    def __init__(self, path: Path, headings: list[str], rows: list[list[str]]) -> None:
+        self._path, self._headings, self._rows = path, headings, rows
+        self._keys = [*map(heading_key, headings)]
+        # pandas writes its row numbers under no heading.
+        self.free = [
+            i for i, key in enumerate(self._keys) if key and not key.startswith("unnamed:")
+        ]
+
+    def _take(self, indices: Iterable[int]) -> int | None:
+        if (index := next((i for i in indices if i in self.free), None)) is not None:
+            self.free.remove(index)
+        return index
+
+    def _values(self, index: int) -> set[str]:
+        return {row[index] for row in self._rows} - {""}
+
+    def called(self, *names: str) -> int | None:
+        return self._take(self._keys.index(name) for name in names if name in self._keys)
+
+    def given(self, name: str | None) -> int | None:
+        if name is not None and heading_key(name) not in self._keys:
+            raise DensenasError(
+                f"{self._path} has no column '{name}'. Choose one of {self._headings[:20]}."
+            )
+        return None if name is None else self.called(heading_key(name))
+
+    def image(self) -> int:
+        if (found := self.called(*_PATH_COLUMNS)) is not None:
+            return found
+        free, keys = self.free, self._keys
+        files = [i for i in free if self._rows[0][i].lower().endswith(IMAGE_SUFFIXES)]
+        ids = [
+            i for i in free if re.fullmatch(_ID_COLUMN, keys[i]) and keys[i] not in LABEL_COLUMNS
+        ]
+        # A patient's id repeats, and an image's does not.
+        ids.sort(key=lambda i: (-len(self._values(i)), keys[i] == "id"))
+        if (found := self._take(files or ids)) is None:
+            raise DensenasError(
+                f"{self._path} begins with {self._headings[:6]}. Give it the columns path, label "
+                "and perhaps split, under those names or in that order, with no title above them."
+            )
+        return found
+
+    def split(self, given: int | None, has_label: bool) -> tuple[int | None, dict[str, str]]:
+        named, keys = self.called(*_SPLIT_COLUMNS) if given is None else given, self._keys
+        # Among one-hot columns, a bare "train" is a class.
+        rest = [
+            i for i in self.free if has_label or split_and_rest(keys[i])[1] or not split_of(keys[i])
+        ]
+        for index in rest if named is None else [named]:
+            found = _as_splits(self._headings[index], self._values(index), named is not None)
+            if found or named is not None:
+                self._take([index])
+                return index, found or {}
+        return None, {}
+
+    def labels(self) -> list[int]:
+        """The only column that is left, or one of marks for each class."""
+        values = self._values
+        marks = [i for i in self.free if (own := values(i)) and {*map(str.lower, own)} <= {*_TRUTH}]
+        found = marks if marks[1:] else list(self.free)
+        if not any(map(values, found)):
+            raise NoLabelColumnError(f"{self._path} has no column of labels. Add one named label.")
+        if found[1:] and not marks[1:]:
+            raise DensenasError(
+                f"{self._path} has no column named label. Give --label-column, with one of "
+                f"{[self._headings[i] for i in found[:20]]}."
+            )
+        return found
+
+
 def find_columns(
     path: Path, header: list[str] | None, rows: list[list[str]], reader: Reader
 ) -> Columns:
     """`rows` are all as long as the header. Without one, the path and the label come first."""
     headings = header or ["path", "label", *map(str, range(3, len(rows[0]) + 1))]
-    keys, settings = [*map(heading_key, headings)], reader.settings
-    # pandas writes its row numbers under no heading.
-    free = [i for i, key in enumerate(keys) if key and not key.startswith("unnamed:")]
-
-    def take(indices: Iterable[int]) -> int | None:
-        if (index := next((i for i in indices if i in free), None)) is not None:
-            free.remove(index)
-        return index
-
-    def called(*names: str) -> int | None:
-        return take(keys.index(name) for name in names if name in keys)
-
-    def given(name: str | None) -> int | None:
-        if name is not None and heading_key(name) not in keys:
-            raise DensenasError(f"{path} has no column '{name}'. Choose one of {headings[:20]}.")
-        return None if name is None else called(heading_key(name))
-
-    def values(index: int) -> set[str]:
-        return {row[index] for row in rows} - {""}
-
-    label, split = given(settings.label_column), given(settings.split_column)
-    group = given(settings.group_column)
-    if (image := called(*_PATH_COLUMNS)) is None:
-        files = [i for i in free if rows[0][i].lower().endswith(IMAGE_SUFFIXES)]
-        ids = [
-            i for i in free if re.fullmatch(_ID_COLUMN, keys[i]) and keys[i] not in LABEL_COLUMNS
-        ]
-        # A patient's id repeats, and an image's does not.
-        image = take(files or sorted(ids, key=lambda i: (-len(values(i)), keys[i] == "id")))
-    if image is None:
-        raise DensenasError(
-            f"{path} begins with {headings[:6]}. Give it the columns path, label and perhaps "
-            "split, under those names or in that order, with no title above them."
-        )
-    label = called(*LABEL_COLUMNS) if label is None else label
-    splits: dict[str, str] = {}
-    if not settings.no_splits:
-        named = called(*_SPLIT_COLUMNS) if split is None else split
-        # Among one-hot columns, a bare "train" is a class.
-        rest = [
-            i
-            for i in free
-            if label is not None or split_and_rest(keys[i])[1] or not split_of(keys[i])
-        ]
-        for index in rest if named is None else [named]:
-            found = _as_splits(headings[index], values(index), named is not None)
-            if found or named is not None:
-                split, splits = index, found or {}
-                take([index])
-                break
-    labels = [] if label is None else [label]
-    if label is None:
-        marks = [i for i in free if (own := values(i)) and {*map(str.lower, own)} <= {*_TRUTH}]
-        labels = marks if marks[1:] else list(free)
-        if not labels or not any(map(values, labels)):
-            raise NoLabelColumnError(f"{path} has no column of labels. Add one named label.")
-        if labels[1:] and not marks[1:]:
-            raise DensenasError(
-                f"{path} has no column named label. Give --label-column, with one of "
-                f"{[headings[i] for i in labels[:20]]}."
-            )
-    columns = Columns(headings, image, labels, None if settings.no_splits else split, splits, group)
-    _describe(path, columns, [headings[i] for i in free if i not in labels], reader)
+    left, settings = _Unassigned(path, headings, rows), reader.settings
+    label, split = left.given(settings.label_column), left.given(settings.split_column)
+    group, image = left.given(settings.group_column), left.image()
+    label = left.called(*LABEL_COLUMNS) if label is None else label
+    split, splits = (None, {}) if settings.no_splits else left.split(split, label is not None)
+    labels = left.labels() if label is None else [label]
+    columns = Columns(headings, image, labels, split, splits, group)
+    _describe(path, columns, [headings[i] for i in left.free if i not in labels], reader)
     return columns
 
 

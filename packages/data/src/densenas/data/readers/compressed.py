@@ -10,7 +10,7 @@ import numpy as np
 
 from densenas.core.errors import DensenasError
 from densenas.core.storage.files import cache_folder
-from densenas.data.stores import Pixels
+from densenas.data.files.stores import Pixels
 
 # Images do not compress this well, so a file that does is damaged or is not meant to be read.
 _MOST_EXPANSION = 200

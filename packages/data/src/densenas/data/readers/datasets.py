@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 
 from densenas.core.errors import DensenasError, log
-from densenas.data.dataset import Data
-from densenas.data.depth import PixelRange
-from densenas.data.image_files import UnreadableImageError, in_memory, plain
-from densenas.data.images import Images
-from densenas.data.stores import DIGEST, Digests, Indices, Store, digest
+from densenas.data.files.depth import PixelRange
+from densenas.data.files.image_files import UnreadableImageError, in_memory, plain
+from densenas.data.files.stores import DIGEST, Digests, Indices, Store, digest
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.images import Images
 
 
 class MapDataset(Protocol):

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from densenas.core.errors import DensenasError
-from densenas.data.dataset import Data
 from densenas.data.readers.listing import from_listing
 from densenas.data.readers.reader import Reader, composed, some, split_and_rest, split_of
 from densenas.data.readers.tree import Folder
+from densenas.data.sets.dataset import Data
 
 # Folders beside the splits, or alone in one, that hold images without labels.
 _UNLABELLED = "un(known|labell?ed)|pred|infer|sample|example|extra|^(all_?)?(images|imgs|data)$"

@@ -9,13 +9,13 @@ from itertools import pairwise
 import numpy as np
 
 from densenas.core.errors import DensenasError
-from densenas.data.copies import exact_groups, merged
-from densenas.data.dataset import Data
-from densenas.data.images import Images
-from densenas.data.leaks import lone_group
+from densenas.data.files.stores import DIGEST, digest
+from densenas.data.grouping.copies import exact_groups, merged
+from densenas.data.grouping.splits import Mask
 from densenas.data.readers.reader import Reader, composed, some
-from densenas.data.splits import Mask
-from densenas.data.stores import DIGEST, digest
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.images import Images
+from densenas.data.sets.leakage import lone_group
 
 # Roboflow makes up to 50. More images of one name were all uploaded under it.
 _MOST_VERSIONS = 51
@@ -57,8 +57,8 @@ def _with_groups(images: Images, groups: Sequence[str], reader: Reader) -> Image
         )
     if lone and settings.names_groups:
         reader.warnings.append(
-            f"{flag} gives no group for {len(lone):,} images, so only their near twins are kept "
-            f"with them: {some(lone)}."
+            f"{flag} gives no group for {len(lone):,} images, so only their near duplicates are "
+            f"kept with them: {some(lone)}."
         )
     reader.layout.append(
         f"The images are in {len({*keys} - {''}):,} groups, such as "

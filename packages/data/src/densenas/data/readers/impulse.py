@@ -6,10 +6,10 @@ from pydantic import ConfigDict
 
 from densenas.core.storage.files import read_json
 from densenas.core.storage.records import Record
-from densenas.data.dataset import Data
 from densenas.data.readers.listing import from_listing
 from densenas.data.readers.reader import Listing, Reader, composed, split_of
 from densenas.data.readers.tree import Folder
+from densenas.data.sets.dataset import Data
 
 INFO = "info.labels"
 _MAX_BYTES = 2**28

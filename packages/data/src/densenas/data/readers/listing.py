@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from densenas.core.errors import DensenasError
-from densenas.data.dataset import Data
-from densenas.data.image_files import HEIC_SUFFIXES, INSTALL_HEIC, reads_heic
-from densenas.data.images import Images
+from densenas.data.files.image_files import HEIC_SUFFIXES, INSTALL_HEIC, reads_heic
+from densenas.data.files.stores import FileStore, Indices
+from densenas.data.files.videos import FrameStore
 from densenas.data.readers.groups import group_in_path, split_data
 from densenas.data.readers.reader import Listing, Reader, merge_splits, some, visible
 from densenas.data.readers.videos import with_frames
-from densenas.data.stores import FileStore, Indices
-from densenas.data.videos import FrameStore
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.images import Images
 
 _NAMED, _NO_LABEL = 4, "no_label"
 

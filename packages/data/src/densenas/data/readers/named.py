@@ -10,8 +10,8 @@ from densenas.core.errors import DensenasError
 from densenas.core.progress import Progress
 from densenas.core.storage.files import cache_folder
 from densenas.core.storage.writing import write_atomic
-from densenas.data.dataset import Data
 from densenas.data.readers.benchmark_files import holds_idx, read_cifar, read_idx
+from densenas.data.sets.dataset import Data
 
 SAMPLE = Path(__file__).parent.with_name("sample")
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")

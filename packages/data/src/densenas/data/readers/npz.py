@@ -13,12 +13,12 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from densenas.core.errors import DensenasError
-from densenas.data.dataset import Data
-from densenas.data.images import Images
+from densenas.data.files.stores import ArrayStore
 from densenas.data.readers.compressed import check_size, unpacked
 from densenas.data.readers.listing import number_classes
 from densenas.data.readers.reader import Reader, merge_splits
-from densenas.data.stores import ArrayStore
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.images import Images
 
 
 @dataclass

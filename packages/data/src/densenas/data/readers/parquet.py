@@ -12,17 +12,17 @@ import numpy as np
 from PIL import Image
 
 from densenas.core.errors import DensenasError, require
-from densenas.data.dataset import Data
-from densenas.data.depth import PixelRange
-from densenas.data.image_files import decode
-from densenas.data.images import Images
+from densenas.data.files.depth import PixelRange
+from densenas.data.files.image_files import decode
+from densenas.data.files.stores import Indices, Store
 from densenas.data.readers.columns import LABEL_COLUMNS
 from densenas.data.readers.compressed import scratch_file
 from densenas.data.readers.groups import group_in_path, split_data
 from densenas.data.readers.listing import number_classes
 from densenas.data.readers.reader import Reader, merge_splits, some, split_of
 from densenas.data.readers.tree import Folder
-from densenas.data.stores import Indices, Store
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.images import Images
 
 
 class _BlobStore(Store):

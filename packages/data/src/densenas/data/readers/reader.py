@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from densenas.data.settings import ReadingSettings
+from densenas.data.sets.settings import ReadingSettings
 
 # Each split's images, as (name in the store, class name).
 Listing = dict[str, list[tuple[str, str]]]

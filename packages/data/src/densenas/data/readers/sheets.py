@@ -9,13 +9,13 @@ from pathlib import Path
 
 from densenas.core.errors import DensenasError
 from densenas.core.storage.files import read_text
-from densenas.data.dataset import Data
 from densenas.data.readers.columns import NoLabelColumnError, find_columns, is_header, names_columns
 from densenas.data.readers.groups import unmerged
 from densenas.data.readers.listing import from_listing
 from densenas.data.readers.locator import Locator
 from densenas.data.readers.reader import Listing, Reader, composed, some, split_of
 from densenas.data.readers.tree import IMAGE_SUFFIXES, Folder
+from densenas.data.sets.dataset import Data
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst")
 _MAX_BYTES, _HEAD_BYTES, _MOST_TITLE_LINES = 2**30, 2**16, 10

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from densenas.data.image_files import HEIC_SUFFIXES
-from densenas.data.videos import is_video
+from densenas.data.files.image_files import HEIC_SUFFIXES
+from densenas.data.files.videos import is_video
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),

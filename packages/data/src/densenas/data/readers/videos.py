@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from densenas.core.progress import Progress
-from densenas.data.image_files import UnreadableImageError
+from densenas.data.files.image_files import UnreadableImageError
+from densenas.data.files.videos import cached_frames, frame_name, is_video
 from densenas.data.readers.reader import Listing, Reader, some
-from densenas.data.videos import cached_frames, frame_name, is_video
 
 _PARTS_OF_A_LONE_VIDEO = 6
 

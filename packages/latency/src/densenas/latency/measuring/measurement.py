@@ -1,7 +1,6 @@
 """Timing whole networks under a table's conditions, beside what the table predicts."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Self
 
@@ -11,7 +10,6 @@ from densenas.core.errors import DensenasError, log
 from densenas.core.spaces.architecture import Architecture
 from densenas.core.storage.records import Document, added
 from densenas.core.storage.run_folder import RunFolder
-from densenas.core.time_limits import MEASURING_SHARE
 from densenas.latency.backends.base import Backend
 from densenas.latency.conditions import BackendSettings, Conditions
 from densenas.latency.measuring.devices import AwayError, backend_for, timer_for
@@ -88,11 +86,8 @@ def warn_of_drift(correction: float) -> None:
         )
 
 
-def seconds_for_measuring(deadline_s: float | None, for_verdict: bool = False) -> float:
-    most_s = _DEFAULT_SECONDS * (_VERDICT_PATIENCE if for_verdict else 1)
-    if deadline_s is None:
-        return most_s
-    return min(most_s, max(2.0, MEASURING_SHARE * (deadline_s - time.monotonic())))
+def seconds_for_measuring(for_verdict: bool = False) -> float:
+    return _DEFAULT_SECONDS * (_VERDICT_PATIENCE if for_verdict else 1)
 
 
 def measurement_of(

@@ -60,7 +60,7 @@ def measure(
         layers: Also say where the time goes.
     """
     target, it = target_of(source, target_ms), subject_of(source, table, settings, input_size)
-    seconds = max_seconds or seconds_for_measuring(None, target is not None)
+    seconds = max_seconds or seconds_for_measuring(target is not None)
 
     def on(backend: Backend) -> Measurement:
         runner = it.timed.load_budgeted(backend)
@@ -154,7 +154,7 @@ def measure_together(
     subjects = [subject_of(source, table, settings, input_size, True) for source in sources]
     with ExitStack() as stack:
         timers = _timers(subjects, stack)
-        found = _in_turns(subjects, timers, max_seconds or seconds_for_measuring(None))
+        found = _in_turns(subjects, timers, max_seconds or seconds_for_measuring())
         if layers:
             backends = (timer.backend for timer in timers)
             found = [*map(Subject.with_layers, subjects, found, backends)]

@@ -65,6 +65,11 @@ def _items(value: Any, count: int, what: str) -> list[Any]:
     return value
 
 
+def _by_source(space: Space, rows: Any, target: int, what: str) -> list[tuple[int, Any]]:
+    nearest_first = [i for i, j in reversed(space.edges) if j == target]
+    return list(zip(nearest_first, _items(rows, len(nearest_first), what), strict=True))
+
+
 def _times_by_key(listing: Any, space: Space) -> dict[str, list[float]]:
     times: dict[str, list[float]] = defaultdict(list)
 
@@ -73,15 +78,11 @@ def _times_by_key(listing: Any, space: Space) -> dict[str, list[float]]:
             raise DensenasError(f"the time for '{key}' is not a positive, finite number.")
         times[key].append(value)
 
-    def by_source(rows: Any, target: int, what: str) -> list[tuple[int, Any]]:
-        nearest_first = [i for i, j in reversed(space.edges) if j == target]
-        return list(zip(nearest_first, _items(rows, len(nearest_first), what), strict=True))
-
     fixed, blocks, tails, classifier = _items(listing, 4, "the whole list")
     add(space.fixed_segment.key, fixed)
     for index, block in enumerate(_items(blocks, len(space.blocks), "the blocks"), 1):
         heads, stacking = _items(block, 2, f"block {index}")
-        for source, row in by_source(heads, index, f"block {index}'s heads"):
+        for source, row in _by_source(space, heads, index, f"block {index}'s heads"):
             for op, ms in zip(space.ops, _items(row, 6, f"a head of block {index}"), strict=True):
                 add(space.head(source, index, op).key, ms)
         if count := space.blocks[index - 1].stacking:
@@ -89,7 +90,7 @@ def _times_by_key(listing: Any, space: Space) -> dict[str, list[float]]:
                 # The last column is skip, which costs nothing.
                 for op, ms in zip(space.ops, _items(row, 7, "a stacking layer")[:6], strict=True):
                     add(space.stacking(index, op).key, ms)
-    for source, ms in by_source(tails, space.tail_index, "the tail"):
+    for source, ms in _by_source(space, tails, space.tail_index, "the tail"):
         tail, last = space.closing_segments(space.shape(source))
         add(tail.key, ms)
     add(last.key, classifier)

@@ -1,7 +1,5 @@
 """Building a table: measure what it lacks, save as it goes, calibrate."""
 
-import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
@@ -44,7 +42,6 @@ def build_table(
     *,
     more_gpus: Sequence[int] = (),
     max_seconds: float | None = None,
-    deadline_s: float | None = None,
     force: bool = False,
 ) -> Table:
     """Measure the ops of a space into a calibrated table. Called again, it adds what `out` lacks.
@@ -55,7 +52,6 @@ def build_table(
     Args:
         more_gpus: Further cards, identical to the first, that share the work.
         max_seconds: The time to spend on sampling. By default it follows the amount of work.
-        deadline_s: A reading of `time.monotonic` by which sampling ends. Loading comes on top.
         force: Measure everything again.
     """
     path, settings = Path(out), settings or BackendSettings()
@@ -80,7 +76,7 @@ def build_table(
             if draft.exists():
                 table = _resumed(Table.load(draft), table)
             saved_in = draft if path.exists() and (old is None or old.complete) else path
-            table = _fill(table, backend, more_gpus, max_seconds, deadline_s, saved_in)
+            table = _fill(table, backend, more_gpus, max_seconds, saved_in)
             table.save(path)
             draft.unlink(missing_ok=True)
         elif table != old:
@@ -132,7 +128,6 @@ def _fill(
     backend: Backend,
     more_gpus: Sequence[int],
     max_seconds: float | None,
-    deadline_s: float | None,
     draft: Path,
 ) -> Table:
     table, work = start, Work(start)
@@ -159,38 +154,31 @@ def _fill(
             sampling_s = backend.now_s() - began_s - timer.loading_s
             bar.update(len(timings) - bar.done, work.left_s(timings, timer.loading_s, sampling_s))
 
-        budget_s = _budget_s(timer, graphs, max_seconds, deadline_s)
+        budget_s = max_seconds or timer.default_budget_s(graphs)
         if more_gpus:
             time_on_cards(timer, graphs, more_gpus, budget_s, save)
         else:
-            _time_here(timer, graphs, budget_s, save, not (max_seconds or deadline_s))
+            _time_here(timer, graphs, budget_s, save, not max_seconds)
     if backend.int8_form:
         table = table.replace(
             environment={**table.environment, INT8_SPEED_UP: _int8_speed_up(timer)}
         )
     if backend.settings.fps:
         timer = PacedTimer(backend, timer.references, start.pace.scale if start.pace else None)
-        table = _with_paced_networks(table, work, timer, max_seconds, deadline_s)
+        table = _with_paced_networks(table, work, timer, max_seconds)
     if backend.settings.frame_size:
         table = table.replace(resizing_ms=_resizing_ms(timer, table.space) | table.resizing_ms)
     return calibrate(table.replace(complete=True))
 
 
-def _budget_s(
-    timer: Timer, graphs: Sequence[Segment], max_seconds: float | None, deadline_s: float | None
-) -> float:
-    left_s = max(deadline_s - time.monotonic(), 1.0) if deadline_s else math.inf
-    return min(max_seconds or timer.default_budget_s(graphs), left_s)
-
-
 def _with_paced_networks(
-    table: Table, work: Work, timer: PacedTimer, max_seconds: float | None, deadline_s: float | None
+    table: Table, work: Work, timer: PacedTimer, max_seconds: float | None
 ) -> Table:
     """Ops are timed back to back. The calibration on these networks makes their sum a paced one."""
     if not (graphs := [whole for whole, _ in work.networks.values()]):
         return table
     log.info("Timing %d whole networks at %g frames a second.", len(graphs), table.conditions.fps)
-    budget_s = _budget_s(timer, graphs, max_seconds, deadline_s)
+    budget_s = max_seconds or timer.default_budget_s(graphs)
     timer.time([*map(timer.job, graphs)], budget_s, at_least=1)
     timed = work.timed_networks(timer.timings(graph.key for graph in graphs))
     pace = table.pace or Pace(scale=timer.scale, tail_ratio=timer.tail_ratio())

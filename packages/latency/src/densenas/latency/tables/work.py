@@ -115,8 +115,8 @@ def layers_to_load(space: AnySpace) -> int:
 
 
 def building_s(
-    space: AnySpace, fps: float | None, loading_s_per_layer: float = 0.003, slowest_ms: float = 0
+    space: AnySpace, fps: float | None, loading_s_per_layer: float, sampling_s: float
 ) -> float:
-    """Roughly, for a new table. The default is what a runtime on a CPU takes to load a layer."""
+    """Roughly, for a new table."""
     paced_s = _PACED_FRAMES / fps if fps else 0
-    return layers_to_load(space) * loading_s_per_layer + 25 + 3 * slowest_ms + paced_s
+    return layers_to_load(space) * loading_s_per_layer + sampling_s + paced_s

@@ -35,7 +35,7 @@ def install_advice(modules: Sequence[str], machine: Machine, card: Card | None) 
             f"{_NOT_FOR_32_BIT_ARM[min(lacking)]} has no package for 32-bit ARM. Install the "
             "board's 64-bit system, or use --backend litert."
         )
-    packages, steps = {module: [_PACKAGES.get(module, module)] for module in modules}, []
+    packages = {module: [_PACKAGES.get(module, module)] for module in modules}
     if "ai_edge_litert" in modules and (is_32_bit_arm or machine.python_version < (3, 9)):
         if machine.python_version > (3, 11):
             return (
@@ -45,19 +45,25 @@ def install_advice(modules: Sequence[str], machine: Machine, card: Card | None) 
         packages["ai_edge_litert"] = ["tflite-runtime", "numpy<2"]  # It was built for NumPy 1.
     if card and "onnxruntime" in modules:
         packages["onnxruntime"] = ["onnxruntime-gpu==1.26.0" if is_old_card else "onnxruntime-gpu"]
-    if machine.has_jetpack:
-        if packages.pop("tensorrt", None):
-            steps.append("Run `sudo apt install python3-libnvinfer`.")
-        if card and packages.pop("onnxruntime", None):
-            steps.append(
-                "Install NVIDIA's onnxruntime-gpu for your JetPack, or use --backend tensorrt."
-            )
-        if "pycuda" in modules:
-            # pip builds pycuda against NumPy 1.24 or later, and JetPack's OpenCV needs NumPy 1.
-            packages["pycuda"].append("numpy>=1.24,<2")
+    steps = _jetpack_steps(packages, card) if machine.has_jetpack else []
     if packages:
         steps.append(_pip_advice([name for names in packages.values() for name in names], machine))
     return " ".join(steps)
+
+
+def _jetpack_steps(packages: dict[str, list[str]], card: Card | None) -> list[str]:
+    """What does not come from pip is taken out of the `packages`."""
+    steps = []
+    if packages.pop("tensorrt", None):
+        steps.append("Run `sudo apt install python3-libnvinfer`.")
+    if card and packages.pop("onnxruntime", None):
+        steps.append(
+            "Install NVIDIA's onnxruntime-gpu for your JetPack, or use --backend tensorrt."
+        )
+    if "pycuda" in packages:
+        # pip builds pycuda against NumPy 1.24 or later, and JetPack's OpenCV needs NumPy 1.
+        packages["pycuda"].append("numpy>=1.24,<2")
+    return steps
 
 
 def _pip_advice(packages: list[str], machine: Machine) -> str:

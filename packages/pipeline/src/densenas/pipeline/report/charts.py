@@ -4,7 +4,6 @@ import base64
 import io
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from statistics import fmean
 
 import matplotlib
 import numpy as np
@@ -14,7 +13,6 @@ from matplotlib.figure import Figure
 from densenas.latency.measuring.validation import draw_agreement
 from densenas.pipeline.report.contents import RunContents
 from densenas.train.engine.loop import History
-from densenas.train.tasks.scores import wilson_percent
 
 _BLUE, _ORANGE, _GREEN, _GREY = "#1f63b5", "#d9600f", "#17703a", "#8a929c"
 
@@ -78,29 +76,18 @@ def alternatives(contents: RunContents) -> Iterator[Chart]:
     def cost(measured_ms: float | None, predicted_ms: float | None, macs: int) -> float:
         return measured_ms or predicted_ms or macs / 1e6
 
-    if len(ladder := contents.ladder) > 1:
-        axes = _axes(
-            "Latency (ms)" if contents.table else "Million MACs",
-            f"Validation {ladder[0].metric} (%)",
-        )
-        percents = np.array([rung.figure() for rung in ladder])
-        bounds = np.array([wilson_percent(rung.figure() / 100, rung.images) for rung in ladder]).T
-        costs = [rung.cost for rung in ladder]
-        axes.errorbar(costs, percents, np.abs(bounds - percents), fmt="o-", color=_BLUE, capsize=3)
-        axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
-        yield _finished("What a faster network costs", axes)
     if front := contents.front:
         unit = "Latency (ms)" if front.points[0].predicted_ms else "Million MACs"
-        axes = _axes(unit, f"Validation {front.points[0].metric} (%)")
+        axes = _axes(unit, f"Validation {front.points[0].inherited_score.metric} (%)")
         costs = [cost(p.measured_ms, p.predicted_ms, p.macs) for p in front.points]
         axes.plot(
-            costs, [point.figure("inherited_{}") or 0 for point in front.points], "o-", color=_BLUE
+            costs, [point.inherited_score.percent for point in front.points], "o-", color=_BLUE
         )
         yield _finished("The front, with inherited weights", axes)
     if comparison := contents.comparison:
         axes = _axes(
             "Latency (ms)" if comparison.batch_size else "Million MACs",
-            f"Test {comparison.contenders[0].metric} (%)",
+            f"Test {comparison.contenders[0].score.metric} (%)",
         )
         kinds = [
             ("random", "Random", _GREY),
@@ -113,7 +100,7 @@ def alternatives(contents: RunContents) -> Iterator[Chart]:
             if members := [one for one in comparison.contenders if one.kind == kind]:
                 costs = [cost(one.measured_ms, one.predicted_ms, one.macs) for one in members]
                 axes.scatter(
-                    costs, [fmean(one.figure()) for one in members], color=colour, label=label
+                    costs, [one.score.percent for one in members], color=colour, label=label
                 )
         axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
         yield _finished("Baselines, trained with one recipe", axes)

@@ -62,11 +62,7 @@ class RunContents:
         self.shipped = next((e for e in by_name if e.origin.built_for is None), None)
         self.framed = next((e for e in by_name if e.frame_ms), None)
         # An accuracy on other images cannot stand beside the run's own.
-        self.exports = [
-            e
-            for e in exports
-            if e.figure("exported_{}") is not None and (not e.scored_on or e.scored_on.own)
-        ]
+        self.exports = [e for e in exports if e.score and (not e.scored_on or e.scored_on.own)]
         self.measurement = self.measurement or next((e for e in exports if e.measured_ms), None)
         rival = _stored(Rival, run.rival) if self.model else None
         self.rival = rival if rival and rival.model_identity == stored_identity(run.model) else None
@@ -86,8 +82,6 @@ class RunContents:
             if self.search_plan and self.search_plan.total_steps
             else None
         )
-        has_header = self.search and run.supernet.exists()
-        self.ladder = load_header(run.supernet, SupernetHeader).ladder if has_header else ()
         self.target = target_of(run.path, None)
         if not self.target and self.measurement and self.measurement.target_ms:
             self.target = Target(self.measurement.target_ms)

@@ -15,7 +15,7 @@ from densenas.export.examples.templates import example
 from densenas.latency import Prediction, predict
 from densenas.latency.backends import BACKENDS
 from densenas.latency.backends.formats import Onnx
-from densenas.pipeline.report import charts, limits, summary
+from densenas.pipeline.report import charts, summary
 from densenas.pipeline.report.contents import RunContents
 from densenas.pipeline.report.diagram import draw_space
 from densenas.train.tasks.results import Rates
@@ -76,11 +76,10 @@ def write_report(run: StrPath = "run") -> Path:
         name=contents.run.path.resolve().name,
         verdict=summary.verdict(contents),
         confidence=summary.confidence,
-        twins=summary.may_be_far_lower(contents),
+        leakage=summary.may_be_far_lower(contents),
         trial=summary.trial(contents),
         others=summary.others(contents),
         baseline=summary.baseline(contents),
-        advice=list(limits.what_limits(contents)),
         doubts=list(summary.doubts(contents)),
         snippet=_snippet(contents),
         prediction=prediction,

@@ -3,21 +3,21 @@
 import os
 from collections.abc import Iterator
 from itertools import starmap
-from statistics import fmean
 
 from densenas.core.errors import log
 from densenas.core.graphs.quantization import overflow_notice
 from densenas.core.progress import ms_text
 from densenas.core.storage.writing import StrPath
-from densenas.data.leaks import left_out_notice, twins_warning
 from densenas.data.readers.reader import some
-from densenas.data.validation import TELLING_GROUPS
+from densenas.data.sets.leakage import left_out_notice, near_duplicates_warning
+from densenas.data.sets.validation import TELLING_GROUPS
+from densenas.export import Export
 from densenas.latency.measuring.measurement import predicted_only
 from densenas.pipeline.report.contents import RunContents
 from densenas.search import TrainResult
 from densenas.train.evaluation.test_images import foreign_warning
 from densenas.train.records import TrainPlan
-from densenas.train.tasks.box_scores import DetectorResult
+from densenas.train.tasks import task_of
 from densenas.train.tasks.results import Trained
 
 _HANDFUL = 10
@@ -26,7 +26,7 @@ _SHORT_SHARE = 0.7
 _MANY_FALSE_ALARMS, _FORGOTTEN_POINTS = 10.0, 2.0
 # After pruning, only the search's validation images are new to the teacher.
 _HELD_FOR_A_PROMISE = 0.15
-_MANY_TWINS_SHARE = 0.05
+_MUCH_LEAKAGE_SHARE = 0.05
 _BASELINES = {
     "parent": "Fine-tuning the whole pretrained network at {size} pixels",
     "distilled-parent": "The same with distillation",
@@ -75,12 +75,12 @@ def baseline(contents: RunContents) -> str:
     said = []
     for kind, name in _BASELINES.items():
         if rivals := [one for one in others if one.kind == kind]:
-            best = max(rivals, key=lambda one: fmean(one.figure()))
+            best = max(rivals, key=lambda one: one.score.percent)
             size = "{}×{}".format(*best.architecture.input_size)
             speed = f" in {ms_text(best.measured_ms)}" if best.measured_ms else ""
-            said.append(f"{name.format(size=size)} reached {fmean(best.figure()):.1f}%{speed}.")
+            said.append(f"{name.format(size=size)} reached {best.score.percent:.1f}%{speed}.")
     return " ".join(
-        [*said, f"In that comparison, this network reached {fmean(found.figure()):.1f}%."]
+        [*said, f"In that comparison, this network reached {found.score.percent:.1f}%."]
     )
 
 
@@ -92,12 +92,10 @@ def others(contents: RunContents) -> str:
         return f"{name} gets {percent:.1f}% at {size[0]}×{size[1]} pixels{speed}."
 
     train, rival, timing, said = contents.train, contents.rival, contents.teacher_timing, []
-    if train and train.teacher_input_size:
+    if train and train.teacher_input_size and (percent := train.beside.teacher) is not None:
         ms = timing.measured_ms if timing else None
-        said.append(
-            reached("Its teacher", train.figure("teacher_{}"), train.teacher_input_size, ms)
-        )
-    if train and (before := train.figure("init_{}")) is not None:
+        said.append(reached("Its teacher", percent, train.teacher_input_size, ms))
+    if train and (before := train.beside.init) is not None:
         said.append(f"Before this fine-tuning, the model got {before:.1f}% on the same images.")
     for one in train.by_set if train else ():
         was = "" if one.before_percent is None else f", where it got {one.before_percent:.1f}%"
@@ -106,7 +104,7 @@ def others(contents: RunContents) -> str:
         )
     if rival:
         name = f"The model to beat, {rival.name},"
-        said.append(reached(name, rival.figure(), rival.input_size, rival.measured_ms))
+        said.append(reached(name, rival.score.percent, rival.input_size, rival.measured_ms))
     return " ".join(said)
 
 
@@ -138,26 +136,27 @@ def trial(contents: RunContents) -> str | None:
     return trained.trial if trained else None
 
 
-def twins(train: Trained, plan: TrainPlan) -> str | None:
+def leakage(train: Trained, plan: TrainPlan) -> str | None:
     """Why the accuracy may not hold on new parts."""
+    if train.leaked_images:  # An earlier release split these images.
+        return (
+            f"{train.leaked_images:,} of the {train.images:,} test images have a copy or a near "
+            "duplicate among the training images, so the accuracy may be too high. "
+            "`search eval` leaves them out."
+        )
     if plan.data.named_groups or train.groups is None:
         return None
-    if train.similar_images:  # An earlier release scored them.
-        return (
-            f"{train.similar_images:,} of the {train.images:,} test images have a near twin among "
-            "the training images, so the accuracy may be too high. `search eval` leaves them out."
-        )
     ours = plan.data.test_held_out and plan.data.by_groups
-    return twins_warning(train.images, train.groups) if ours else None
+    return near_duplicates_warning(train.images, train.groups) if ours else None
 
 
 def may_be_far_lower(contents: RunContents) -> bool:
-    """Whether so many test images have twins that the headline must say so."""
+    """Whether so many test images have near duplicates that the headline must say so."""
     train, plan = contents.train, contents.train_plan
-    if not (train and plan and twins(train, plan)):
+    if not (train and plan and leakage(train, plan)):
         return False
-    apart = (train.groups or train.images) - (train.similar_images or 0)
-    return apart < (1 - _MANY_TWINS_SHARE) * train.images
+    apart = (train.groups or train.images) - train.leaked_images
+    return apart < (1 - _MUCH_LEAKAGE_SHARE) * train.images
 
 
 def _of_screening(train: Trained, plan: TrainPlan) -> Iterator[str]:
@@ -171,7 +170,7 @@ def _of_screening(train: Trained, plan: TrainPlan) -> Iterator[str]:
     point = train.inspection and train.inspection.operating_point
     if not (point and (wanted := point.max_missed_percent)):
         return
-    if isinstance(train, DetectorResult) and not point.counts_boxes:
+    if task_of(plan.architecture).COUNTS_BOXES and not point.counts_boxes:
         yield (
             "This threshold was chosen by images, and so may miss far more of the single defects. "
             "Repeat the command that trained the model, to choose it by boxes."
@@ -198,14 +197,9 @@ def _of_screening(train: Trained, plan: TrainPlan) -> Iterator[str]:
 
 
 def _of_training(train: Trained, plan: TrainPlan) -> Iterator[str]:
-    yield from filter(None, [twins(train, plan)])
+    yield from filter(None, [leakage(train, plan)])
     if left_out := train.left_out_images:
         yield left_out_notice(left_out, left_out + train.images + train.unreadable_images)
-    if copied := max(train.seen_images or 0, train.copied_images or 0):
-        yield (
-            f"{copied:,} of the test images are copies of training images, so the accuracy is too "
-            "high. `search eval` leaves them out."
-        )
     if few := [name for name, (count, _) in (train.counts or {}).items() if count < _HANDFUL]:
         yield f"These classes have fewer than {_HANDFUL} training examples: {some(few)}. Add more."
     if untested := [name for name, recall in train.recall.items() if recall is None]:
@@ -233,13 +227,33 @@ def _of_training(train: Trained, plan: TrainPlan) -> Iterator[str]:
     per_epoch = max(1, (plan.data.train_images - train.validation_images) // settings.batch_size)
     usual = settings.replace(epochs=None, steps=None).total_steps(per_epoch)
     if plan.total_steps < _SHORT_SHARE * usual:
-        cause = "the run's time" if plan.cut_short and plan.wanted_steps else "its settings"
-        cause = "--max-minutes" if settings.max_minutes else cause
+        cause = "its time limit" if plan.cut_short and plan.wanted_steps else "its settings"
         yield (
             f"Training was cut short by {cause}: it took {plan.total_steps:,} steps, where the "
             f"default is {usual:,}. A longer one may be more accurate."
         )
     yield from train.data_warnings
+
+
+def _of_export(contents: RunContents, export: Export) -> Iterator[str]:
+    train, point = contents.train, export.operating_point
+    if not (train and contents.model):
+        return
+    trained = contents.model.operating_point
+    if point and trained and trained.is_promised and not point.is_promised:
+        yield f"{export.path} has a threshold of its own, which cannot promise its misses."
+    own = train.missed_percent or 0
+    if (missed := export.exported_missed_percent or 0) > own + 1:
+        yield f"{export.path} misses {missed:.1f}% of the defects, and the model {own:.1f}%."
+    if (lost := train.percent - export.score.percent) <= 1:
+        return
+    if (train.groups or train.images) < TELLING_GROUPS:
+        yield (
+            f"{export.path} gets {lost:.1f} points less than the model in FP32, but "
+            f"{train.images:,} such test images are too few to tell what it loses."
+        )
+    else:
+        yield f"{export.path} is {lost:.1f} points less accurate than the model in FP32."
 
 
 def doubts(contents: RunContents) -> Iterator[str]:
@@ -249,21 +263,7 @@ def doubts(contents: RunContents) -> Iterator[str]:
     sources = [n for m in (contents.model, contents.rival) if m for n in m.foreign_sources]
     yield from filter(None, [foreign_warning([*dict.fromkeys(sources)])])
     for export in contents.exports:
-        point, trained = export.operating_point, contents.model and contents.model.operating_point
-        if point and trained and trained.is_promised and not point.is_promised:
-            yield f"{export.path} has a threshold of its own, which cannot promise its misses."
-        own = (contents.train and contents.train.missed_percent) or 0
-        if (missed := export.exported_missed_percent or 0) > own + 1:
-            yield f"{export.path} misses {missed:.1f}% of the defects, and the model {own:.1f}%."
-        if contents.train and (lost := contents.train.percent - export.figure("exported_{}")) > 1:
-            images = contents.train.images
-            if (contents.train.groups or images) < TELLING_GROUPS:
-                yield (
-                    f"{export.path} gets {lost:.1f} points less than the model in FP32, but "
-                    f"{images:,} such test images are too few to tell what it loses."
-                )
-            else:
-                yield f"{export.path} is {lost:.1f} points less accurate than the model in FP32."
+        yield from _of_export(contents, export)
     yield from filter(None, starmap(overflow_notice, contents.int8_forms.items()))
     if contents.framed and contents.framed.frame_notice:
         yield contents.framed.frame_notice
@@ -272,9 +272,9 @@ def doubts(contents: RunContents) -> Iterator[str]:
     for plan in filter(None, (contents.teacher_plan, contents.search_plan)):
         if 0 < plan.total_steps < _SHORT_SHARE * (plan.wanted_steps or 0):
             yield (
-                f"The search was cut short by --max-minutes: it took {plan.total_steps:,} of its "
-                f"{plan.wanted_steps:,} steps. Repeat the command with more minutes for a longer "
-                "one."
+                f"The search was cut short by its time limit: it took {plan.total_steps:,} of its "
+                f"{plan.wanted_steps:,} steps. Repeat the command with more --max-minutes for a "
+                "longer one."
             )
             break
     yield from contents.search.warnings if contents.search else ()

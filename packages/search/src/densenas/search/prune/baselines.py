@@ -1,4 +1,4 @@
-"""What a part of a pretrained network must beat: random parts, and the whole, shrunk to fit."""
+"""What a subnet must beat: random subnets, and the whole, shrunk to fit."""
 
 from functools import cache, partial
 from pathlib import Path
@@ -18,12 +18,12 @@ from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.latency.timer import Timer
 from densenas.search.method import TOLERANCE, measured_alone_ms
-from densenas.search.prune.parts import Parts, routes_for
+from densenas.search.prune.subnets import Subnets, routes_for
 from densenas.search.records import Contender, Kind, SearchResult, SupernetHeader
 from densenas.search.select.cost_model import CostModel
 
 
-def random_parts(
+def random_subnets(
     encoding: Encoding, costs: Costs, window: tuple[float, float], count: int, seed: int
 ) -> list[Choice]:
     """For a pretrained space: any route that can cost that much, and then any ops along it."""
@@ -46,7 +46,7 @@ def choose_inside_parent(
     seed: int,
     timer: Timer | None,
 ) -> list[Contender]:
-    """Random parts of the parent, with their fitted weights, and the whole one, shrunk to fit.
+    """Random subnets of the parent, with their fitted weights, and the whole one, shrunk to fit.
 
     The whole parent gets the search's whole budget. Without a `timer`, only the table's sizes.
     """
@@ -73,19 +73,19 @@ def choose_inside_parent(
         )
 
     tuned = Model.load(teacher.model)
-    cost, parts = predicted(found) or 0.0, Parts(encoding)
-    parts.load_state_dict(load_tensors(run.supernet, SupernetHeader)[1])
+    cost, subnets = predicted(found) or 0.0, Subnets(encoding)
+    subnets.load_state_dict(load_tensors(run.supernet, SupernetHeader)[1])
     chosen = [contender("found", "found", found, run.initial)]
     window = (1 - TOLERANCE) * cost, (1 + TOLERANCE) * cost
     for number, choice in enumerate(
-        random_parts(encoding, cost_model.near(cost), window, randoms, seed), 1
+        random_subnets(encoding, cost_model.near(cost), window, randoms, seed), 1
     ):
         network = encoding.architecture(choice)
         path = (
             run.compare
             / f"random-{short_hash(stored_identity(run.supernet) + str(choice))}.safetensors"
         )
-        tuned.with_part(network, parts.inherit(choice)).save(path)
+        tuned.with_subnet(network, subnets.inherit(choice)).save(path)
         chosen.append(contender(f"random {number}", "random", network, path))
 
     largest_px = max(224, round(side_of(space.input_size)))

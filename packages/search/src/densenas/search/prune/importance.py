@@ -9,7 +9,7 @@ from densenas.core.ops.channels import TiedChannels, tied_channels
 from densenas.core.ops.detector import NECK
 from densenas.core.ops.layers import Layer
 from densenas.core.spaces.architecture import Architecture
-from densenas.data.loader import Batch
+from densenas.data.batches.loader import Batch
 from densenas.train.tasks import Task
 
 

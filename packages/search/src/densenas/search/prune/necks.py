@@ -1,4 +1,4 @@
-"""Weights for the necks that a detector's parts may end in, from the parent's own neck."""
+"""Weights for the necks that a detector's subnets may end in, from the parent's own neck."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,11 +12,11 @@ from densenas.core.networks.modules import LayerModule, run_nodes
 from densenas.core.ops.layers import Laterals, Layer
 from densenas.core.ops.primitives import Conv, Node
 from densenas.core.progress import Progress
-from densenas.search.prune.parts import ParentWeights, Parts, whole_choice
 from densenas.search.prune.reconstruction import pixel_rows
+from densenas.search.prune.subnets import ParentWeights, Subnets, whole_choice
 from densenas.search.shared_weights import run_shared
 from densenas.train.tasks import Task
-from densenas.train.tasks.box_losses import resized_maps
+from densenas.train.tasks.detection.losses import resized_maps
 
 _RIDGE, _STEPS, _BATCH, _LR = 0.003, 40, 8, 3e-3
 
@@ -88,14 +88,14 @@ def _practise(
 @torch.no_grad()
 def fit_necks(
     task: Task,
-    parts: Parts,
+    subnets: Subnets,
     routes: Sequence[Sequence[int]],
     images: Sequence[Tensor],
     network: nn.Sequential,
     rectified: bool,
 ) -> None:
     """Each imitates the parent's `network`. So does its own neck, if its trunk is `rectified`."""
-    networks = [list(parts.uses(whole_choice(parts.encoding, route))) for route in routes]
+    networks = [list(subnets.uses(whole_choice(subnets.encoding, route))) for route in routes]
     x, laterals, exits = torch.cat([*images]), Laterals[Tensor](), {}
     guide = _Guide(network, x)
     for depth, use in enumerate(networks[0][:-2], 1):

@@ -1,4 +1,4 @@
-"""Fitting weights by least squares, so that a part of a layer gives what the whole one did."""
+"""Fitting weights by least squares, so that a slice of a layer gives what the whole one did."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -13,7 +13,7 @@ from densenas.core.ops.layers import Layer
 from densenas.core.ops.names import parse_op
 from densenas.core.ops.primitives import Node
 from densenas.core.spaces.encoding import Choice
-from densenas.search.prune.parts import CLOSING, ParentWeights, Parts, whole_choice
+from densenas.search.prune.subnets import CLOSING, ParentWeights, Subnets, whole_choice
 from densenas.search.shared_weights import paired_tensors
 from densenas.train.tasks import Task
 
@@ -35,9 +35,9 @@ def _around_closing(weights: ParentWeights, layer: Layer, x: Tensor) -> tuple[No
 
 
 def _refit_closings(
-    weights: ParentWeights, whole: Layer, parts: list[Layer], x: Tensor, wanted: Tensor | None
+    weights: ParentWeights, whole: Layer, slices: list[Layer], x: Tensor, wanted: Tensor | None
 ) -> None:
-    """Each part's closing convolution starts as a slice of the whole's, and is then corrected.
+    """Each slice's closing convolution starts as a slice of the whole's, and is then corrected.
 
     It should give what the whole's gives, or else `wanted`.
     """
@@ -48,12 +48,12 @@ def _refit_closings(
     convolve = partial(functional.conv2d, padding=(centre := original.shape[-1] // 2))
     spread = (convolve(inner, original).var((0, 2, 3)) + weights.eps).sqrt()
     original, folded = original.clone(), original * (scale / spread).view(-1, 1, 1, 1)
-    for part in parts:
-        node, inner = _around_closing(weights, part, x)
+    for piece in slices:
+        node, inner = _around_closing(weights, piece, x)
         before, fitted = original[:, : inner.shape[1]], folded[:, : inner.shape[1]].clone()
         missing = wanted - convolve(inner, fitted)
         fitted[..., centre, centre] += ridge(pixel_rows(inner), pixel_rows(missing), 0.01)[0]
-        weight, own_scale, bias = weights.weights(part, node)
+        weight, own_scale, bias = weights.weights(piece, node)
         assert own_scale is not None and bias is not None
         # The norm takes over the size of the outputs, and the weights keep the whole's.
         old, new = (each.flatten(1).norm(dim=1).clamp_min(1e-12) for each in (before, fitted))
@@ -63,34 +63,34 @@ def _refit_closings(
 
 
 def take_weights(
-    parts: Parts, network: nn.Sequential, whole: Choice, routes: Sequence[Sequence[int]]
+    subnets: Subnets, network: nn.Sequential, whole: Choice, routes: Sequence[Sequence[int]]
 ) -> None:
     def take(weights: ParentWeights, layer: Layer, module: nn.Module) -> None:
         for view, own, _ in paired_tensors(weights, layer, module):
             assert view is not None
             view.copy_(own)
 
-    for (weights, layer), module in zip(parts.uses(whole), network, strict=True):
+    for (weights, layer), module in zip(subnets.uses(whole), network, strict=True):
         take(weights, layer, module)
     for route in routes:
-        *body, (weights, tail), _ = parts.uses(whole_choice(parts.encoding, route))
+        *body, (weights, tail), _ = subnets.uses(whole_choice(subnets.encoding, route))
         if len(body) < len(network) - 2 and parse_op(tail.op).kind == "tail":
             take(weights, tail, nn.ModuleDict({"conv": network[len(body)].get_submodule("expand")}))
 
 
 def fit_layers(
-    parts: Parts, network: nn.Sequential, whole: Choice, images: Tensor, rectified: bool
+    subnets: Subnets, network: nn.Sequential, whole: Choice, images: Tensor, rectified: bool
 ) -> None:
     """A `rectified` space's whole layers differ from the network's, and are fitted too."""
     ours = theirs = images
-    for index, (weights, one) in enumerate(list(parts.uses(whole))[:-2]):
+    for index, (weights, one) in enumerate(list(subnets.uses(whole))[:-2]):
         theirs = network[index](theirs)
-        if (searched := index - len(parts.space.fixed)) >= 0:
-            candidates = parts.encoding.candidates[whole.ops[searched][0]]
+        if (searched := index - len(subnets.space.fixed)) >= 0:
+            candidates = subnets.encoding.candidates[whole.ops[searched][0]]
             pieces = [
-                part
-                for part in dict.fromkeys(c.layers[0] for c in candidates)
-                if rectified or part != one
+                piece
+                for piece in dict.fromkeys(c.layers[0] for c in candidates)
+                if rectified or piece != one
             ]
             if pieces and any(node.name in CLOSING for node in one.nodes):
                 wanted = (
@@ -104,7 +104,7 @@ def fit_layers(
 
 def fit_heads(
     task: Task,
-    parts: Parts,
+    subnets: Subnets,
     routes: Sequence[Sequence[int]],
     images: Sequence[Tensor],
     network: nn.Sequential,
@@ -115,8 +115,8 @@ def fit_heads(
     In a `rectified` space, all imitate the `network` as it was, the parent's own too.
     """
     guide = network if rectified else None
-    choices = [whole_choice(parts.encoding, route) for route in routes]
-    networks = [list(parts.uses(choice)) for choice in choices]
+    choices = [whole_choice(subnets.encoding, route) for route in routes]
+    networks = [list(subnets.uses(choice)) for choice in choices]
     features: list[list[Tensor]] = [[] for _ in routes]
     for x in images:
         maps = [x]

@@ -1,4 +1,4 @@
-"""Fine-tuning a space's parent. Its parts are the candidates, and it teaches the winner."""
+"""Fine-tuning a space's parent. Its subnets are the candidates, and it teaches the winner."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,13 +10,13 @@ from densenas.core.networks.model import Model
 from densenas.core.networks.model_files import load_model
 from densenas.core.sources.model_header import ModelHeader, Parent
 from densenas.core.spaces.architecture import Architecture
+from densenas.core.spaces.kinds import AnySpace
 from densenas.core.spaces.parent import ParentSpace
 from densenas.core.spaces.sizes import largest_that_fits, side_of
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import load_header
-from densenas.core.time_limits import TEACHER_SHARE
 from densenas.data.sources import suitable_space
-from densenas.search.prune.parts import routes_by_size, whole_choice
+from densenas.search.prune.subnets import routes_by_size, whole_choice
 from densenas.search.select.problem import Problem
 from densenas.search.settings import SearchSettings
 from densenas.train.engine.recipe import Recipe
@@ -27,7 +27,11 @@ from densenas.train.stage import train_network
 
 # Small networks learn from a teacher that sees more detail than they do.
 _LEAST_SIDE_PX = 160
-_TEACHERS_BUDGETS = 2.5
+_TEACHERS_BUDGETS = 1.8
+# Of a fine-tuning's usual length. The winner goes on from where its teacher ends.
+_LENGTH_SHARE = 0.6
+# Of the time of `search run`.
+_TEACHERS_SHARE = 0.7
 
 
 def least_side_px(run: Run) -> int:
@@ -48,16 +52,19 @@ def teachers_size(
     return round(scale * size[0]), round(scale * size[1])
 
 
-def _has_copy(run: Run, name: str) -> bool:
+def _is_copy(kept: Path, run: Run, space: AnySpace) -> bool:
     """With --force, the user's own file is read again: they may have trained it further."""
-    kept = RunFolder(run.folder.teacher).initial
     parent = load_header(kept, ModelHeader).parent if kept.exists() else None
-    return bool(parent and parent.name == name) and not (run.force and Path(name).exists())
+    is_stale = run.force and Path(space.name).exists()
+    # Only a run that fine-tunes its parent has no teacher. Any other keeps a subnet there.
+    is_inherited = kept == run.folder.initial and (run.force or run.folder.teacher.exists())
+    return bool(parent and parent.name == space.name) and not (is_stale or is_inherited)
 
 
 def load_parent(run: Run, space: ParentSpace) -> Model:
-    kept = RunFolder(run.folder.teacher).initial
-    model = load_model(kept if _has_copy(run, space.name) else space.name)
+    """A run keeps a copy, so that it never needs the hub again."""
+    copies = RunFolder(run.folder.teacher).initial, run.folder.initial
+    model = load_model(next((path for path in copies if _is_copy(path, run, space)), space.name))
     if not model.parent or model.parent.name != space.name:  # It is one of our own.
         licence = model.parent.licence if model.parent else None
         model = replace(model, parent=Parent(name=space.name, revision=None, licence=licence))
@@ -74,14 +81,26 @@ def load_parent(run: Run, space: ParentSpace) -> Model:
 def teachers_recipe(settings: SearchSettings) -> TrainSettings:
     """The search's. It keeps no images back, as those of the search are kept back already."""
     given = {key: value for key, value in settings.given.items() if key in Recipe.model_fields}
-    given["max_minutes"] = settings.max_minutes and TEACHER_SHARE * settings.max_minutes
-    return TrainSettings(**given, validation_fraction=0)
+    recipe = TrainSettings(**given, validation_fraction=0).in_share_of_time(_TEACHERS_SHARE)
+    if recipe.usual_length:  # The user's own, or the task's.
+        return recipe
+    usual = recipe.resolved(preset="pretrained").usual_length or recipe.DEFAULT_LENGTH
+    return recipe.replace(usual_length=[math.ceil(_LENGTH_SHARE * count) for count in usual])
 
 
-def fine_tune(problem: Problem) -> Model:
+def parent_to_tune(problem: Problem) -> Model:
+    """It must end with the search's classes and no others, so other names are dropped."""
+    parent = problem.parent
+    assert parent is not None
+    if parent.trained_on and (known := parent.class_names) != problem.run.data.class_names:
+        return replace(parent, class_names=tuple(f"earlier class {n}" for n in range(len(known))))
+    return parent
+
+
+def fine_tune(problem: Problem, steps: int) -> Model:
     """It never sees the search's validation images, which must judge all candidates alike."""
-    run, parent, folder = problem.run, problem.parent, RunFolder(problem.run.folder.teacher)
-    assert parent and parent.parent
+    run, parent = problem.run, parent_to_tune(problem)
+    folder = RunFolder(run.folder.teacher)
     encoding = problem.cost_model.encoding
     wholes = (whole_choice(encoding, own) for own, *_ in routes_by_size(encoding))
     costs = {encoding.architecture(whole): problem.cost_model.of(whole) for whole in wholes}
@@ -89,13 +108,12 @@ def fine_tune(problem: Problem) -> Model:
     if folder.holds_training and not run.force:
         size = TrainPlan.load(folder.train_settings).architecture.input_size
     log.info("Fine-tuning the whole parent at %dx%d.", *size)
-    # The teacher must have the search's classes and no others, so other names are dropped.
-    if parent.trained_on and (known := parent.class_names) != run.data.class_names:
-        parent = replace(parent, class_names=tuple(f"earlier class {n}" for n in range(len(known))))
-    name = problem.encoding.space.name
-    run.ranks.decide(lambda: None if _has_copy(run, name) else parent.save(folder.initial))
+    space = problem.encoding.space
+    kept = folder.initial
+    run.ranks.decide(lambda: None if _is_copy(kept, run, space) else parent.save(kept))
     start, _ = find_start(None, folder.initial, size, folder.path)
-    start = start.with_tail_of(problem.encoding.space)
-    tuning = replace(run.within(TEACHER_SHARE), folder=folder)
-    train_network(tuning, start, teachers_recipe(problem.settings))
+    start = start.with_tail_of(space)
+    train_network(
+        replace(run, folder=folder), start, teachers_recipe(problem.settings), steps=steps
+    )
     return run.ranks.decide(lambda: Model.load(folder.model))

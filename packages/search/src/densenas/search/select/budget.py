@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from densenas.core.errors import log
 from densenas.core.networks.model import Model
 from densenas.core.spaces.encoding import Choice
-from densenas.latency.measuring.measurement import Measurement, measure_under, seconds_for_measuring
+from densenas.latency.measuring.measurement import Measurement, measure_under
 from densenas.latency.measuring.verdict import MAX_MEDIAN_RATIO
 from densenas.latency.tables.table import Table
 from densenas.search.records import Derived
 from densenas.search.select.candidates import Candidates
 from densenas.search.select.cost_model import CostModel
 from densenas.search.select.viterbi import Limits
-from densenas.train.tasks.results import Scores
+from densenas.train.tasks.results import Score, Scores
 
 _WIDENINGS = 3
 _NARROWINGS = 3
@@ -63,7 +63,7 @@ class Selection:
     candidates: Candidates
     cost_model: CostModel
     measuring: bool
-    deadline_s: float | None = None
+    max_seconds: float | None = None
 
     def select(self, target: float | None, margin: float = 0.0, limits: Limits = ()) -> Winner:
         """`margin` is in percent of the target."""
@@ -82,6 +82,7 @@ class Selection:
             winner.margin_percent = 100 - aim / target * (100 - winner.margin_percent)
         architecture = encoding.architecture(winner.choice)
         inherited, scores = self.candidates.inherited(winner.choice)
+        score = scores.score if scores else Score()
         derived = Derived(
             architecture=architecture,
             blocks=tuple(encoding.edges[edge][0] for edge in winner.choice.edges),
@@ -90,7 +91,8 @@ class Selection:
             target=target,
             margin_percent=winner.margin_percent,
             candidates=winner.candidates,
-            **(scores.keyed("inherited_{}") if scores else {}),
+            inherited_top1=score.top1,
+            inherited_map50=score.map50,
             batch_size=table.conditions.batch_size if table else None,
             predicted_ms=winner.cost if table else None,
             measured_ms=winner.measurement.measured_ms if winner.measurement else None,
@@ -107,7 +109,7 @@ class Selection:
             found, warnings = self.candidates.within(cost_model, target, high, limits)
         else:
             found, warnings = self.candidates.unbudgeted(cost_model), []
-        choice = self.candidates.ranker.best(found)
+        choice = self.candidates.ranker.best(found) if self.candidates.ranker else found[0]
         architecture = cost_model.encoding.architecture(choice)
         measurement, ms = None, 0.0
         if self.measuring and (table := cost_model.table):
@@ -115,7 +117,7 @@ class Selection:
                 table,
                 lambda backend: backend.load_budgeted(architecture.shipped),
                 table.total_ms(architecture),
-                seconds_for_measuring(self.deadline_s),
+                self.max_seconds,
             )
             ms = _held_to_aim_ms(measurement, table)
         cost = cost_model.of(choice)

@@ -17,12 +17,14 @@ from densenas.train.tasks.results import Scores
 class Candidates:
     """The `distribution` proposes `count` networks, and the `ranker` chooses one of them.
 
-    `parent` is the model that they are parts of. `scores` are those of a supernet as a whole, where
-    that is how it ran. `history` and `warnings` tell how the search went.
+    Without a ranker, only one is proposed at a time, and nothing is inherited.
+
+    `parent` is the model that they are subnets of. `scores` are those of a supernet as a whole,
+    where that is how it ran. `history` and `warnings` tell how the search went.
     """
 
     distribution: Distribution
-    ranker: Ranker
+    ranker: Ranker | None
     count: int
     parent: Model | None = None
     scores: Scores | None = None
@@ -49,20 +51,20 @@ class Candidates:
         if not found:
             raise DensenasError(
                 f"No network costs at most {high:.4g} {cost_model.unit} within the limits on MACs "
-                "and "
-                "parameters. Raise them, or the target."
+                "and parameters. Raise them, or the target."
             )
         return found, [
             f"No network lies between {WINDOW * high:.4g} and {high:.4g} {cost_model.unit}. This "
-            "is "
-            "the slowest one below that."
+            "is the slowest one below that."
         ]
 
     def inherited(self, choice: Choice) -> tuple[Model | None, Scores | None]:
         """What the network's training starts from, unless that is from scratch, and its scores."""
+        if self.ranker is None:
+            return None, None
         network, scores = self.ranker.inherited(choice)
         if self.parent is None:
             return None, scores
-        return self.parent.with_part(
+        return self.parent.with_subnet(
             self.distribution.encoding.architecture(choice), network
         ), scores

@@ -6,24 +6,26 @@ from functools import cached_property
 from densenas.core.networks.model import Model
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.spaces.encoding import Encoding
-from densenas.data.dataset import Data
-from densenas.data.depth import FULL_16_BITS
-from densenas.data.leaks import Seen
-from densenas.data.loader import Loader
-from densenas.data.settings import ReadingSettings
-from densenas.data.validation import split_for_search
+from densenas.data.batches.loader import Loader
+from densenas.data.files.depth import FULL_16_BITS
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.leakage import Seen
+from densenas.data.sets.settings import ReadingSettings
+from densenas.data.sets.validation import split_for_search
 from densenas.search.select.cost_model import CostModel
 from densenas.search.settings import SearchSettings
 from densenas.train.engine.distributed import Distributed, RankLoader
 from densenas.train.run import Run
 
 
-def searched_data(data: Data, settings: SearchSettings, parent: Model | None) -> Data:
+def searched_data(
+    data: Data, settings: SearchSettings, parent: Model | None, marks: str | None = None
+) -> Data:
     """The classes that are searched on. Validation images take the place of the test images."""
     reading = ReadingSettings(pixel_range=data.pixel_range or FULL_16_BITS)
     data = data.first_classes(settings.max_classes) if settings.max_classes else data
     seen = Seen.stored(parent.trained_on, parent.training_set) if parent else None
-    sides = split_for_search(data.train, settings.validation_fraction, settings.seed, seen)
+    sides = split_for_search(data.train, settings.validation_fraction, settings.seed, seen, marks)
     return Data(*sides, data.class_names, reading=reading)
 
 

@@ -1,4 +1,4 @@
-"""Choosing among candidates: by their validation loss under shared weights, or else by size."""
+"""Choosing among candidates: by their validation loss under shared weights."""
 
 import math
 from collections.abc import Callable
@@ -13,17 +13,14 @@ from torch import nn
 
 from densenas.core.networks.modules import recompute_norm_statistics
 from densenas.core.progress import Progress
-from densenas.core.spaces.distribution import Distribution
-from densenas.core.spaces.encoding import Choice, Encoding
-from densenas.data.loader import evaluation_batch_size
+from densenas.core.spaces.encoding import Choice
+from densenas.data.batches.loader import evaluation_batch_size
 from densenas.search.select.problem import Problem
 from densenas.search.shared_weights import SharedNetwork
 from densenas.train.tasks.results import Scores
 
 _SURVIVORS = 1 / 3
 _NORM_BATCHES = 8
-# A skipped layer counts as one with this share of its largest op.
-_SKIPPED_SHARE = 0.05
 
 
 class Ranker(Protocol):
@@ -92,24 +89,3 @@ class LossRanker:
         return network, run.task.evaluate(
             lambda x: network(sized(x)), validation, run.data.class_names
         )
-
-
-def by_size(encoding: Encoding) -> Distribution:
-    """An op is as likely as it is large, so no layer is cut further than it must be."""
-    macs = np.where(encoding.allowed, encoding.costs(lambda part: part.macs).ops, 0)
-    shares = (macs / macs.max(1, keepdims=True)).clip(_SKIPPED_SHARE)
-    return Distribution(encoding, np.log(shares), np.zeros(len(encoding.edges)))
-
-
-@dataclass
-class SizeRanker:
-    """For when there is no time to search. A whole parent has the most parameters."""
-
-    encoding: Encoding
-    network_for: Callable[[Choice], nn.Sequential] = lambda choice: nn.Sequential()
-
-    def best(self, candidates: list[Choice]) -> Choice:
-        return max(candidates, key=lambda choice: self.encoding.architecture(choice).params)
-
-    def inherited(self, choice: Choice) -> tuple[nn.Sequential, None]:
-        return self.network_for(choice), None

@@ -1,6 +1,7 @@
 """DenseNAS behind the interface of a method."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -12,34 +13,22 @@ from densenas.core.networks.tensor_files import tensor_bytes
 from densenas.core.spaces.dense import Space
 from densenas.core.spaces.distribution import Distribution
 from densenas.core.storage.writing import write_atomic
-from densenas.core.time_limits import DENSE_SEARCH_SHARE
+from densenas.data.sets.validation import usual_fraction
 from densenas.latency.tables.work import reference_networks
-from densenas.search.forecast import (
-    CLOSING,
-    TRAINING,
-    Forecast,
-    Latency,
-    Recipes,
-    closing_s,
-    images_seen,
-    step_s_per_image,
-)
-from densenas.search.method import Method, Sizing
+from densenas.search.method import Method
+from densenas.search.outline import Brief, Length, Outline
 from densenas.search.records import SupernetHeader
 from densenas.search.select.candidates import Candidates
 from densenas.search.select.problem import Problem
-from densenas.search.select.ranking import SizeRanker, by_size
 from densenas.search.supernet.baselines import choose_contenders
 from densenas.search.supernet.blocks import Supernet
 from densenas.search.supernet.diagnosis import diagnose
 from densenas.search.supernet.input_size import size_for_budget
 from densenas.search.supernet.ranking import PooledRanker
 from densenas.search.supernet.trainer import SupernetTrainer
-from densenas.train.engine.loop import count_steps
-from densenas.train.run import Run
+from densenas.train.engine.lengths import count_steps, wanted_steps
 from densenas.train.tasks.results import Scores
 
-_FEWEST_STEPS, _UNSEARCHED_CANDIDATES = 200, 10
 # A step of the search, with its share of the ranking, takes about as long as so many of training.
 _STEP_COSTS = {"sampled": 1.6, "all": 10.0}
 # Ranking may look at this many images for each one that the search trained on.
@@ -72,51 +61,32 @@ def _with_all_connections(problem: Problem, supernet: Supernet, found: Distribut
 
 class DenseNAS(Method[Space]):
     PRESET = "default"
-    TIME_SHARE = DENSE_SEARCH_SHARE
+    STAGE = "Searching"
 
-    def space_for_budget(self, run: Run, sizing: Sizing) -> Space:
-        space = self.space
-        if sizing.input_size is not None:
-            return space
-        lighter = [space.preset_like(name) for name in sizing.others if name != space.name]
-        own_size = {(i.height, i.width) for i in run.data.train.probe()} == {space.input_size}
-        keep = own_size or not space.is_preset
-        return size_for_budget(
-            space,
-            sizing.target_ms[1],
-            sizing.backend,
-            next(iter(lighter), None),
-            keep,
-            run.data.train.least_side_px,
-        )
-
-    def forecast(self, run: Run, recipes: Recipes, latency_ms: Latency | None) -> Forecast:
-        searching, count = recipes.searching.resolved(of_task=run.task.RECIPES), len(run.data.train)
-        networks, target = reference_networks(self.space), searching.target
+    def outlines(self, brief: Brief) -> Iterator[Outline]:
+        run, target, space = brief.run, brief.searching.target, self.space
+        if target and not (brief.has_table or brief.input_size):
+            space = size_for_budget(space, target[1], brief)
+        networks = reference_networks(space)
         typical = networks[len(networks) // 2]
-        if latency_ms and target:
-            typical = min(networks, key=lambda each: abs(math.log(latency_ms(each) / target[1])))
-        step_s = step_s_per_image(typical, run.ranks)
-        searched = images_seen(searching, (1 - searching.validation_fraction) * count)
-        training = recipes.training.resolved(
-            earlier={"effort": searching.effort}, of_task=run.task.RECIPES
-        )
-        stages_s = {
-            "Searching": _STEP_COSTS[searching.paths] * step_s * searched,
-            TRAINING: step_s * images_seen(training, count),
-            CLOSING: closing_s(run, step_s),
-        }
-        fewest_share = min(1, _FEWEST_STEPS * searching.batch_size / searched)
-        return Forecast(stages_s, ("Searching", TRAINING), fewest_share)
-
-    def steps(self, problem: Problem, in_time: bool) -> int:
-        end_s = problem.run.deadline_s if in_time else None
-        return count_steps(
-            problem.settings, problem.loaders[0], partial(trainer_for, problem), end_s
+        if target and brief.has_table:
+            typical = min(networks, key=lambda n: abs(math.log(brief.latency_ms(n) / target[1])))
+        searching = brief.searching.resolved(of_task=run.task.RECIPES)
+        effort = {"effort": searching.effort}
+        training = brief.training.resolved(earlier=effort, of_task=run.task.RECIPES)
+        image_s, count = brief.image_s(typical), len(run.data.train)
+        searched_on = (1 - searching.validation_fraction) * count
+        yield Outline(
+            space,
+            Length.of(searching, searched_on, _STEP_COSTS[searching.paths] * image_s),
+            Length.of(training, (1 - usual_fraction(count)) * count, image_s),
         )
 
-    def fewest_steps(self, problem: Problem) -> float:
-        return min(_FEWEST_STEPS, self.steps(problem, in_time=False))
+    def steps(self, problem: Problem, usual: bool) -> int:
+        settings, loader = problem.settings, problem.loaders[0]
+        if usual:
+            return wanted_steps(settings, loader)
+        return count_steps(settings, loader, partial(trainer_for, problem))
 
     def search(self, problem: Problem, steps: int) -> Candidates | None:
         run, trainer = problem.run, trainer_for(problem, steps)
@@ -146,9 +116,5 @@ class DenseNAS(Method[Space]):
         (supernet := Supernet(problem.encoding, problem.settings)).load_state_dict(weights)
         found = header.distribution(problem.cost_model.encoding)
         return _candidates(problem, steps, problem.run.ranks.place(supernet), found)
-
-    def unsearched(self, problem: Problem) -> Candidates:
-        encoding = problem.cost_model.encoding
-        return Candidates(by_size(encoding), SizeRanker(encoding), _UNSEARCHED_CANDIDATES)
 
     contenders = staticmethod(choose_contenders)

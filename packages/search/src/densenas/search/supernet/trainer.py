@@ -11,7 +11,7 @@ from torch import Tensor
 
 from densenas.core.errors import DensenasError
 from densenas.core.spaces.encoding import Choice, Costs, Encoding
-from densenas.data.loader import Batch, evaluation_batch_size
+from densenas.data.batches.loader import Batch, evaluation_batch_size
 from densenas.search.select.viterbi import likeliest
 from densenas.search.settings import SearchSettings
 from densenas.search.supernet.arch_params import ArchParams, decidedness, scaled_lr

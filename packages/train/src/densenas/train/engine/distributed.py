@@ -15,8 +15,8 @@ from torch import Tensor, distributed
 from densenas.core.cards import list_cards
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.devices import FORMATS, half_dtypes, quickest_format, torch_problem
-from densenas.data.decoder import Shard
-from densenas.data.loader import Loader
+from densenas.data.batches.decoder import Shard
+from densenas.data.batches.loader import Loader
 
 T = TypeVar("T")
 # Ranks wait while the leader measures a table. A dead rank is noticed at once, by its connection.

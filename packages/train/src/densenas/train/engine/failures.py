@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from densenas.core.errors import DensenasError
-from densenas.data.decoder import BATCH_TIMEOUT_S
+from densenas.data.batches.decoder import BATCH_TIMEOUT_S
 
 NOT_FINITE = (
     "The loss is no longer finite, and nothing was saved from this state. Start again with "

@@ -22,7 +22,7 @@ from densenas.core.networks.model import Model
 from densenas.core.networks.modules import Layers
 from densenas.core.ops.layers import Layer, Segment
 from densenas.core.ops.primitives import Shape
-from densenas.data.decoder import Shard
+from densenas.data.batches.decoder import Shard
 
 
 def onnx_runtime() -> Any:

@@ -1,4 +1,4 @@
-"""Running a schedule: its length, progress, history, checkpoints and stopping cleanly."""
+"""Running a schedule: its progress, history, checkpoints and stopping cleanly."""
 
 import io
 import math
@@ -9,7 +9,6 @@ import time
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -21,10 +20,8 @@ from densenas.core.networks.devices import float32_math, without_tf32
 from densenas.core.progress import Progress, duration
 from densenas.core.storage.records import check_format
 from densenas.core.storage.writing import write_atomic
-from densenas.core.time_limits import SCHEDULE_SHARE
 from densenas.train.engine.distributed import Distributed, RankLoader
 from densenas.train.engine.failures import NOT_FINITE
-from densenas.train.engine.recipe import Recipe
 
 _FORMAT, _VERSION = "densenas-checkpoint", 1
 
@@ -213,49 +210,3 @@ def run_schedule(
                 log.info("Saved at step %d. The same command continues from there.", done)
                 raise KeyboardInterrupt
     return history
-
-
-def end_of(recipe: Recipe, deadline_s: float | None) -> float | None:
-    """When a stage that begins now must end, as a reading of `time.monotonic`."""
-    ends = [time.monotonic() + 60 * recipe.max_minutes] if recipe.max_minutes else []
-    return min(ends + ([] if deadline_s is None else [deadline_s]), default=None)
-
-
-def steps_that_fit(
-    make_schedule: Callable[[int], Schedule],
-    ranks: Distributed,
-    end_s: float,
-    enough: float = math.inf,
-) -> int:
-    """Where far more than `enough` fit, a rough count will do."""
-    # Miniature schedules, each longer than the last, until one gives a steady rate.
-    for trial_steps in (3, 15, 60):
-        steps = make_schedule(1 + trial_steps).steps(0)
-        float(next(steps))  # The first starts the workers.
-        began_s = time.monotonic()
-        float(sum(islice(steps, trial_steps)))
-        now_s = time.monotonic()
-        trial_s, left_s = ranks.decide(lambda: (now_s - began_s, end_s - now_s))  # noqa: B023
-        fitting = max(1, int(SCHEDULE_SHARE * left_s * trial_steps / trial_s))
-        if trial_s > 0.02 * left_s or fitting > 10 * enough:
-            break
-    return fitting
-
-
-def wanted_steps(recipe: Recipe, loader: RankLoader) -> int:
-    """The schedule's length without a time limit."""
-    return recipe.total_steps(loader.steps_per_epoch(recipe.batch_size))
-
-
-def count_steps(
-    recipe: Recipe,
-    loader: RankLoader,
-    make_schedule: Callable[[int], Schedule],
-    end_s: float | None,
-) -> int:
-    """The schedule's length: as the recipe says, or what fits before `end_s`."""
-    if end_s is None:
-        return wanted_steps(recipe, loader)
-    fills_time = recipe.max_minutes and not (recipe.epochs or recipe.steps)
-    most = math.inf if fills_time else wanted_steps(recipe, loader)
-    return int(min(steps_that_fit(make_schedule, loader.ranks, end_s, most), most))

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.devices import half_dtypes
 from densenas.core.ops.detector import NECK
-from densenas.data.loader import Batch
+from densenas.data.batches.loader import Batch
 from densenas.train.engine.distributed import Distributed, RankLoader
 from densenas.train.engine.recipe import Recipe
 

@@ -17,10 +17,10 @@ from densenas.core.storage.files import read_json
 from densenas.core.storage.records import Document, added, what_changed
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.writing import StrPath
-from densenas.data.dataset import Data, DataRecord
 from densenas.data.released_splits import load_recorded
+from densenas.data.sets.dataset import Data, DataRecord
 from densenas.data.sources import load_data, with_groups_like
-from densenas.train.engine.recipe import Recipe
+from densenas.train.engine.recipe import TIME_LIMIT, Recipe
 
 
 class Plan(Document):
@@ -29,6 +29,7 @@ class Plan(Document):
     `wanted_steps` is what it would be without a time limit. `trial` says how the augmentation was
     decided, if a trial did that. Earlier releases stored no `interpolation`, and used Pillow's.
     `command` is the command line that began it. `even_channels` is as for `preprocessing_for`.
+    `validation` marks the training images that the stage held out.
     """
 
     data: DataRecord
@@ -39,6 +40,7 @@ class Plan(Document):
     interpolation: Interpolation | None = added(None)
     command: str | None = added(None)
     even_channels: bool = added(False)
+    validation: str | None = added(None)
 
     @property
     def cut_short(self) -> bool:
@@ -91,10 +93,6 @@ def data_for(
     return with_groups_like(load_data(given), trained)
 
 
-def has_more_time(begun: Recipe, now: Recipe) -> bool:
-    return (now.max_minutes or math.inf) > (begun.max_minutes or math.inf)
-
-
 def set_aside(run: RunFolder, moved: Iterable[Path], copied: Iterable[Path]) -> RunFolder:
     """Makes room for a stage to start again with more time. Its first result is not lost."""
     folder = next(path for n in count(1) if not (path := run.path / f"earlier-{n}").exists())
@@ -114,9 +112,9 @@ def set_aside(run: RunFolder, moved: Iterable[Path], copied: Iterable[Path]) -> 
 
 def _settings(plan: Plan) -> dict[str, Any]:
     """Those that a continued stage must have. Its schedule's length is stored, so time is none."""
-    values = plan.model_dump(exclude={*Plan.model_fields, "keeps_images_back"})
+    values = plan.model_dump(exclude={*Plan.model_fields, "keeps_images_back", "subnets"})
     settings = values.pop("settings")
-    return {k: v for k, v in settings.items() if k not in ("max_minutes", "usual_length")} | values
+    return {k: v for k, v in settings.items() if k not in (TIME_LIMIT, "usual_length")} | values
 
 
 def stored_plan(wanted: P, path: Path, products: list[Path]) -> P | None:
@@ -137,4 +135,8 @@ def stored_plan(wanted: P, path: Path, products: list[Path]) -> P | None:
             f"{path.parent}/ was started with {changes}. Repeat the first command, choose another "
             "--out, or start again with --force."
         )
-    return None if changes else old.replace(data=old.data.replace(source=wanted.data.source))
+    return (
+        None
+        if changes or not (found or old.total_steps)
+        else old.replace(data=old.data.replace(source=wanted.data.source))
+    )

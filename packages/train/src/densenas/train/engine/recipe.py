@@ -8,12 +8,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from densenas.core.errors import DensenasError
 from densenas.core.storage.records import Record, added
-from densenas.data.augmentation import CROP_FRACTION, Augment, Augmentation, Mirror
+from densenas.data.batches.augmentation import CROP_FRACTION, Augment, Augmentation, Mirror
 
 # These are chosen once for the images at hand, so they go wherever a run's network goes.
 IMAGE_SETTINGS = frozenset({"augment", "mirror", "crop_fraction", "balance", "effort"})
 # A stage that has begun keeps these, although another machine or release might choose others.
 SETTLED_ONCE = IMAGE_SETTINGS | {"batch_size"}
+# Each of these sets a schedule's length.
+LENGTHS, TIME_LIMIT = frozenset({"epochs", "steps"}), "max_minutes"
 # A CPU's time goes with the images, and the same images teach more in twice as many steps.
 _ON_CPU = {"batch_size": 16, "usual_length": (1200, 4, 30)}
 # Under this name, a task's changes to the presets have its own values for those two.
@@ -107,6 +109,12 @@ class Recipe(Record):
     def has_a_length(self) -> bool:
         """Whether the user has said how long it is to be."""
         return any((self.effort, self.epochs, self.steps, self.max_minutes, self.usual_length))
+
+    def in_share_of_time(self, share: float) -> Self:
+        return self.replace(max_minutes=self.max_minutes and share * self.max_minutes)
+
+    def has_more_time_than(self, other: "Recipe") -> bool:
+        return (self.max_minutes or math.inf) > (other.max_minutes or math.inf)
 
     def values_of(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}

@@ -12,11 +12,12 @@ from densenas.core.errors import DensenasError, log
 from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.model import Model
 from densenas.core.sources.model_header import OperatingPoint
+from densenas.core.sources.pretrained.description import ModelFile
 from densenas.core.storage.writing import StrPath, write_new
-from densenas.data.dataset import Data
-from densenas.data.leaks import twins_warning
-from densenas.data.loader import Loader
+from densenas.data.batches.loader import Loader
 from densenas.data.readers.reader import some
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.leakage import near_duplicates_warning
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.failures import explained_failures
 from densenas.train.engine.plans import data_for
@@ -25,18 +26,16 @@ from densenas.train.evaluation.test_images import (
     ScoredImages,
     foreign_warning,
     warn_of_seen,
-    with_left_out,
 )
 from densenas.train.tasks import task_for
 from densenas.train.tasks.results import Scores
-from densenas.train.teachers.classifier import Classifier, load_classifier
-from densenas.train.teachers.onnx_network import OnnxFile
+from densenas.train.teachers.predictor import Predictor, load_predictor
 from densenas.train.teachers.vetting import vetted
 
 
 @without_tf32()
 def evaluate(
-    model: Model | StrPath | OnnxFile,
+    model: Model | StrPath | ModelFile,
     data: StrPath | Data | None = None,
     device: str | None = None,
     workers: int | None = None,
@@ -48,8 +47,8 @@ def evaluate(
     """Score a model on test images. Classes are matched by name.
 
     Those are the test split, if the data has one or is the run's own. Otherwise they are all the
-    images. Those whose copy, near twin or group the model was trained on are left out. An image of
-    a class that the model lacks is wrong.
+    images. Those whose copy, near duplicate or group the model was trained on are left out. An
+    image of a class that the model lacks is wrong.
 
     Args:
         model: A model, its file or its run, a checkpoint, any ONNX classifier, or a file
@@ -69,7 +68,7 @@ def evaluate(
         DensenasError: The model knows none of the data's classes, too few images are new to it, or
             `csv` holds something else.
     """
-    found = load_classifier(model)
+    found = load_predictor(model)
     images = data_for(found.home, data, found.training_set)
     name = "The model" if isinstance(model, Model) else model
     ranks = Distributed.join(device, workers)
@@ -82,7 +81,7 @@ def evaluate(
 
 
 def score_on(
-    model: Classifier,
+    model: Predictor,
     scored: ScoredImages,
     ranks: Distributed,
     csv: StrPath | None = None,
@@ -103,15 +102,15 @@ def score_on(
     counts = found.images.class_counts(len(names))
     unknown = {names[n]: counts[n] for n in range(len(model.class_names), len(names)) if counts[n]}
     scores = scores_of(task, found, loader, scored.data).replace(unknown_classes=unknown)
-    scores = with_left_out(scores, scored.left_out, model)
+    scores = scores.replace(left_out_images=scored.left_out)
     warn_of_seen(scores)
     if drift := scores.drift_notice:
         log.warning("%s", drift)
     if foreign := foreign_warning(model.foreign_sources):
         log.warning("%s", foreign)
     ours = scored.own and scored.data.test_held_out and test.named_groups is None
-    if ours and (twins := twins_warning(len(test), test.group_count)):
-        log.warning("%s", twins)
+    if ours and (leakage := near_duplicates_warning(len(test), test.group_count)):
+        log.warning("%s", leakage)
     if unknown:
         log.warning(
             "The model lacks the classes %s, so their %d %s count as wrong.%s `search train "

@@ -11,22 +11,22 @@ from densenas.core.errors import log
 from densenas.core.networks.model import Model
 from densenas.core.networks.novelty import Novelty
 from densenas.core.storage.run_folder import set_aside_stale_exports
-from densenas.data.images import Images
-from densenas.data.loader import Loader
-from densenas.data.stores import Indices
+from densenas.data.batches.loader import Loader
+from densenas.data.files.stores import Indices
+from densenas.data.sets.images import Images
 from densenas.train.engine.distributed import RankLoader
 from densenas.train.engine.inference import fixed_network
 from densenas.train.engine.loop import History
 from densenas.train.evaluation.novelty import fit_novelty, float_features, knows_blank_frames
 from densenas.train.evaluation.operating_point import with_operating_point
 from densenas.train.evaluation.screening import scores_of, screen
-from densenas.train.evaluation.test_images import seen_by, warn_of_seen, with_left_out
+from densenas.train.evaluation.test_images import seen_by, warn_of_seen
 from densenas.train.records import Goal
 from densenas.train.run import Run
 from densenas.train.tasks.base import Network
 from densenas.train.tasks.results import Scores, SetScore, Trained
-from densenas.train.teachers.classifier import Classifier
 from densenas.train.teachers.distillation import Teacher
+from densenas.train.teachers.predictor import Predictor
 
 _MOST_IMAGES, _TRAINING_IMAGES = 1000, 256
 _PLAIN_FILTERS = {"INTER_LINEAR": "opencv-linear", "INTER_CUBIC": "opencv-cubic"}
@@ -52,7 +52,7 @@ def _with_preprocessing_errors(
     return found | ({"BGR": scored(how.interpolation, swapped)} if how.frame_channels == 3 else {})
 
 
-def _predicted(run: Run, model: Classifier, images: Images) -> tuple[Any, float]:
+def _predicted(run: Run, model: Predictor, images: Images) -> tuple[Any, float]:
     """The task's predictions, and their main figure."""
     loader, asked = (
         Loader(images, model.preprocessing, run.ranks),
@@ -113,9 +113,9 @@ class Ending:
         loader = Loader(test, model.preprocessing, run.ranks)
         found = screen(run.task, model.with_novelty or model.network, loader, model)
         scores = scores_of(run.task, found, loader, run.data)
-        scores = with_left_out(scores, len(run.data.test) - len(test), model)
+        scores = scores.replace(left_out_images=len(run.data.test) - len(test))
         if seen_by(model).knows(test).all():  # An earlier release split these images.
-            scores = scores.replace(similar_images=len(test))
+            scores = scores.replace(leaked_images=len(test))
         warn_of_seen(scores)
         return scores, found.predictions
 
@@ -133,8 +133,8 @@ class Ending:
         self,
         model: Model,
         history: History,
-        teacher: Classifier | None,
-        earlier: Classifier | None,
+        teacher: Predictor | None,
+        earlier: Predictor | None,
     ) -> Trained:
         """`earlier` is the model that was fine-tuned, if it has the same classes."""
         run, data, test, validation = self.run, self.run.data, self.test, self.validation
@@ -152,7 +152,7 @@ class Ending:
         before = theirs["init_{}"][0] if earlier else None
         if from_camera:
             sample = self.trained.sample(_TRAINING_IMAGES)
-            others["training_{}"] = _predicted(run, Classifier.of(model), sample)[1]
+            others["training_{}"] = _predicted(run, Predictor.of(model), sample)[1]
             others["{}_with_slips"] = _with_preprocessing_errors(run, model, test, scores.percent)
         result = run.task.RESULT(
             **dict(scores) | fitted | ready,
@@ -163,7 +163,6 @@ class Ending:
             input_size=model.architecture.input_size,
             validation_images=len(validation or ()),
             validation_groups=validation.group_count if validation else 0,
-            copied_images=0,
             by_set=(*_by_set(run, test, predictions, before),),
             counts=dict(zip(data.class_names, np.transpose(counts).tolist(), strict=True)),
             data_warnings=data.warnings,

@@ -16,10 +16,10 @@ from densenas.core.networks.model import Model
 from densenas.core.networks.novelty import Novelty
 from densenas.core.progress import Progress
 from densenas.core.spaces.encoding import Array
-from densenas.data.decoder import UNREADABLE
-from densenas.data.images import Images
-from densenas.data.loader import Loader
-from densenas.data.stores import Indices
+from densenas.data.batches.decoder import UNREADABLE
+from densenas.data.batches.loader import Loader
+from densenas.data.files.stores import Indices
+from densenas.data.sets.images import Images
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.inference import fixed_outputs
 

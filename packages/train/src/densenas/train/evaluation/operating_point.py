@@ -9,14 +9,14 @@ from densenas.core.errors import log
 from densenas.core.networks.model import Model
 from densenas.core.sources.model_header import OperatingPoint
 from densenas.core.spaces.encoding import Array
-from densenas.data.dataset import Data
-from densenas.data.stores import Indices
-from densenas.data.validation import usual_fraction
+from densenas.data.files.stores import Indices
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.validation import usual_fraction
 from densenas.train.engine.distributed import RankLoader
 from densenas.train.evaluation.screening import Screens, screen, shows_defect
 from densenas.train.records import Goal
 from densenas.train.tasks import Task, task_for
-from densenas.train.tasks.scores import independent_images
+from densenas.train.tasks.intervals import independent_images
 
 _CONFIDENCE, _LEAST_THRESHOLD = 0.95, 1e-6
 # With just enough defects, the one worst decides. More let the threshold pass over a few.

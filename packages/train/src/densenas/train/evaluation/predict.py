@@ -17,18 +17,18 @@ from densenas.core.networks.model import Model
 from densenas.core.networks.model_files import answering, load_model
 from densenas.core.networks.novelty import is_flat
 from densenas.core.storage.writing import StrPath, write_new
-from densenas.data.image_files import (
+from densenas.data.batches.loader import network_input
+from densenas.data.files.image_files import (
     UnreadableImageError,
     decode,
     in_memory,
 )
-from densenas.data.loader import network_input
+from densenas.data.files.videos import frame_name, is_video, sampled_frames
 from densenas.data.readers.tree import Folder
-from densenas.data.videos import frame_name, is_video, sampled_frames
 from densenas.train.tasks import task_of
-from densenas.train.tasks.classification import Classified
-from densenas.train.tasks.detection import Detected
-from densenas.train.tasks.drawing import draw_boxes
+from densenas.train.tasks.classification.task import Classified
+from densenas.train.tasks.detection.drawing import draw_boxes
+from densenas.train.tasks.detection.task import Detected
 from densenas.train.tasks.results import Answer
 
 AnyImage = StrPath | Image.Image | NDArray[np.generic] | Tensor

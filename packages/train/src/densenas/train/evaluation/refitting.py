@@ -6,10 +6,10 @@ from densenas.core.networks.int8 import Int8Network
 from densenas.core.networks.model import Model
 from densenas.core.networks.novelty import WithNovelty
 from densenas.core.sources.model_header import OperatingPoint
-from densenas.data.dataset import Data
-from densenas.data.images import Images
-from densenas.data.loader import Loader
-from densenas.data.validation import split_for_training
+from densenas.data.batches.loader import Loader
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.images import Images
+from densenas.data.sets.validation import split_for_training
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.recipe import Recipe
 from densenas.train.evaluation.novelty import fit_novelty, float_features

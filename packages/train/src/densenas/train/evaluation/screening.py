@@ -11,14 +11,14 @@ from torch import Tensor
 from densenas.core.networks.novelty import is_flat
 from densenas.core.sources.model_header import OperatingPoint
 from densenas.core.spaces.encoding import Array
-from densenas.data.dataset import Data
-from densenas.data.images import Images
-from densenas.data.splits import Mask
-from densenas.data.stores import Indices
+from densenas.data.files.stores import Indices
+from densenas.data.grouping.splits import Mask
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.images import Images
 from densenas.train.engine.distributed import RankLoader
 from densenas.train.tasks import Task
+from densenas.train.tasks.intervals import interval_percent
 from densenas.train.tasks.results import GroupScore, Inspection, Rates, Scores
-from densenas.train.tasks.scores import interval_percent
 
 # It gives a network's outputs, or those and each image's novelty.
 Screens = Callable[[Tensor], Tensor | tuple[Tensor, Tensor]]
@@ -82,7 +82,7 @@ class Screening:
 
 
 def screen(task: Task, network: Screens, loader: RankLoader, model: Any) -> Screening:
-    """`model` is a `Model` or a `Classifier`. Each image goes through its network once."""
+    """`model` is a `Model` or a `Predictor`. Each image goes through its network once."""
     novelties, defects = [], []
 
     def noted(images: Tensor) -> Tensor:

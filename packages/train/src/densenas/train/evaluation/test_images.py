@@ -9,18 +9,18 @@ import numpy as np
 from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
 from densenas.core.storage.run_folder import RunFolder
-from densenas.data.dataset import Data, DataRecord
 from densenas.data.earlier import as_trained
-from densenas.data.images import Images
-from densenas.data.leaks import Seen, left_out_notice
 from densenas.data.readers.reader import some
 from densenas.data.released_splits import split_as
+from densenas.data.sets.dataset import Data, DataRecord
+from densenas.data.sets.images import Images
+from densenas.data.sets.leakage import Seen, left_out_notice
 from densenas.train.engine.plans import data_for, data_records
 from densenas.train.tasks.results import Scores
-from densenas.train.teachers.classifier import Classifier, check_task
+from densenas.train.teachers.predictor import Predictor, check_task
 
 
-def seen_by(model: Model | Classifier | None, *at_hand: Images) -> Seen:
+def seen_by(model: Model | Predictor | None, *at_hand: Images) -> Seen:
     """A model that only has digests is known better by those of its images that are at hand."""
     if model is None:
         return Seen()
@@ -29,11 +29,6 @@ def seen_by(model: Model | Classifier | None, *at_hand: Images) -> Seen:
         if (trained := images.among(model.trained_on)).any():
             seen |= Seen.of(images.where(trained))
     return seen
-
-
-def with_left_out(scores: Scores, left_out: int, model: Model | Classifier) -> Scores:
-    none = None if model.trained_on is None or model.foreign_sources else 0
-    return scores.replace(left_out_images=left_out, seen_images=none, similar_images=none)
 
 
 def foreign_warning(sources: Sequence[str]) -> str | None:
@@ -69,7 +64,7 @@ class ScoredImages:
     problem: str | None = None
 
     @classmethod
-    def of(cls, model: Model | Classifier, home: RunFolder | None, given: Data) -> "ScoredImages":
+    def of(cls, model: Model | Predictor, home: RunFolder | None, given: Data) -> "ScoredImages":
         check_task("The model", model, given)
         if not {*given.spelt_as(model.class_names).class_names} & {*model.class_names}:
             raise DensenasError(
@@ -112,7 +107,7 @@ class ScoredImages:
             return cls(data, images.take(np.arange(0)), len(images), own, "", str(error))
         return cls(data, test, len(images) - len(test), own, f"Scoring {what.format(len(test))}.")
 
-    def for_other(self, model: Classifier) -> "ScoredImages":
+    def for_other(self, model: Predictor) -> "ScoredImages":
         """With that model's class numbers, and without what it was trained on."""
         if self.problem:
             return self
@@ -139,7 +134,7 @@ def _with_those_left(data: Data, record: DataRecord) -> tuple[Data, DataRecord |
 
 
 def _of_its_run(
-    model: Model | Classifier, home: RunFolder | None, records: list[DataRecord]
+    model: Model | Predictor, home: RunFolder | None, records: list[DataRecord]
 ) -> Seen:
     """An earlier release's model has only digests, but its run may still find the images."""
     if model.training_set or not (model.trained_on and records and records[0].source):

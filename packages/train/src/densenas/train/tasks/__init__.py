@@ -3,11 +3,11 @@
 from typing import Any, TypeAlias
 
 from densenas.core.spaces.architecture import FixedParts
-from densenas.data.boxes import BoxedImages
-from densenas.data.dataset import Data
+from densenas.data.sets.boxes import BoxedImages
+from densenas.data.sets.dataset import Data
 from densenas.train.tasks import base
-from densenas.train.tasks.classification import Classification
-from densenas.train.tasks.detection import Detection
+from densenas.train.tasks.classification.task import Classification
+from densenas.train.tasks.detection.task import Detection
 
 __all__ = ["Task", "task_for", "task_of"]
 

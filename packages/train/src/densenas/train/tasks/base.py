@@ -11,11 +11,11 @@ from densenas.core.networks.model import Model
 from densenas.core.spaces.architecture import Architecture
 from densenas.core.spaces.encoding import Array
 from densenas.core.storage.records import Document
-from densenas.data.augmentation import Augment
-from densenas.data.dataset import Data
-from densenas.data.images import Images
-from densenas.data.splits import Mask
-from densenas.data.stores import Indices
+from densenas.data.batches.augmentation import Augment
+from densenas.data.files.stores import Indices
+from densenas.data.grouping.splits import Mask
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.images import Images
 from densenas.train.engine.distributed import RankLoader
 from densenas.train.tasks.results import Answer, Scores, Trained
 

@@ -2,30 +2,34 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 from densenas.core.sources.model_header import OperatingPoint
 from densenas.core.spaces.architecture import Size
 from densenas.core.storage.records import Document, Record, added
 
-# The key of each task's main figure, and what a person reads for it.
-METRICS = {"top1": "top-1", "map50": "mAP50"}
 _DRIFT_PERCENT, _DRIFT_IMAGES = 10, 5
 
 
-class Figures(Record):
-    """A record whose fields are named after a task's main figure, as `exported_top1` is."""
+@dataclass(frozen=True)
+class Score:
+    """A main figure, under the name of its task's metric. It is false if there is none."""
 
-    def figure(self, name: str = "{}") -> Any:
-        """The value of the field that is filled, if any is. `{}` stands for the key."""
-        found = (getattr(self, name.format(key), None) for key in METRICS)
-        return next((value for value in found if value not in (None, (), {})), None)
+    top1: float | None = None
+    map50: float | None = None
+
+    def __bool__(self) -> bool:
+        return self != Score()
+
+    @property
+    def percent(self) -> float:
+        return self.top1 or self.map50 or 0.0
 
     @property
     def metric(self) -> str:
-        """What a person reads for the main figure that its fields hold."""
-        filled = {name.rpartition("_")[2] for name, value in self if value not in (None, (), {})}
-        return next((said for key, said in METRICS.items() if key in filled), "")
+        """What a person reads for it."""
+        return "top-1" if self.map50 is None else "mAP50"
 
 
 class Answer(Record):
@@ -105,12 +109,12 @@ class GroupScore(Record):
     false_alarms: int | None
 
 
-class Scores(Figures):
+class Scores(Record):
     """Percentages, of so many `images` in so many `groups`.
 
     `left_out_images` counts the images that were not scored, since the model was trained on a copy,
-    a near twin or their group. Earlier releases scored those, and counted them in `seen_images` and
-    `similar_images`. Both are now 0, or None if the model may have seen images that are unknown.
+    a near duplicate or their group. A split from an earlier release may leave none but those, and
+    `leaked_images` counts the ones that were scored.
     `unknown_classes` counts the examples of each class that the model lacks. They are all wrong.
 
     `unknown_percent` of the images are unlike the training images. They count in the accuracy as
@@ -126,9 +130,8 @@ class Scores(Figures):
     images: int
     unreadable_images: int
     recall: dict[str, float | None]
-    seen_images: int | None = None
     groups: int | None = added(None)
-    similar_images: int | None = added(None)
+    leaked_images: int = added(0)
     unknown_classes: dict[str, int] = added({})
     left_out_images: int | None = added(None)
     unknown_percent: float | None = None
@@ -138,13 +141,12 @@ class Scores(Figures):
     by_group: tuple[GroupScore, ...] = added(())
 
     @property
-    def percent(self) -> float:
-        """The main figure."""
-        return float(getattr(self, self.METRIC))
+    @abstractmethod
+    def score(self) -> Score: ...
 
-    def keyed(self, name: str = "{}") -> dict[str, Any]:
-        """The main figure, as a field of some `Figures`."""
-        return {name.format(self.METRIC): self.percent}
+    @property
+    def percent(self) -> float:
+        return self.score.percent
 
     @property
     @abstractmethod
@@ -179,11 +181,18 @@ class Scores(Figures):
         return ""
 
 
+class Beside(NamedTuple):
+    """The main figure of the teacher, of the model that was fine-tuned, and for each slip."""
+
+    teacher: float | None
+    init: float | None
+    with_slips: dict[str, float]
+
+
 class Trained(Scores, Document):
     """The scores on the test images, which are looked at once, after the last step.
 
-    `copied_images` counts the scored images with a copy among the training images, which only
-    earlier releases scored. `knows_blank_frames` says that a flat or noisy frame is not unknown.
+    `knows_blank_frames` says that a flat or noisy frame is not unknown.
     After a fine-tuning with the earlier run's images, `by_set` scores those and the new ones apart.
     """
 
@@ -193,10 +202,13 @@ class Trained(Scores, Document):
     input_size: Size | None = None
     validation_images: int = 0
     validation_groups: int | None = added(None)
-    copied_images: int | None = None
     # Each class's examples in the training and the test images.
     counts: dict[str, tuple[int, int]] | None = None
     data_warnings: tuple[str, ...] = ()
     teacher_input_size: Size | None = added(None)
     knows_blank_frames: bool = added(False)
     by_set: tuple[SetScore, ...] = added(())
+
+    @property
+    @abstractmethod
+    def beside(self) -> Beside: ...

@@ -14,18 +14,18 @@ from densenas.core.networks.folding import with_norms_folded
 from densenas.core.networks.least_squares import ridge
 from densenas.core.networks.modules import head_of
 from densenas.core.sources.model_header import Preprocessing
+from densenas.core.sources.pretrained.description import ModelFile
 from densenas.core.storage.writing import StrPath
-from densenas.data.augmentation import resized_batch
-from densenas.data.dataset import Data
+from densenas.data.batches.augmentation import resized_batch
 from densenas.data.readers.reader import some
+from densenas.data.sets.dataset import Data
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.inference import fixed_network
-from densenas.train.teachers.classifier import Classifier, check_task, load_classifier
-from densenas.train.teachers.onnx_network import OnnxFile
+from densenas.train.teachers.predictor import Predictor, check_task, load_predictor
 from densenas.train.teachers.vetting import vetted
 
 
-def teacher_for(teacher: Classifier, data: Data, channels: int) -> Classifier:
+def teacher_for(teacher: Predictor, data: Data, channels: int) -> Predictor:
     """With outputs in the order of the data's classes."""
     if (own := len(teacher.preprocessing.mean)) != channels:
         raise DensenasError(
@@ -37,9 +37,9 @@ def teacher_for(teacher: Classifier, data: Data, channels: int) -> Classifier:
     return teacher.in_order_of(data.class_names)
 
 
-def load_vetted(name: StrPath | OnnxFile, data: Data, ranks: Distributed) -> Classifier:
+def load_vetted(name: StrPath | ModelFile, data: Data, ranks: Distributed) -> Predictor:
     """A teacher or a rival must know every class, in any order, and do well on the images."""
-    check_task(name, model := load_classifier(name), data)
+    check_task(name, model := load_predictor(name), data)
     known = model.knowing(data.class_names).class_names
     if lacking := [each for each in data.class_names if each not in known]:
         flag = f", or correct the names with {model.file.flag('classes')}" if model.file else ""
@@ -60,7 +60,7 @@ class Answers(NamedTuple):
 class Teacher:
     """`fed` is how the images that it is given were prepared."""
 
-    def __init__(self, model: Classifier, fed: Preprocessing, ranks: Distributed) -> None:
+    def __init__(self, model: Predictor, fed: Preprocessing, ranks: Distributed) -> None:
         self._body, self._rest = None, model.network
         if (known := model.architecture) and isinstance(model.network, nn.Sequential):
             body = known.replace(input_size=model.preprocessing.input_size).first(len(known.body))

@@ -20,7 +20,6 @@ from densenas.core.sources.pretrained.description import ModelFile
 from densenas.core.storage.run_folder import warn_if_edited
 from densenas.train.engine.inference import onnx_runtime
 
-OnnxFile = ModelFile
 _TYPES = {
     "tensor(float)": np.float32,
     "tensor(double)": np.float64,
@@ -174,7 +173,7 @@ def _session(path: Path) -> Any:
 
 
 class OnnxModel(NamedTuple):
-    """`classes` are their names, or else their number. `more` has fields of a `Classifier`."""
+    """`classes` are their names, or else their number. `more` has fields of a `Predictor`."""
 
     network: nn.Module
     classes: tuple[str, ...] | int

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from densenas.core.errors import DensenasError, log
 from densenas.core.sources.model_header import IMAGENET_MEAN, IMAGENET_STD
 from densenas.core.sources.pretrained.description import ModelFile
-from densenas.data.dataset import Data
-from densenas.data.images import Images
-from densenas.data.loader import Loader
-from densenas.data.stores import Indices
+from densenas.data.batches.loader import Loader
+from densenas.data.files.stores import Indices
+from densenas.data.sets.dataset import Data
+from densenas.data.sets.images import Images
 from densenas.train.engine.distributed import Distributed
 from densenas.train.tasks import task_for
-from densenas.train.teachers.classifier import Classifier, check_task
+from densenas.train.teachers.predictor import Predictor, check_task
 
 # Fields of a `ModelFile`, with other values.
 Change = dict[str, Any]
@@ -55,7 +55,7 @@ def _beats(new: NDArray[np.bool_], old: NDArray[np.bool_]) -> bool:
     return wins >= _LEAST_WINS and wins - losses > 2 * math.sqrt(wins + losses)
 
 
-def _changed(model: Classifier, change: Change) -> Classifier:
+def _changed(model: Predictor, change: Change) -> Predictor:
     how = {key: value for key, value in change.items() if key not in ("classes", "bgr")}
     return replace(
         model,
@@ -64,8 +64,8 @@ def _changed(model: Classifier, change: Change) -> Classifier:
     )
 
 
-class _Trial:
-    def __init__(self, model: Classifier, sample: Images, data: Data, ranks: Distributed) -> None:
+class _Check:
+    def __init__(self, model: Predictor, sample: Images, data: Data, ranks: Distributed) -> None:
         self._model, self._sample, self._ranks = model, sample, replace(ranks.alone, workers=0)
         self._task, self._truth = task_for(data), np.array(data.class_names)[sample.labels]
         self._chance = 1 / len({*self._truth})
@@ -157,7 +157,7 @@ class _Trial:
         )
 
 
-def _flags(model: Classifier, change: Change) -> str:
+def _flags(model: Predictor, change: Change) -> str:
     file, words = model.file or ModelFile(path=""), []
     for key, value in change.items():
         if key == "bgr":
@@ -167,7 +167,7 @@ def _flags(model: Classifier, change: Change) -> str:
     return shlex.join(words)
 
 
-def _fault(name: object, model: Classifier, found: _Finding, images: int) -> str:
+def _fault(name: object, model: Predictor, found: _Finding, images: int) -> str:
     said = f"{name} gets {found.accuracy:.0%} on {images} of the training images"
     said += f", where guessing gets {found.chance:.0%}." if found.is_near_chance else "."
     if found.better:
@@ -180,8 +180,8 @@ def _fault(name: object, model: Classifier, found: _Finding, images: int) -> str
 
 
 def vetted(
-    name: object, model: Classifier, data: Data, ranks: Distributed, relied_on: bool = True
-) -> Classifier:
+    name: object, model: Predictor, data: Data, ranks: Distributed, relied_on: bool = True
+) -> Predictor:
     """The model with the data's class names, and with what its file leaves open settled.
 
     Raises:
@@ -198,7 +198,7 @@ def vetted(
     if len({*sample.labels}) < 2:
         return model
     log.info("Trying %s on %d training images.", name, len(sample))
-    found = _Trial(model, sample, data, ranks).finding()
+    found = _Check(model, sample, data, ranks).finding()
     if found.better or found.is_near_chance:
         fault = _fault(name, model, found, len(sample))
         if relied_on or "classes" in model.assumed & found.better.keys():

@@ -1,1 +1,1 @@
-"""Short trials with a linear classifier, before anything is trained."""
+"""The trial of augmentations with a linear probe, before anything is trained."""

@@ -5,7 +5,6 @@ well what they destroy. So each is used where it is shown to be harmless for eve
 """
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -20,12 +19,17 @@ from densenas.core.progress import Progress
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.spaces.dense import SMALL_PX
 from densenas.core.spaces.encoding import Array
-from densenas.core.time_limits import TRIAL_SHARE
-from densenas.data.augmentation import Augment, Augmentation, Mirror, augment_batch, resized_batch
-from densenas.data.decoder import UNREADABLE
-from densenas.data.images import Images, usual_size
-from densenas.data.loader import Loader, preprocessing_for
+from densenas.data.batches.augmentation import (
+    Augment,
+    Augmentation,
+    Mirror,
+    augment_batch,
+    resized_batch,
+)
+from densenas.data.batches.decoder import UNREADABLE
+from densenas.data.batches.loader import Loader, preprocessing_for
 from densenas.data.readers.reader import some
+from densenas.data.sets.images import Images, usual_size
 from densenas.train.engine.distributed import Distributed
 from densenas.train.engine.plans import Plan
 from densenas.train.engine.recipe import Recipe
@@ -38,7 +42,7 @@ from densenas.train.trial.probe import (
 )
 
 R = TypeVar("R", bound=Recipe)
-_IMAGES, _OF_EACH_CLASS, _MOST_IMAGES, _FEWEST_IMAGES, _BATCH = 768, 16, 2048, 192, 32
+_IMAGES, _OF_EACH_CLASS, _MOST_IMAGES, _BATCH = 768, 16, 2048, 32
 _TRAINED_PX, _RANDOM_PX = 160, 32
 # Crops are cut from images this much larger than the probe's, so that they stay sharp.
 _CROP_MARGIN = 1.4
@@ -67,7 +71,6 @@ def _try(
     model: Model | None,
     crops: bool,
     ranks: Distributed,
-    end_s: float,
 ) -> _Results:
     count = min(max(_IMAGES, _OF_EACH_CLASS * len(np.unique(images.labels))), _MOST_IMAGES)
     side_px = math.sqrt(math.prod(seen.input_size))
@@ -92,13 +95,11 @@ def _try(
                 views.append(resized_batch(cut, size))
             rows.append([labels.cpu(), *(features(view).cpu() for view in views)])
             bar.update(len(labels))
-            if bar.done >= _FEWEST_IMAGES and time.monotonic() > end_s:
-                break
     labels, *views = map(torch.cat, zip(*rows, strict=True))
     if not (readable := labels != UNREADABLE).any():
         raise DensenasError("None of the training images that were tried can be read.")
     plain, mirrored, upside_down, *cropped = (view[readable] for view in views)
-    groups = sample.groups[loader.positions[: len(labels)]][readable.numpy()]
+    groups = sample.groups[loader.positions][readable.numpy()]
     probe = Probe(kept := labels[readable].numpy(), groups)
     evidence = Evidence(kept, groups, probe.scores([plain], [plain])[0])
     return _Results(
@@ -136,7 +137,7 @@ def _decide(
     said = (
         f"Training sees {'random crops' if chosen.least_area else 'the whole frame'}, "
         f"{mirroring} (--augment {chosen.kind} --mirror {chosen.mirror}). In a trial on "
-        f"{len(evidence.labels):,} images, a simple classifier got "
+        f"{len(evidence.labels):,} images, a linear probe got "
         f"{', '.join(figures[:-1])}, and {figures[-1]}."
     )
     if not known:
@@ -168,11 +169,10 @@ def settle_preprocessing(
     )
 
     def tried() -> tuple[Augmentation, str]:
-        until_s = run.within(TRIAL_SHARE).deadline_s or math.inf
         crops = bool(donor and donor.parent) and any(max(i.size) > SMALL_PX for i in images.probe())
         kind, pictures = run.task.AUGMENT, images.as_classified()
         how = seen.replace(input_size=usual_size(pictures), crop_fraction=None) if kind else seen
-        found = _try(pictures, how, donor, crops and not kind, run.ranks.alone, until_s)
+        found = _try(pictures, how, donor, crops and not kind, run.ranks.alone)
         return _decide(found, settings.mirror, (*run.data.class_names, "the background"), kind)
 
     said = None

@@ -1,4 +1,4 @@
-"""Whether a simple classifier's scores show that an augmentation keeps every class what it is."""
+"""Whether a linear probe's scores show that an augmentation keeps every class what it is."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from densenas.core.spaces.encoding import Array
-from densenas.data.stores import Indices
+from densenas.data.files.stores import Indices
 from densenas.train.trial.probe import balanced_percent
 
 # In standard errors. The second is for any of many pairs of classes.

@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from densenas.core.networks.model import Model
 from densenas.core.spaces.encoding import Array
-from densenas.data.decoder import Shard
-from densenas.data.splits import Mask
-from densenas.data.stores import Indices
+from densenas.data.batches.decoder import Shard
+from densenas.data.files.stores import Indices
+from densenas.data.grouping.splits import Mask
 from densenas.train.engine.inference import fixed_outputs
 
 Features = Callable[[Tensor], Tensor]
@@ -84,9 +84,3 @@ class Probe:
             )
             found[:, held] = cross[:, held][..., fit] @ torch.linalg.solve(system, wanted[fit])
         return found.numpy()
-
-    def margins(self, features: Tensor) -> Array:
-        """How far each image's own class leads the best other one. Above 0, it is right."""
-        scores = torch.from_numpy(self.scores([features], [features])[0])
-        own = self._labels[:, None]
-        return (scores.gather(1, own)[:, 0] - scores.scatter(1, own, -torch.inf).amax(1)).numpy()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from densenas.core.errors import DensenasError
-from densenas.data.image_files import stored_layout
+from densenas.data.files.image_files import stored_layout
 from densenas.data.readers.boxes.base import MOST_BOXES_IN_IMAGE, SHARES, Labelled, Outline
 from densenas.data.readers.boxes.export import Export
 from densenas.data.readers.reader import composed

@@ -9,15 +9,15 @@ import numpy as np
 
 from densenas.core.errors import DensenasError
 from densenas.core.ops.detector import MOST_BOXES
-from densenas.data.boxes import ANY_CLASS, BoxedImages, Boxes, overlaps
-from densenas.data.dataset import Data
+from densenas.data.files.stores import FileStore
 from densenas.data.readers.boxes.base import BoxFormat, Labelled
 from densenas.data.readers.boxes.export import Export, folder_of, split_in
 from densenas.data.readers.boxes.frames import Box, checked_boxes
 from densenas.data.readers.groups import group_in_path, split_data
 from densenas.data.readers.listing import one_spelling, say_what_validation_is
 from densenas.data.readers.reader import composed, merge_splits, some
-from densenas.data.stores import FileStore
+from densenas.data.sets.boxes import ANY_CLASS, BoxedImages, Boxes, overlaps
+from densenas.data.sets.dataset import Data
 
 # A conversion rounds to whole pixels, and may count them from 1.
 _SAME_OVERLAP, _SAME_SHARE = 0.8, 0.01

@@ -1,0 +1,1 @@
+"""Image files, videos, and the stores that open them."""

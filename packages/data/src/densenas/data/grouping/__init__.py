@@ -1,0 +1,1 @@
+"""Which images belong together, and which groups are held out."""

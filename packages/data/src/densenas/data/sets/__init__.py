@@ -1,0 +1,1 @@
+"""Labelled images, their splits, and leakage between those."""
