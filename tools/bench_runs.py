@@ -35,11 +35,12 @@ from densenas.latency.backends import open_backend
 FOLDER, TILES = WORK / "runs", SHARED / "tiles"
 DATA = {name: [path] for name, path in PHOTOS.items()}
 DATA["tiles"] = [TILES / "now.csv", "--group-column", "tile"]
+SMALL = "timm/mobilenetv3_small_100.lamb_in1k"
 LARGE = "timm/mobilenetv3_large_100.ra_in1k"
 # Each case's images, its budget in milliseconds, and its rivals. Each of those has the largest
 # input that fits, in multiples of 32 px.
 CASES = {
-    "flowers-0.5": ("flowers", 0.5, []),
+    "flowers-0.5": ("flowers", 0.5, [(SMALL, "128x160")]),
     "grocery-3": ("grocery", 3, [(LARGE, "128")]),
     "grocery-10": ("grocery", 10, [(LARGE, "224")]),
     "tiles-10": ("tiles", 10, [(LARGE, "256x224")]),
@@ -73,7 +74,7 @@ def watched_run(arguments, release):
 
 
 def scored(data, run):
-    """Tiles are scored on other tiles. Today's rule for leaks holds for every release."""
+    """Tiles are scored on other tiles. Today's rule on leakage holds for every release."""
     other = ["--data", TILES / "fresh"] if data == "tiles" else []
     row = pick(densenas("search", "eval", run, *other), "top1", "balanced_top1", "images")
     plan = json.loads((run / "train-settings.json").read_text())

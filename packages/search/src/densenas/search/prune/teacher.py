@@ -27,7 +27,7 @@ from densenas.train.stage import train_network
 
 # Small networks learn from a teacher that sees more detail than they do.
 _LEAST_SIDE_PX = 160
-_TEACHERS_BUDGETS = 1.8
+_TEACHERS_BUDGETS = 1.5
 # Of a fine-tuning's usual length. The winner goes on from where its teacher ends.
 _LENGTH_SHARE = 0.6
 # Of the time of `search run`.
