@@ -13,7 +13,7 @@ import tifffile
 from helpers import ROOT, cli, invoke, refused, tiny_space, write_folders
 from PIL import Image
 
-from densenas.data import image_files as decoding
+from densenas.data.files import image_files as decoding
 from densenas.data.readers import listing
 from densenas.data.released_splits import split_as
 from densenas.search import load_data

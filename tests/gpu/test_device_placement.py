@@ -108,9 +108,13 @@ def test_the_precision_follows_what_it_does_to_the_answers(monkeypatch, scale, e
 @pytest.mark.parametrize(
     ("target", "fault", "message"),
     [
-        ("data.decoder.Shard.place", lambda _, module: module, "two devices"),
-        ("data.decoder.augment_batch", lambda x, *_, **__: x * torch.ones(12), "two devices"),
-        ("data.decoder.augment_batch", lambda x, *_, **__: x.numpy(), "NumPy"),
+        ("data.batches.decoder.Shard.place", lambda _, module: module, "two devices"),
+        (
+            "data.batches.decoder.augment_batch",
+            lambda x, *_, **__: x * torch.ones(12),
+            "two devices",
+        ),
+        ("data.batches.decoder.augment_batch", lambda x, *_, **__: x.numpy(), "NumPy"),
     ],
 )
 def test_a_planted_fault_is_found(monkeypatch, target, fault, message):

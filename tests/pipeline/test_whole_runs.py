@@ -22,6 +22,7 @@ from helpers import (
 from densenas.core import load_architecture, load_model, load_space
 from densenas.data.files.stores import FileStore
 from densenas.data.sets.images import Images
+from densenas.latency import Table
 from densenas.latency.measuring import measurement
 from densenas.latency.timer import Timer
 from densenas.pipeline import planning, stages
@@ -96,7 +97,7 @@ def test_a_parent_that_fits_is_fine_tuned_as_by_search_train_and_gives_subnets_l
     student = cli("search", "train", points[0]["path"], "--steps", 2, "--out", "lean")
     assert student["teacher_top1"] == result["top1"]
     assert TrainPlan.load("lean/train-settings.json").settings.feature_weight > 0
-    assert cli("latency", "predict", "lean")["predicted_ms"] == points[0]["predicted_ms"]
+    assert Table.load("lean/lut.json") == Table.load("run/subnets-lut.json")
     small_parent()
     assert cli(*flags)["train"] == result["train"]
     assert "teacher_top1" not in cli("search", "train", "--epochs", 1, "--force")

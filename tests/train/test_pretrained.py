@@ -27,7 +27,7 @@ from densenas.core.errors import UnavailableError
 from densenas.core.graphs.onnx_writer import build_graph
 from densenas.core.networks.folding import folded_weights
 from densenas.core.sources.pretrained import hub as fetching
-from densenas.data import decoder as image_cache
+from densenas.data.batches import decoder as image_cache
 from densenas.data.batches.augmentation import Augmentation
 from densenas.data.batches.decoder import Shard
 from densenas.data.batches.loader import Loader, preprocessing_for

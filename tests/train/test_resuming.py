@@ -29,7 +29,7 @@ from helpers import (
 
 from densenas.core import DensenasError
 from densenas.core.storage.files import exclusive
-from densenas.data import decoder as image_cache
+from densenas.data.batches import decoder as image_cache
 from densenas.data.batches.loader import Loader, preprocessing_for
 from densenas.data.files.stores import FileStore
 from densenas.search import SearchSettings, TrainSettings, load_data, search, train
