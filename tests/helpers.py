@@ -34,7 +34,7 @@ AUTHORS = ROOT.parent / "shared" / "data"
 needs_authors = pytest.mark.skipif(not AUTHORS.exists(), reason="the authors' files are absent")
 ALL_OPS = (
     *("mbconv_k3_t1", "mbconv_k5_t3", "mbconv_k3_t2_se", "fused_k3_t2"),
-    *("basic_block", "bottle_neck", "conv_k3"),
+    *("basic_block", "bottle_neck", "conv_k3", "residual_k3"),
     *("ir_k5_e20_hse4_hswish", "ds_k3_se3_silu", "uib_a3_k5_e12_relu", "uib_a5_k0_e12_relu"),
     *("fused_k3_e10_silu", "basic_block_e6", "bottle_neck_e6", "conv_k1_hswish"),
 )

@@ -19,7 +19,7 @@ PHOTOS = {"flowers": SHARED / "flowers", "grocery": SHARED / "grocery" / "labels
 def machine():
     from densenas.latency.timing.machine import cpu_name
 
-    return {"cpu": cpu_name(), "cores": os.cpu_count(), "torch": version("torch")}
+    return {"cpu": cpu_name(), "cores": len(os.sched_getaffinity(0)), "torch": version("torch")}
 
 
 def commit(checkout=ROOT):

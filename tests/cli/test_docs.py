@@ -43,6 +43,7 @@ def tiny(monkeypatch, request):
     Path("presets").mkdir()
     for name in dense.preset_names():
         Path("presets", f"{name}.toml").write_text(TINY_TOML)
+    shutil.copy(dense._PRESETS / "boxes.toml", "presets")
     if page != "imagenet":
         monkeypatch.setattr(dense, "_PRESETS", Path("presets"))
     for name in ("photos", "other-photos"):

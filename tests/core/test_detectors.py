@@ -9,10 +9,13 @@ from densenas.core import load_space
 from densenas.core.graphs.weights import timing_weights
 from densenas.core.networks.folding import folded_weights
 from densenas.core.networks.int8 import Int8Network
-from densenas.core.networks.peaks import pick_boxes
+from densenas.core.networks.picking import corners_of, logits_of, pick_boxes
 from densenas.core.networks.probes import probe_images, random_network
-from densenas.core.ops.detector import LOG_SIZE_OFFSET, LOGIT_OFFSET
+from densenas.core.ops.detector import LOG_SIZE_OFFSET, LOGIT_OFFSET, NMS_OVERLAP
+from densenas.core.ops.layers import place
+from densenas.core.ops.primitives import Shape
 from densenas.core.spaces.encoding import Encoding
+from densenas.data.sets.boxes import overlaps
 from densenas.export.parity import TOLERANCE, _of_boxes
 from densenas.latency import BackendSettings
 from densenas.latency.backends import BACKENDS, open_backend
@@ -29,13 +32,43 @@ def detector(size=(72, 88)):
     )
 
 
+def maps_with(*cells, classes=2):
+    """Each has its class, row, column and logit, and then its box's offsets and sides in cells."""
+    maps = torch.full((1, classes + 4, 4, 8), -9.0)
+    for label, row, column, logit, x, y, *sides in cells:
+        maps[0, label, row, column] = logit - LOGIT_OFFSET
+        maps[0, classes:, row, column] = torch.tensor([x, y, *(np.log(sides) - LOG_SIZE_OFFSET)])
+    return maps
+
+
 def test_a_peak_gives_the_box_that_was_put_there():
-    maps = torch.full((1, 6, 4, 8), -9.0)
-    maps[0, 1, 2, 5], maps[0, 1, 2, 4] = -LOGIT_OFFSET, -LOGIT_OFFSET - 1
-    maps[0, 2:, 2, 5] = torch.tensor([0.5, -0.5, np.log(2) - LOG_SIZE_OFFSET, -LOG_SIZE_OFFSET])
+    maps = maps_with((1, 2, 5, 0, 0.5, -0.5, 2, 1), (1, 2, 4, -1, 1.5, -0.5, 2, 1))
     first, second = pick_boxes(maps)[0, :2].tolist()
     assert first == pytest.approx([5 / 8, 1.5 / 4, 7 / 8, 2.5 / 4, 0.5, 1])
-    assert second[4] < 1e-5  # The neighbour is no peak.
+    assert second[4] < 1e-5  # The neighbour is no peak, and its box is centred elsewhere.
+
+
+@pytest.mark.parametrize(("label", "width", "count"), [(0, 1, 2), (0, 4, 1), (1, 4, 2)])
+def test_objects_in_neighbouring_cells_are_one_only_if_they_overlap_and_are_alike(
+    label, width, count
+):
+    maps = maps_with((0, 2, 4, 2, 0, 0, width, 2), (label, 2, 5, 1, 0, 0, width, 2))
+    assert (pick_boxes(maps)[0, :, 4] > 0.5).sum() == count
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_box_goes_exactly_if_a_surer_one_of_its_class_overlaps_it(seed):
+    """Every cell's box is centred in it, so all 96 of them count."""
+    maps = torch.rand(1, 6, 6, 8, generator=torch.Generator().manual_seed(seed)) - 0.5
+    maps[:, :2] *= 6
+    boxes = corners_of(maps).flatten(0, 2).clamp(0, 1).numpy()
+    kept = []
+    for scores in logits_of(maps).sigmoid()[0].flatten(1).numpy():
+        beaten = (overlaps(boxes, boxes) > NMS_OVERLAP) & (scores[:, None] < scores)
+        kept += scores[~beaten.any(1)].tolist()
+    assert 10 < len(kept) < 90
+    found = pick_boxes(maps)[0, :, 4].tolist()
+    assert found == pytest.approx(sorted(kept, reverse=True) + [0] * (96 - len(kept)))
 
 
 def test_a_detectors_counts_are_those_of_its_module():
@@ -80,7 +113,8 @@ def test_every_runtime_gives_torchs_boxes(name, precision):
 def test_in_a_dense_space_every_path_has_the_neck_that_is_priced_and_trained(paths):
     widths = ((8, 2), (10, 4), (12, 4), (16, 8))
     blocks = [{"width": width, "reduction": at, "stacking": 0} for width, at in widths]
-    space = tiny_space(blocks=blocks, ops=["mbconv_k3_t1"], max_jump=3).for_boxes(2)
+    space = tiny_space(blocks=blocks, ops=["residual_k3"], max_jump=3).for_boxes(2)
+    space = space.replace(tail_op="neck_k3_s2_d1", other_tail_widths=[6])
     encoding = Encoding(space)
     supernet, costs = (
         Supernet(encoding, SearchSettings(paths=paths)),
@@ -94,6 +128,22 @@ def test_in_a_dense_space_every_path_has_the_neck_that_is_priced_and_trained(pat
         assert torch.allclose(
             supernet.run_choice(images, choice), supernet.inherit(choice)(images), atol=1e-4
         )
+
+
+@pytest.mark.parametrize("name", ["onnxruntime", "litert", "openvino"])
+@pytest.mark.parametrize("classes", [1, 3])
+def test_every_runtime_suppresses_the_same_boxes(name, classes):
+    if not is_installed(BACKENDS[name].LIBRARY):
+        pytest.skip(f"{name} is not installed")
+    head = place("boxes", Shape(classes + 4, 9, 7), classes + 4)
+    maps = torch.randn(2, *head.input, generator=torch.Generator().manual_seed(0)) / 2
+    same = np.eye(classes + 4, dtype=np.float32)[..., None, None], np.zeros(classes + 4, np.float32)
+    with open_backend(BackendSettings(backend=name, batch_size=2)) as backend:
+        graph = backend.FORMAT.write(head, lambda *_: same, None)
+        found = backend.load_graph(graph).infer(maps.numpy())
+    wanted = pick_boxes(maps).numpy()
+    assert found[..., 4] == pytest.approx(wanted[..., 4], abs=1e-5)
+    assert found[wanted[..., 4] > 0] == pytest.approx(wanted[wanted[..., 4] > 0], abs=1e-5)
 
 
 def test_a_necks_entry_is_its_own_time_without_what_makes_its_inputs():

@@ -138,9 +138,9 @@ def box_loader(found, size, kind="photo"):
 @pytest.mark.parametrize("size", [(64, 80), (288, 384)])
 @pytest.mark.parametrize("kind", ["none", "light", "photo", "paper"])
 def test_boxes_follow_every_augmentation(kind, size):
-    loader, (height, width) = box_loader(scenes(24, sides_px=(12, 20)), size, kind), size
+    loader = box_loader(scenes(24, sides_px=(12, 20)), size, kind)
     pixels, labels = next(loader.shuffled(48, 0))
-    covered, blur = 0, 2 + width // 96
+    (height, width), covered, blur = pixels.shape[2:], 0, 2 + size[1] // 96
     for image, boxes in zip(pixels, labels, strict=True):
         colour = (image[0] - image[2]) / 2  # Over 1 where it is red, and under -1 where it is blue.
         for label, *corners in (boxes * torch.tensor([1, width, height, width, height])).tolist():
@@ -153,15 +153,18 @@ def test_boxes_follow_every_augmentation(kind, size):
     assert torch.equal(labels, next(loader.shuffled(48, 0))[1])
 
 
-def test_mosaics_show_more_boxes_and_most_of_all_the_rare_ones():
+def test_crops_are_aimed_at_boxes_and_most_of_all_at_the_rare_ones():
     found = [
         (pixels, [("red" if number % 8 == 1 else "blue", *box[1:]) for box in boxes[:1]])
         for number, (pixels, boxes) in enumerate(scenes(48, sides_px=(8, 12)))
     ]
     loader = box_loader(found, (288, 384))
-    mosaics, frames = (next(loader.shuffled(96, 0, crops=c))[1][..., 0] for c in (True, False))
-    red, blue = ((mosaics == n).sum() / (frames == n).sum() for n in range(2))
-    assert red > 1.5 * blue > 6
+    pixels, labels = next(loader.shuffled(400, 0))
+    assert pixels.shape[2:] == (96, 96)  # A twelfth of the frame.
+    assert (labels[:, 0, 0] >= 0).float().mean() > 0.65
+    shown = np.bincount(labels[..., 0][labels[..., 0] >= 0].long())
+    red, blue = shown / loader.images.class_counts(2)
+    assert red > 1.5 * blue
 
 
 def test_boxes_that_fill_much_of_the_frame_are_not_cut_up():
@@ -170,10 +173,11 @@ def test_boxes_that_fill_much_of_the_frame_are_not_cut_up():
 
 
 @pytest.mark.parametrize("start", [0, 9, 17, 19])
-def test_a_training_ends_on_whole_frames_wherever_it_is_continued(start):
+def test_a_training_ends_on_larger_crops_wherever_it_is_continued(start):
     loader = box_loader(scenes(24, sides_px=(8, 12)), (192, 192))
     whole, rest = ([y for _, y in loader.for_training(4, 0, 20, step)] for step in (0, start))
-    assert [y.shape[1] > 2 for y in whole] == [True] * 17 + [False] * 3
+    sides = [x.shape[2] for x, _ in loader.for_training(4, 0, 20)]
+    assert sides == [96] * 17 + [192] * 3
     assert all(torch.equal(a, b) for a, b in zip(whole[start:], rest, strict=True))
 
 

@@ -162,14 +162,14 @@ def test_a_pretrained_network_learns_boxes_without_a_search_and_its_run_finds_it
     assert load_model("run").architecture.finds_boxes
 
 
-def test_on_a_cpu_the_parent_and_the_winner_take_more_steps_in_smaller_batches():
+def test_on_a_cpu_the_parent_and_the_winner_take_smaller_batches():
     def seen(preset, settings, on_one_cpu):
         recipe = settings.resolved(None, None, preset, True, on_one_cpu, Detection.RECIPES)
         return recipe.batch_size, recipe.batch_size * Length.of(recipe, 800, 0).steps
 
-    assert seen("distil", TrainSettings(), True) == (8, 19200)
-    assert seen("pretrained", SearchSettings(), True) == (8, 19200)
-    assert seen("distil", TrainSettings(), False) == (32, 38400)
+    assert seen("distil", TrainSettings(), True) == (16, 38400)
+    assert seen("pretrained", SearchSettings(), True) == (16, 38400)
+    assert seen("distil", TrainSettings(), False) == (32, 76800)
 
 
 def small_boxes():

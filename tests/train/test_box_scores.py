@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from densenas.core.networks.peaks import pick_boxes
+from densenas.core.networks.picking import pick_boxes
 from densenas.data.batches.decoder import UNREADABLE
 from densenas.data.sets.boxes import ANY_CLASS, CROWD
 from densenas.train.tasks.detection.losses import box_loss, map_divergence, resized_maps

@@ -11,7 +11,7 @@ from helpers import small_parent, write_folders
 from densenas.core import load_model
 from densenas.search import TrainSettings, train
 from densenas.train.engine.distributed import Distributed
-from densenas.train.engine.inference import fixed_network
+from densenas.train.engine.inference import fixed_layers
 from densenas.train.teachers.distillation import FeatureMap
 from densenas.train.trainer import Trainer
 
@@ -23,7 +23,7 @@ def test_fixed_layers_give_what_the_modules_give(has_onnx_runtime, monkeypatch):
     model, ranks = load_model(small_parent(), (32, 48)), Distributed.join("cpu")
     images = torch.randn(3, 3, 32, 48, generator=torch.Generator().manual_seed(0))
     for count in (0, 4, len(model.architecture.body)):
-        fixed = fixed_network(model.architecture.first(count), model.network, ranks)
+        fixed = fixed_layers(model.architecture.first(count).layers, model.network, ranks)
         with torch.no_grad():
             wanted = model.network[:count].eval()(images)
         torch.testing.assert_close(fixed(images), wanted, rtol=1e-3, atol=1e-4)

@@ -15,7 +15,7 @@ from densenas.core.sources.spaces import load_space
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.files import read_text
 from densenas.data.sets.dataset import Data
-from densenas.data.sources import fit_space, load_data, suitable_space
+from densenas.data.sources import fit_space, load_data, preset_for
 from densenas.latency.backends import preferred_backend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.tables.table import Table
@@ -49,7 +49,7 @@ def space(name: str | None, data: str | Data | None, flags: Flags) -> AnySpace:
     found = load_space(name or "mobile")
     if data is not None:
         found = fit_space(found, images := load_data(data))
-        if name is None and (suitable := suitable_space(images)) != found.name:
+        if name is None and (suitable := preset_for(images)) != found.name:
             log.warning("The default space is for large images. These suit --space %s.", suitable)
     return found.adapt(flags.pop("input_size"), flags.pop("channels"), flags.pop("classes"))
 

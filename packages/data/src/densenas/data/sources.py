@@ -177,7 +177,11 @@ def fit_space(space: AnySpace, data: Data) -> AnySpace:
     return fitted.adapt(classes=len(data.class_names))
 
 
-def suitable_space(data: Data) -> str:
-    """The preset for images of this size."""
-    small = all(max(image.size) <= SMALL_PX for image in data.train.probe())
-    return "small" if small else "mobile"
+def has_photos(data: Data) -> bool:
+    """Whether the images are larger than thumbnails."""
+    return any(max(image.size) > SMALL_PX for image in data.train.probe())
+
+
+def preset_for(data: Data) -> str:
+    """The one that suits these images and their labels."""
+    return data.train.PRESET if has_photos(data) else "small"

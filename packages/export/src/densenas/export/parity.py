@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from densenas.core.errors import DensenasError
 from densenas.core.graphs.weights import Floats
 from densenas.core.networks.novelty import Novelty, with_features
-from densenas.core.networks.peaks import corners_of, logits_of, pick_boxes
+from densenas.core.networks.picking import corners_of, logits_of, pick_boxes
 from densenas.core.networks.probes import probe_images
 from densenas.core.spaces.architecture import Architecture
 from densenas.export.interface import Infer, Interface
@@ -61,9 +61,9 @@ def _of_logits(found: Floats, logits: Tensor) -> float:
 
 
 def _of_boxes(found: Floats, maps: Tensor) -> float:
-    """Rounding may change which of two equal cells is a peak, so a box may be any cell's.
+    """Rounding may change which of two equal cells is picked, so a box may be any cell's.
 
-    Each is set against the cell that is most like it, and the scores against the highest peaks.
+    Each is set against the cell that is most like it, and the scores against torch's own.
     """
     cells, logits = corners_of(maps).flatten(1, 2).clamp(0, 1), logits_of(maps).flatten(2)
     rows, spread = torch.tensor(found), max(float(logits.std()), 1e-2)

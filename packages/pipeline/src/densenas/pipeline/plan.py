@@ -18,12 +18,14 @@ from densenas.latency.tables.work import building_s, reference_networks
 from densenas.search.outline import Brief, Length, Outline
 from densenas.search.registry import method_for
 from densenas.train.engine.recipe import EFFORTS, Recipe
+from densenas.train.tasks import task_of
 
 _TABLE, _RANKING = "Measuring the table", "Ranking the candidates"
 _TRAINING, _CLOSING = "Training the network", "Scoring and export"
 # Without a limit, a CPU trains for no longer than the first time, and a heavier parent must need
-# no more than the second. Both grow with a schedule that shows more than so many images.
-_USUAL_S, _HEAVIER_S, _USUAL_IMAGES = 15 * 60, 12 * 60, 20_000
+# no more than the second. Both grow with a schedule that shows more than the usual images.
+_USUAL_S, _HEAVIER_S = 15 * 60, 12 * 60
+_DETECTORS_S = 10 * 60
 # Of the usual steps: the least that a limit must leave, and the least for a heavier parent.
 _FEWEST_SHARE, _HEAVIER_SHARE = 0.1, 0.6
 # The table's sampling: with subnets, of whole layers alone, and at most this share of a limit.
@@ -100,6 +102,13 @@ class Limits:
     sampling_s: float | None = None
     fps: float | None = None
     loading_s_per_layer: float = 0.0
+    # What it took to choose a detector's space.
+    scouting_s: float = 0.0
+
+    @property
+    def detectors_s(self) -> float:
+        """The time that the choice of a detector's space is made for."""
+        return 60 * self.max_minutes if self.max_minutes else _DETECTORS_S
 
 
 def _scaled(length: Length, share: float, recipe: Recipe) -> Length:
@@ -109,7 +118,8 @@ def _scaled(length: Length, share: float, recipe: Recipe) -> Length:
 
 
 def _times_usual(outline: Outline) -> float:
-    return max(1, outline.training.usual_steps * outline.training.batch_size / _USUAL_IMAGES)
+    shown = outline.training.usual_steps * outline.training.batch_size
+    return max(1, shown / task_of(outline.space).USUAL_IMAGES)
 
 
 def _usual_share(outline: Outline, brief: Brief) -> float:
@@ -143,7 +153,8 @@ def _share(outline: Outline, brief: Brief, limits: Limits) -> float:
     """Of the trainings' usual steps."""
     if not limits.max_minutes:
         return _usual_share(outline, brief)
-    return (60 * limits.max_minutes - sum(_fixed_s(outline, brief, limits))) / outline.trainings_s
+    left_s = 60 * limits.max_minutes - limits.scouting_s - sum(_fixed_s(outline, brief, limits))
+    return left_s / outline.trainings_s
 
 
 def _heaviest(outlines: Iterable[Outline], brief: Brief, limits: Limits) -> Outline:

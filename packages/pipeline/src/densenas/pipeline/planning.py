@@ -15,11 +15,12 @@ from densenas.core.networks.modules import build_network
 from densenas.core.sources.pretrained.hub import HubError
 from densenas.core.sources.spaces import PARENTS, load_space, with_weights_of
 from densenas.core.spaces.architecture import Architecture, InputSize
+from densenas.core.spaces.dense import BOXES, load_preset
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.files import short_hash
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.writing import StrPath
-from densenas.data.sources import fit_space, suitable_space
+from densenas.data.sources import fit_space, preset_for
 from densenas.latency.backends import open_backend
 from densenas.latency.conditions import BackendSettings
 from densenas.latency.pace import network_timer
@@ -28,6 +29,7 @@ from densenas.latency.tables.work import reference_networks
 from densenas.pipeline.plan import Limits, RunPlan, decide
 from densenas.search.outline import Brief
 from densenas.search.records import SearchPlan
+from densenas.search.scouting import scouted
 from densenas.search.settings import SearchSettings
 from densenas.search.stage import start_again
 from densenas.train.engine.distributed import Distributed
@@ -106,7 +108,7 @@ def _with_effort(run: Run, flags: Flags) -> Flags:
 
 def _first_space(run: Run, flags: Flags) -> tuple[AnySpace, Sequence[str]]:
     """What was asked for, or else a parent for photos. And the spaces that may take its place."""
-    name, others, preset = flags.space, tuple[str, ...](), suitable_space(run.data)
+    name, others, preset = flags.space, tuple[str, ...](), preset_for(run.data)
     if table := flags.table:
         return with_weights_of(name, table.space) if name else table.space, others
     # The published recipe, and one channel, need a network of their own.
@@ -118,16 +120,32 @@ def _first_space(run: Run, flags: Flags) -> tuple[AnySpace, Sequence[str]]:
     return fit_space(load_space(name or preset), run.data).adapt(*flags.shape), others
 
 
+def _spaces_to_scout(run: Run, flags: Flags, first: AnySpace) -> list[AnySpace]:
+    """For a detector with a budget, unless a table or another space was given."""
+    if not (first.finds_boxes and flags.searching.target) or flags.table:
+        return []
+    if flags.space not in (None, BOXES):
+        return []
+    boxes = fit_space(load_preset(BOXES), run.data).adapt(*flags.shape)
+    return [boxes, first] if first.parent_name else [boxes]
+
+
 def _resolved(run: Run, flags: Flags) -> RunPlan:
     try:
         with ExitStack() as stack:
             first, others = _first_space(run, flags)
-            return decide(first, *_timed(run, flags, first, others, stack))
+            brief, limits = _timed(run, flags, first, others, stack)
+            if spaces := _spaces_to_scout(run, flags, first):
+                first, scouting_s = scouted(spaces, brief, limits.detectors_s)
+                limits = replace(limits, scouting_s=scouting_s)
+                if not first.parent_name:
+                    brief = replace(brief, input_size=first.input_size)
+            return decide(first, brief, limits)
     except HubError as error:
         raise HubError(
             f"This run needs pretrained weights. {error}\n--space also takes a network that you "
-            f"have downloaded before. `--space {suitable_space(run.data)}` searches from scratch, "
-            "which needs no weights, but is far less accurate on photos."
+            f"have downloaded before. `--space {preset_for(run.data)}` searches from scratch, "
+            "which needs no weights, but is far less accurate on varied photos."
         ) from None
 
 

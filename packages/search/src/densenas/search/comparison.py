@@ -19,7 +19,7 @@ from densenas.core.storage.writing import StrPath
 from densenas.data.batches.loader import Loader
 from densenas.data.released_splits import split_as
 from densenas.data.sets.dataset import Data
-from densenas.data.sources import suitable_space
+from densenas.data.sources import has_photos
 from densenas.latency.backends import BACKENDS
 from densenas.latency.measuring.devices import table_backend, timer_for
 from densenas.latency.measuring.measurement import measure_under
@@ -120,7 +120,7 @@ def _trained(run: Run, one: Contender, given: TrainSettings, device: str | None)
         return how(one.architecture, settings=recipe, out=out)
     start, size = folder.path / one.start, one.architecture.input_size
     teacher = None if one.kind == "parent" else load_predictor(RunFolder(folder.teacher).model)
-    preset, photos = "distil" if teacher else "pretrained", suitable_space(run.data) != "small"
+    preset, photos = "distil" if teacher else "pretrained", has_photos(run.data)
     recipe = recipe.resolved(None, None, preset, photos, ranks.is_one_cpu, run.task.RECIPES)
     # With every setting given, no network keeps those of the run that it is from.
     recipe = TrainSettings(**dict(recipe))

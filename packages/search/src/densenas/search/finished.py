@@ -99,7 +99,8 @@ class FinishedSearch:
             teacher.path.mkdir(exist_ok=True)
             shutil.copy(self.run.initial, teacher.initial)
             (tuned := Model.load(self.run.model)).save(teacher.model)
-            method_for(self.space).prepare(self._problem(data, ranks, tuned.preprocessing), tuned)
+            how = tuned.preprocessing.replace(input_size=self.space.input_size)
+            method_for(self.space).prepare(self._problem(data, ranks, how), tuned)
 
     def selection(self, data: Data, ranks: Distributed) -> Selection:
         header, weights = load_tensors(self.run.supernet, SupernetHeader)

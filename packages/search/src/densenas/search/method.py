@@ -11,7 +11,7 @@ from densenas.core.spaces.architecture import Architecture
 from densenas.core.spaces.base import SearchSpace
 from densenas.core.storage.run_folder import RunFolder
 from densenas.latency.timer import Timer
-from densenas.search.outline import Brief, Outline
+from densenas.search.outline import Brief, Outline, Scout
 from densenas.search.records import Contender, SupernetHeader
 from densenas.search.select.candidates import Candidates
 from densenas.search.select.cost_model import CostModel
@@ -39,6 +39,10 @@ class Method(ABC, Generic[S]):
     @abstractmethod
     def outlines(self, brief: Brief) -> Iterator[Outline]:
         """The runs that suit the budget. Each is better than the one before, and takes longer."""
+
+    @abstractmethod
+    def scouts(self, brief: Brief) -> list[Scout]:
+        """For a detector with a target: the shapes of this space that are worth trying."""
 
     def parent(self, run: Run) -> Model | None:
         """The weights that the search starts from."""

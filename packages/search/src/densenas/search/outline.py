@@ -1,5 +1,6 @@
 """What a method is told when a run is planned, and what it proposes."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +8,8 @@ from densenas.core.graphs.quantization import Int8Form
 from densenas.core.spaces.architecture import Architecture, InputSize
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.records import Record
-from densenas.data.sources import suitable_space
+from densenas.data.batches.box_decoder import BoxDecoder
+from densenas.data.sources import has_photos
 from densenas.search.settings import SearchSettings
 from densenas.train.engine.recipe import Recipe
 from densenas.train.records import TrainSettings
@@ -62,7 +64,27 @@ class Brief:
 
     @property
     def has_photos(self) -> bool:
-        return suitable_space(self.run.data) != "small"
+        return has_photos(self.run.data)
+
+    def training_s(self, network: Architecture) -> float:
+        """For each image. A detector sees a crop of it, and in the closing steps a larger one."""
+        crop = self.run.data.train.crop_size(size := network.input_size)
+        larger = math.prod(min(2, whole / side) for whole, side in zip(size, crop, strict=True))
+        share = BoxDecoder.CLOSING_SHARE
+        return (1 - share + share * larger) * self.image_s(network.replace(input_size=crop))
+
+
+@dataclass(frozen=True, eq=False)
+class Scout:
+    """A network within the budget, which shows in a brief training what its space can do."""
+
+    space: AnySpace
+    network: Architecture
+
+    def __str__(self) -> str:
+        (height, width), stride = self.network.input_size, self.network.finest_stride
+        name = self.space.parent_name or "one from scratch"
+        return f"{name}, at {height}x{width} px and stride {stride}"
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from densenas.core.storage.records import added
 from densenas.train.engine.recipe import PAPER_OPTIMIZER, PRETRAINED_OPTIMIZER, Recipe
 
 
@@ -63,6 +64,9 @@ class SearchSettings(Recipe):
     """Search on this many of the first classes only."""
     candidates: int = Field(default=100, ge=1, le=1000)
     """How many networks within the budget are ranked. Pruning has at most one for each route."""
+
+    finalists: int | None = added(None, ge=1, le=32)
+    """How many of a supernet's best candidates train briefly. By default 4 detectors, or none."""
 
     @field_validator("target", mode="before")
     @classmethod

@@ -15,7 +15,7 @@ from densenas.core.storage.writing import StrPath
 from densenas.data.released_splits import split_as, splits_like
 from densenas.data.sets.dataset import Data
 from densenas.data.sets.leakage import Seen
-from densenas.data.sources import load_data, suitable_space
+from densenas.data.sources import has_photos, load_data
 from densenas.latency.tables.table import Table, table_of
 from densenas.search.records import SearchPlan, SearchResult
 from densenas.search.registry import method_for
@@ -154,7 +154,7 @@ def _posed(
     begun, taught = ranks.decide(lambda: (None, None) if run.force else _plans_begun(run.folder))
     data, earlier = _checked_data(run, request, begun, taught), begun or taught
     kept = earlier.settings.values_of(SETTLED_ONCE) if earlier else None
-    photos = suitable_space(data) != "small"
+    photos = has_photos(data)
     settings = request.settings.resolved(
         kept, None, method.PRESET, photos, ranks.is_one_cpu, run.task.RECIPES
     )

@@ -8,7 +8,7 @@ from densenas.core.storage.tensor_headers import load_header
 from densenas.data.earlier import as_trained, kept_for_fine_tuning, with_earlier_classes
 from densenas.data.released_splits import split_as, split_by_position
 from densenas.data.sets.dataset import Data, DataRecord
-from densenas.data.sources import suitable_space
+from densenas.data.sources import has_photos
 from densenas.train.engine.plans import SearchedWith, data_records
 from densenas.train.engine.recipe import IMAGE_SETTINGS, LENGTHS, SETTLED_ONCE, TIME_LIMIT, Recipe
 from densenas.train.evaluation.operating_point import checked
@@ -82,7 +82,7 @@ def settings_for(
     settled.add("validation_fraction")
     settled |= names | (_FINE_TUNING if start.is_init else set())
     kept = begun.settings.values_of(settled) if begun else None
-    if photos := suitable_space(run.data) != "small":
+    if photos := has_photos(run.data):
         earlier |= _frozen_as_in_teacher(start)
     if start.is_its_teacher and not (names_teacher or given.given.keys() & {"lr", "optimizer"}):
         earlier["lr_share"] = _GOING_ON_LR_SHARE

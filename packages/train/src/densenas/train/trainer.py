@@ -15,15 +15,16 @@ from densenas.core.networks.modules import (
     recompute_norm_statistics,
 )
 from densenas.core.spaces.architecture import Architecture
-from densenas.data.batches.augmentation import resized_batch, roughly_resized_batch
+from densenas.data.batches.augmentation import resized_batch, roughly_resized_batch, size_at_scale
 from densenas.train.engine.distributed import RankLoader
-from densenas.train.engine.inference import fixed_network
+from densenas.train.engine.inference import fixed_layers
 from densenas.train.engine.optimizer import WeightOptimizer, training_dtype
 from densenas.train.records import TrainSettings
 from densenas.train.tasks import Task
 from densenas.train.teachers.distillation import Answers, FeatureMap, Teacher
 
 _NORM_BATCHES, _FROZEN_NORM_BATCHES, _FEATURE_BATCHES = 32, 8, 16
+_FEWEST_NORM_BATCHES = 6
 
 
 def taught_loss(
@@ -72,7 +73,7 @@ class Trainer:
         self.network.load_state_dict(initial or {}, strict=False)
         loader.ranks.place(self.network)
         count = architecture.layers_down_to(settings.frozen_reduction) if initial else 0
-        self._frozen = architecture.first(count)
+        self._frozen = architecture.body[:count]
         self._run_frozen = self._freeze()
         self._learner = _Learner(self.network, count)
         if teacher and teacher.shows_features and settings.feature_weight:
@@ -92,7 +93,11 @@ class Trainer:
         """Training images for the norms."""
         settings = self.settings
         drawn = self.loader.for_norms(settings.batch_size // settings.accumulate, settings.seed + 1)
-        return (resized_batch(x, self._size) for x in islice(drawn, min(batches, self.total_steps)))
+        some = islice(drawn, min(batches, max(self.total_steps // 8, _FEWEST_NORM_BATCHES)))
+        return (resized_batch(x, self._size_for(x)) for x in some)
+
+    def _size_for(self, images: Tensor) -> list[int]:
+        return size_at_scale(images, self.loader.input_size, self._size)
 
     def _settle_norms(self, layers: nn.Module, batches: Iterator[Tensor]) -> None:
         recompute_norm_statistics(layers, batches)
@@ -100,14 +105,14 @@ class Trainer:
 
     def _freeze(self) -> Callable[[Tensor], Tensor]:
         """Their norms take the statistics of the user's images once, and then stay as they are."""
-        if layers := self.network[: len(self._frozen.layers)].requires_grad_(False):
+        if layers := self.network[: len(self._frozen)].requires_grad_(False):
             self._settle_norms(layers, self._as_evaluated(_FROZEN_NORM_BATCHES))
-        return fixed_network(self._frozen, self.network, self.loader.ranks)
+        return fixed_layers(self._frozen, self.network, self.loader.ranks)
 
     def _maps(self, images: Tensor) -> Tensor:
         """What the layers that learn are given."""
         resize = roughly_resized_batch if self.loader.varies_filters else resized_batch
-        maps = self._run_frozen(resize(images, self._size))
+        maps = self._run_frozen(resize(images, self._size_for(images)))
         return maps.contiguous(memory_format=self.loader.ranks.memory_format)
 
     @torch.no_grad()
@@ -157,7 +162,7 @@ class Trainer:
         """Running statistics lag the weights on a short schedule, and differ between ranks."""
         layout = self.loader.ranks.memory_format
         maps = map(self._run_frozen, self._as_evaluated(_NORM_BATCHES))
-        learnt = self.network.eval()[len(self._frozen.layers) :]
+        learnt = self.network.eval()[len(self._frozen) :]
         self._settle_norms(learnt, (x.contiguous(memory_format=layout) for x in maps))
 
     def state_dict(self) -> dict[str, Any]:
@@ -167,7 +172,7 @@ class Trainer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["network"])
-        self._run_frozen = fixed_network(self._frozen, self.network, self.loader.ranks)
+        self._run_frozen = fixed_layers(self._frozen, self.network, self.loader.ranks)
         if self._learner.feature_map:
             self._learner.feature_map.load_state_dict(state["feature_map"])
         self.optimizer.load_state_dict(state)

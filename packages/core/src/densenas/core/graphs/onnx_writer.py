@@ -8,7 +8,7 @@ import onnx
 from numpy.typing import ArrayLike, NDArray
 from onnx import helper, numpy_helper
 
-from densenas.core.graphs.onnx_peaks import write_peaks
+from densenas.core.graphs.onnx_picking import write_picking
 from densenas.core.graphs.quantization import (
     IMAGES,
     Grid,
@@ -224,7 +224,7 @@ def build_graph(
     output, dims = OUTPUT_NAME, segment.output_dims
     if segment.picks_boxes and picks:
         output = BOXES_NAME
-        write_peaks(writer, last, segment)
+        write_picking(writer, last, segment)
     elif segment.picks_boxes:
         dims = segment.output
     elif pixels:

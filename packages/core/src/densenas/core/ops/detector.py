@@ -2,8 +2,13 @@
 
 Each cell of the head's map has a logit for each class, and then four values for a box: how many
 cells its centre lies to the right of the cell's and below it, and the logarithms of its width and
-its height in cells. A file goes on to pick the peaks of the logits, and gives their boxes.
+its height in cells.
+
+A file goes on to pick its boxes. A cell counts if its logit is the highest around, or if its box is
+centred in that very cell. The surest of those are taken, and lose any that overlap a surer one.
 """
+
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +23,9 @@ LOGIT_OFFSET, LOG_SIZE_OFFSET = -4.0, 1.0
 MOST_BOXES = 100
 # A row of a file's answer: left, top, right and bottom as shares of the frame, score and class.
 ROW_VALUES = 6
-NO_PEAK = -1e4
+NO_BOX_LOGIT = -1e4
+# Two boxes of one class are one, from this intersection over union on.
+NMS_OVERLAP = 0.55
 # The names of a neck's nodes begin with this.
 NECK = "neck"
 
@@ -28,7 +35,10 @@ def cell_centres(height: int, width: int) -> NDArray[np.float32]:
     return (np.indices((height, width))[::-1].reshape(2, -1).T + 0.5).astype(np.float32)
 
 
-def _separable(name: str, width: int) -> list[Node]:
+def _block(name: str, width: int, kernel: int) -> list[Node]:
+    """A plain convolution, or without a kernel a depthwise-separable one."""
+    if kernel:
+        return [Node(f"{name}_conv", Conv(width, width, kernel)), Node(f"{name}_out", "relu")]
     return [
         Node(f"{name}_depthwise", Conv(width, width, 3, groups=width)),
         Node(f"{name}_act", "relu"),
@@ -48,8 +58,9 @@ def neck(op: Op, cin: int, cout: int, stride: int) -> list[Node]:
         name = f"{NECK}{op.finest_stride << len(op.lateral_widths) - level}"
         lateral = Node(f"{name}_lateral", Conv(width, cout), (source,))
         merged = [Node(f"{name}_sum", "merge", (lateral.name, n.name)) for n in nodes[-1:]]
-        nodes += [lateral, *merged, *_separable(name, cout)]
-    return nodes + [n for more in range(1, op.depth) for n in _separable(f"{NECK}_{more}", cout)]
+        nodes += [lateral, *merged, *_block(name, cout, op.kernel)]
+    more = (_block(f"{NECK}_{number}", cout, op.kernel) for number in range(1, op.depth))
+    return [*nodes, *chain(*more)]
 
 
 def head(op: Op, cin: int, cout: int, stride: int) -> list[Node]:

@@ -149,6 +149,12 @@ def conv(op: Op, cin: int, cout: int, stride: int) -> list[Node]:
     return [Node("conv", Conv(cin, cout, op.kernel, stride)), Node("act", op.activation)]
 
 
+def residual(op: Op, cin: int, cout: int, stride: int) -> list[Node]:
+    """One convolution. It is added to its input wherever the two have the same shape."""
+    branch = _close("conv", Conv(cin, cout, op.kernel, stride), cin == cout and stride == 1)
+    return [*branch, Node("act", "relu")]
+
+
 def maxpool(op: Op, cin: int, cout: int, stride: int) -> list[Node]:
     if (cout, stride) != (cin, 2):
         raise DensenasError("maxpool keeps its input's width, and has stride 2. Correct its layer.")

@@ -30,9 +30,10 @@ _CHOOSABLE: dict[tuple[str, str], tuple[str, Describe]] = {
     ("basic_block", f"(?:{_E})?"): ("basic_block[_eE]", families.basic_block),
     ("bottle_neck", f"(?:{_E})?"): ("bottle_neck[_eE]", families.bottle_neck),
     ("conv", f"{_K}(?:{_ACT})?"): ("conv_kK[_ACT]", families.conv),
+    ("residual", _K): ("residual_kK", families.residual),
 }
 SPELLINGS = ", ".join(spelling for spelling, _ in _CHOOSABLE.values())
-_NECK = "_s(?P<finest_stride>2|4|8|16)_d(?P<depth>[1-4])"
+_NECK = "(?:_k(?P<kernel>3))?_s(?P<finest_stride>2|4|8|16)_d(?P<depth>[1-4])"
 TAIL_PATTERN = f"(?:tail{_TAIL}|neck{_NECK})"
 _ALL: dict[tuple[str, str], Describe] = {
     **{key: describe for key, (_, describe) in _CHOOSABLE.items()},

@@ -72,6 +72,11 @@ class FixedParts(Record):
         op = Op("neck", finest_stride=finest_stride, depth=NECK_DEPTH)
         return self.replace(tail_op=str(op), tail_width=width)
 
+    def at_stride(self, finest_stride: int) -> Self:
+        return self.replace(
+            tail_op=str(replace(parse_op(self.tail_op), finest_stride=finest_stride))
+        )
+
     @property
     def input_shape(self) -> Shape:
         return Shape(self.channels, *self.input_size)
@@ -87,15 +92,16 @@ class FixedParts(Record):
         return Segment(self.input_shape, tuple(layers))
 
     def closing_segments(
-        self, source: Shape, finer: Sequence[Shape] = ()
+        self, source: Shape, finer: Sequence[Shape] = (), tail_width: int | None = None
     ) -> tuple[Segment, Segment]:
         """The tail (its convolution, if any, and pooling) and the classifier, or a neck and a head.
 
         A neck needs the `finer` maps: the last one at each stride, from the image on.
         """
-        width = self.tail_width or source.channels
+        tail_width = tail_width or self.tail_width
+        width = tail_width or source.channels
         if not self.finds_boxes:
-            tail = place(self.tail_op if self.tail_width else "pool", source, width)
+            tail = place(self.tail_op if tail_width else "pool", source, width)
             return tail, self.head_on(tail.output)
         laterals = tuple(finer[self.finest_stride.bit_length() - 1 :])
         widths = tuple(shape.channels for shape in reversed(laterals))

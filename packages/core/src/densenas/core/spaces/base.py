@@ -14,8 +14,6 @@ class SearchSpace(FixedParts):
     """Its nodes are numbered in running order, from 0 up to `tail_index`."""
 
     KIND: ClassVar[str]
-    # Whether its largest network is a good answer to any budget above it.
-    OPEN_ENDED: ClassVar[bool] = False
     # Whether equal layers in other places have other weights, and so make other networks.
     PLACES_MATTER: ClassVar[bool] = False
 
@@ -90,6 +88,14 @@ class SearchSpace(FixedParts):
     def parent_name(self) -> str | None:
         """The pretrained network whose weights its networks start from."""
         return None
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether its largest network is a good answer to any budget above it.
+
+        A detector's space has the largest input that its boxes gain from.
+        """
+        return bool(self.parent_name or self.finds_boxes)
 
     @property
     def constant_parts(self) -> tuple[Segment, ...]:

@@ -23,6 +23,8 @@ MAX_STACKING = 32
 _PRESETS = Path(__file__).with_name("presets")
 # Images up to this size are thumbnails. A network takes them as they are.
 SMALL_PX = 64
+# The preset for detectors.
+BOXES = "boxes"
 _NECK_WIDTH = 32
 
 
@@ -47,6 +49,8 @@ class Space(SearchSpace):
     ops: tuple[OpName, ...] = Field(min_length=1, max_length=MAX_OPS)
     max_jump: int = Field(ge=1)
     blocks: tuple[SpaceBlock, ...] = Field(min_length=1, max_length=MAX_BLOCKS)
+    # The search may give the tail, or the neck, one of these in place of `tail_width`.
+    other_tail_widths: tuple[Width, ...] = added((), max_length=4)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -101,11 +105,12 @@ class Space(SearchSpace):
         reduction = self._reductions[block]
         return not 0 < self.finest_stride <= reduction or block == self._last_at(reduction)
 
-    def closing(self, block: int) -> tuple[Segment, Segment]:
-        """What ends a path that leaves for the tail there."""
+    def _closings(self, block: int) -> list[tuple[Segment, Segment]]:
+        """What may end a path that leaves for the tail there."""
         passed = sorted({each for each in self._reductions if each < self._reductions[block]})
         finer = [*self.fixed_segment.left_behind, *(self.shape(self._last_at(r)) for r in passed)]
-        return self.closing_segments(self.shape(block), finer)
+        widths = dict.fromkeys((self.tail_width, *self.other_tail_widths))
+        return [self.closing_segments(self.shape(block), finer, width) for width in widths]
 
     def for_boxes(self, finest_stride: int) -> Self:
         return self if self.finds_boxes else self.with_neck(finest_stride, _NECK_WIDTH)
@@ -139,12 +144,13 @@ class Space(SearchSpace):
 
     @property
     def connections(self) -> list[Connection]:
-        return [
-            Connection(i, j, {}, self.closing(i))
-            if j == self.tail_index
-            else Connection(i, j, {op: self.head(i, j, op) for op in self.ops_of(j)})
-            for i, j in self.edges
-        ]
+        found = []
+        for i, j in self.edges:
+            if j == self.tail_index:
+                found += [Connection(i, j, {}, parts) for parts in self._closings(i)]
+            else:
+                found.append(Connection(i, j, {op: self.head(i, j, op) for op in self.ops_of(j)}))
+        return found
 
     @property
     def constant_parts(self) -> tuple[Segment, ...]:
@@ -159,7 +165,9 @@ class Space(SearchSpace):
         return list(dict.fromkeys(found))
 
     def assemble(self, path: Sequence[tuple[Connection, Sequence[str]]]) -> Architecture:
-        return self.architecture((connection.target, ops) for connection, ops in path[:-1])
+        network = self.architecture((connection.target, ops) for connection, ops in path[:-1])
+        [tail] = path[-1][0].parts[0].layers
+        return network if tail.op == "pool" else network.replace(tail_width=tail.out_channels)
 
     def architecture(self, path: Iterable[tuple[int, Sequence[str]]]) -> Architecture:
         """The network that visits these blocks with these ops, head first. Skips are dropped."""
@@ -171,6 +179,19 @@ class Space(SearchSpace):
             source = index
         stem = {name: getattr(self, name) for name in FixedParts.model_fields}
         return Architecture(**stem, blocks=tuple(blocks))
+
+    def widened(self, factor: float) -> Self:
+        """With every width about that many times as large, in whole blocks of channels."""
+
+        def scaled(width: int, block: int = 16) -> int:
+            return block * math.ceil(factor * width / block)
+
+        return self.replace(
+            fixed=[layer.replace(width=scaled(layer.width, 8)) for layer in self.fixed],
+            blocks=[block.replace(width=scaled(block.width)) for block in self.blocks],
+            tail_width=self.tail_width and scaled(self.tail_width),
+            other_tail_widths=[*map(scaled, self.other_tail_widths)],
+        )
 
     def at_sizes(self, sizes: Sequence[int | tuple[int, int]]) -> Self:
         return self.replace(input_size=sizes[-1])

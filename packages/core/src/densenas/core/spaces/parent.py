@@ -34,7 +34,6 @@ class ParentSpace(SearchSpace):
     """
 
     KIND: ClassVar[str] = "parent"
-    OPEN_ENDED: ClassVar[bool] = True
     PLACES_MATTER: ClassVar[bool] = True
 
     blocks: tuple[Block, ...] = Field(min_length=1, max_length=128)

@@ -16,9 +16,11 @@ _COMMENTS = {
     "norm_eps": "The batch norms' epsilon.",
     "max_jump": "A block connects to the next max_jump blocks, if the reduction stays or doubles.",
     "tail_width": "The 1x1 convolution before pooling. Remove the line to pool straight away.",
+    "other_tail_widths": "The search may choose one of these in its place.",
     "tail_op": (
         "tail, tail_ACT, or tail_eE[_norm]_ACT for a head after the pooling. For boxes, it is\n"
-        "# neck_sS_dD, with D blocks at the finest stride S, and tail_width is the neck's."
+        "# neck[_k3]_sS_dD, with D blocks at the finest stride S, and tail_width is the neck's.\n"
+        "# With _k3 its blocks are plain convolutions, and otherwise depthwise-separable ones."
     ),
     "ops": f"The candidates, with kernel K and expansion T. Skip is implied.\n# {SPELLINGS}",
     "fixed": "The first layers, which are not searched.",
@@ -34,7 +36,7 @@ def _toml(value: object) -> str:
     if isinstance(value, Record):
         pairs = (f"{key} = {json.dumps(item)}" for key, item in value if item is not None)
         return f"{{ {', '.join(pairs)} }}"
-    if isinstance(value, tuple) and not isinstance(value[0], int):
+    if isinstance(value, tuple) and not all(isinstance(item, int) for item in value):
         return "[\n" + "".join(f"    {_toml(item)},\n" for item in value) + "]"
     return json.dumps(value)
 

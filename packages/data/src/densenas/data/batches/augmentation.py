@@ -23,6 +23,8 @@ _LEAST_OF_WHOLE_FRAME = 0.5
 # The centre that the published recipe evaluates.
 CROP_FRACTION = 224 / 256
 _MAX_ZOOM_OUT = 0.12
+# A crop holds whole cells of a detector's maps.
+_CELL_PX = 16
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,18 @@ def augment_batch(
     on_device = torch.from_numpy(theta).to(images.device, non_blocking=True)
     grid = functional.affine_grid(on_device, list(images.shape), align_corners=False)
     return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def size_at_scale(images: Tensor, fed: Sequence[int], own: Sequence[int]) -> list[int]:
+    """For frames of the size `fed`, or crops of those, in a network whose input is `own`."""
+    return [
+        ours if side == whole else _cropped_px(side, ours, whole)
+        for side, ours, whole in zip(images.shape[2:], own, fed, strict=True)
+    ]
+
+
+def _cropped_px(side: int, ours: int, whole: int) -> int:
+    return side if ours == whole else _CELL_PX * max(1, round(side * ours / whole / _CELL_PX))
 
 
 def resized_batch(images: Tensor, size: Sequence[int]) -> Tensor:

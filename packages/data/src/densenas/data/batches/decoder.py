@@ -133,7 +133,7 @@ class Decoder(Dataset[Decoded]):
 
     # Whether whole batches can be augmented, so that small images need decoding only once.
     MAY_WAIT_ON_DEVICE: ClassVar[bool] = True
-    # A training ends with this share of its steps on whole frames.
+    # A training ends with this share of its steps on more of each frame.
     CLOSING_SHARE: ClassVar[float] = 0
 
     def __init__(
@@ -202,6 +202,9 @@ class Decoder(Dataset[Decoded]):
     ) -> tuple[Pixels, NDArray[np.generic]]:
         return self._pixels(self.images.indices[position], rng, crops), self.images.labels[position]
 
+    def _size(self, varied: bool, crops: bool) -> tuple[int, int]:
+        return self.preprocessing.input_size
+
     def _labels(self, found: list[NDArray[np.generic] | None], varied: bool) -> NDArray[np.generic]:
         return np.array([UNREADABLE if label is None else label for label in found], np.int64)
 
@@ -212,7 +215,8 @@ class Decoder(Dataset[Decoded]):
     def __getitem__(self, order: Order) -> Decoded:
         (positions, seed, crops), settings = order, self.preprocessing
         rng = np.random.default_rng(seed) if seed else None
-        pixels = np.zeros((len(positions), *settings.input_size, len(settings.mean)), np.uint8)
+        size = self._size(bool(seed), crops)
+        pixels = np.zeros((len(positions), *size, len(settings.mean)), np.uint8)
         labels: list[NDArray[np.generic] | None] = [None] * len(positions)
         problems = []
         for slot, position in enumerate(positions):

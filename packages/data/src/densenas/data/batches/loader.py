@@ -113,6 +113,7 @@ class Loader(Generic[ShardT]):
         balance: bool = False,
     ) -> None:
         self.images, self.ranks, self.balance = images, ranks, balance
+        self.input_size = preprocessing.input_size
         self.augment = augment or Augmentation()
         self.unreadable: set[str] = set()
         self._off_scale: list[str] = []
@@ -181,7 +182,8 @@ class Loader(Generic[ShardT]):
         asked_s = time.perf_counter()
         for batch, targets in raw:
             self.waited_s += time.perf_counter() - asked_s
-            yield batch.float().sub_(self._mean).div_(self._std).permute(0, 3, 1, 2), targets
+            mean, std = self._mean[: batch.shape[2]], self._std[: batch.shape[2]]
+            yield batch.float().sub_(mean).div_(std).permute(0, 3, 1, 2), targets
             asked_s = time.perf_counter()
 
     def steps_per_epoch(self, batch_size: int) -> int:
@@ -211,7 +213,7 @@ class Loader(Generic[ShardT]):
     ) -> Iterator[Batch]:
         """This rank's part of every batch from step `start` on, augmented, without end.
 
-        Without `crops`, any random crop or mosaic is left out of the augmentation.
+        Without `crops`, a classifier sees whole frames, and a detector larger crops.
         """
         self._keep_decoded()
         batches = self._fetched(self._orders(batch_size, seed, start, crops))
@@ -244,7 +246,7 @@ class Loader(Generic[ShardT]):
 
     def once(self, batch_size: int | None = None) -> Iterator[Batch]:
         """Each image once, on one rank, in even batches of mixed classes, as norms may need."""
-        batch_size = batch_size or evaluation_batch_size(self._decoder.preprocessing.input_size)
+        batch_size = batch_size or evaluation_batch_size(self.input_size)
         mine, self._passes = self.positions, self._passes + 1
         if self._passes == 2:
             self._keep_decoded()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from densenas.core.errors import DensenasError
 from densenas.core.resize import resize
+from densenas.core.spaces.dense import BOXES
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.spaces.sizes import side_of
 from densenas.data.files.image_files import UnreadableImageError
@@ -23,13 +24,15 @@ NO_BOX = -1
 # The class of a crowd that holds for every class. In a batch, a crowd has `CROWD` less its class.
 ANY_CLASS, CROWD = -1, -1000
 # All but this share of the boxes should be at least so large in a network's input.
-_SMALL_SHARE, _LEAST_BOX_PX = 0.1, 5.0
+_SMALL_SHARE, _LEAST_BOX_PX, _TELLING_BOXES = 0.1, 5.0, 10
 # A small box is clear from the first size on, and any scene wants an input of the second side.
 _CLEAR_BOX_PX, _SCENE_PX = 24.0, 320
 # A detector's input seldom has more pixels than a square of this side.
 _USUAL_SIDE_PX = 448
 _SIDES_PX = 128, 192, 256, 320, 384, _USUAL_SIDE_PX
 _COCO_SIDES_PX = 32, 96
+# A training's crop is so many times as long as a large box, or else half of the input within these.
+_CROP_BOXES, _LEAST_CROP_PX = 2, (64, 96)
 _CROPS, _CROP_PX, _CROP_MARGIN = 768, 64, 0.15
 
 
@@ -45,6 +48,7 @@ class BoxedImages(Images):
 
     EXAMPLES: ClassVar[str] = "boxes"
     LABELS: ClassVar[str] = "boxes"
+    PRESET: ClassVar[str] = BOXES
 
     boxes: Mapping[int, Boxes] = field(default_factory=dict, repr=False)
     crowds: Mapping[int, Boxes] = field(default_factory=dict, repr=False)
@@ -135,23 +139,24 @@ class BoxedImages(Images):
 
     @property
     def small_box_share(self) -> float:
-        """The side of a small box, over that of the frame."""
-        _, left, top, right, bottom = self.all_boxes.T
-        return float(np.quantile(np.sqrt((right - left) * (bottom - top)), _SMALL_SHARE))
+        """The side of a small box, over that of the frame. In mAP, a rare class counts in full."""
+        labels, left, top, right, bottom = self.all_boxes.T
+        sides, known = (
+            np.sqrt((right - left) * (bottom - top)),
+            self.class_counts(0) >= _TELLING_BOXES,
+        )
+        usual = (np.median(sides[labels == label]) for label in np.flatnonzero(known))
+        return float(min([np.quantile(sides, _SMALL_SHARE), *usual]))
 
-    @property
-    def large_box_shares(self) -> NDArray[np.floating]:
-        """The width and the height of a large box, over those of the frame."""
+    def crop_size(self, input_size: tuple[int, int]) -> tuple[int, int]:
+        """It holds a large box with some of what lies around it."""
         boxes = self.all_boxes
-        sides = boxes[:, 3:] - boxes[:, 1:3] if len(boxes) else np.ones((1, 2))
-        return np.quantile(sides, 1 - _SMALL_SHARE, axis=0)
-
-    @property
-    def repeat_factors(self) -> NDArray[np.floating]:
-        """How often to show each image, by how rare its rarest class is (Gupta et al., 2019)."""
-        classes = [np.unique(own[:, 0]).astype(np.int64) for own in self.each]
-        showing = np.bincount(np.concatenate([np.zeros(0, np.int64), *classes]))
-        return np.sqrt([len(self) / showing[own].min(initial=len(self)) for own in classes])
+        sides = (boxes[:, 3:] - boxes[:, 1:3])[:, ::-1] if len(boxes) else np.ones((1, 2))
+        wanted_px = _CROP_BOXES * np.quantile(sides, 1 - _SMALL_SHARE, axis=0) * input_size
+        least_px = np.clip(min(input_size) / 2, *_LEAST_CROP_PX)
+        rounded_px = 32 * np.rint(np.maximum(wanted_px, least_px) / 32)
+        height, width = np.minimum(rounded_px, input_size).astype(int).tolist()
+        return height, width
 
     @property
     def least_side_px(self) -> float:

@@ -49,6 +49,8 @@ class Images:
     # What is labelled, and how, for messages.
     EXAMPLES: ClassVar[str] = "images"
     LABELS: ClassVar[str] = "one class each"
+    # The space to search from scratch, unless the images are thumbnails.
+    PRESET: ClassVar[str] = "mobile"
 
     store: Store
     indices: Indices
@@ -127,6 +129,10 @@ class Images:
                 "boxes, or another --space."
             )
         return space
+
+    def crop_size(self, input_size: tuple[int, int]) -> tuple[int, int]:
+        """How much of such an input most steps of a training see."""
+        return input_size
 
     @property
     def least_side_px(self) -> float:

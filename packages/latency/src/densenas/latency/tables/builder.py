@@ -97,6 +97,7 @@ def _empty(space: AnySpace, backend: Backend) -> Table:
         complete=False,
         environment={LACKED_TENSORRT: 1} if backend.card and stands_in else {},
         has_novelty=True,
+        has_nms=space.finds_boxes,
         references=reference_networks(space),
         entries={},
     )

@@ -132,6 +132,8 @@ class Table(Document):
     pace: Pace | None = added(None)
     # Whether its `networks` were timed with their novelty, so that its predictions include that.
     has_novelty: bool = added(False)
+    # Whether a detector's head was timed with its non-maximum suppression.
+    has_nms: bool = added(False)
     references: tuple[Architecture, ...] = ()
     networks: tuple[TimedNetwork, ...] = ()
     entries: dict[str, Entry]
@@ -183,6 +185,8 @@ class Table(Document):
     def doubts(self) -> list[str]:
         """Why the table is unreliable; empty when it is sound."""
         found = list(self.warnings)
+        if self.space.finds_boxes and self.scale and not self.has_nms:
+            found.append("it was measured before detectors suppressed overlapping boxes")
         noisy = sum(not entry.quiet for entry in self.entries.values())
         if noisy > _MAX_NOISY_SHARE * len(self.entries):
             found.append(f"the machine was never quiet for {noisy} of {len(self.entries)} entries")

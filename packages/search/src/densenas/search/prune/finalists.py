@@ -7,23 +7,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 
 import torch
 from torch import Tensor, nn
 
 from densenas.core.networks.model import Model
-from densenas.core.networks.modules import recompute_norm_statistics
 from densenas.core.progress import Progress
 from densenas.core.spaces.encoding import Choice
 from densenas.data.batches.loader import Loader
 from densenas.search.prune.subnets import Subnets
+from densenas.search.select.halving import Entrant, successive_halving
 from densenas.search.select.problem import Problem
 from densenas.search.select.ranking import Ranker
 from densenas.train.engine.distributed import RankLoader
-from densenas.train.engine.inference import fixed_network
-from densenas.train.engine.optimizer import WeightOptimizer
 from densenas.train.records import TrainSettings
+from densenas.train.tasks.base import Network
 from densenas.train.tasks.results import Scores
 from densenas.train.teachers.distillation import Teacher
 from densenas.train.teachers.predictor import Predictor
@@ -31,7 +29,7 @@ from densenas.train.trainer import taught_loss
 
 # At the usual rate, so few steps would leave a network worse than they found it.
 _LR, _BATCH, _SIZES = 1e-4, 16, 3
-_FIRST_IMAGES, _VALIDATION_IMAGES, _NORM_BATCHES = 96, 512, 12
+_FIRST_IMAGES, _VALIDATION_IMAGES = 96, 512
 # The thinner network, on the larger input, has more left to mend. So that a short training ranks
 # them as a whole one would, its loss is divided by this power of the pixels.
 _PIXELS_POWER = 0.1
@@ -55,10 +53,8 @@ class FinalistRanker:
             at_size = [each for each in candidates if each.edges[0] == winner.edges[0]]
             candidates = on_route or at_size or candidates
         finalists = self._finalists(candidates)
-        if finalists[1:]:
-            losses = [*map(self._expected_loss, finalists, self._trained(finalists))]
-            finalists = [finalists[losses.index(min(losses))]]
-        self._winner = finalists[0]
+        entrants = [*map(self._entrant, finalists)]
+        self._winner = finalists[successive_halving(self.problem.run.task, entrants)]
         return self._winner
 
     def inherited(self, choice: Choice) -> tuple[nn.Sequential, Scores | None]:
@@ -67,7 +63,8 @@ class FinalistRanker:
     @cached_property
     def _recipe(self) -> TrainSettings:
         task = self.problem.run.task
-        changes = {"lr": _LR, "batch_size": _BATCH // task.DETAIL**2}
+        changes = {"lr": _LR, "batch_size": _BATCH, "feature_weight": 0}
+        changes["seed"] = self.problem.settings.seed
         return TrainSettings.preset("distil", **task.RECIPES.get("distil", {}) | changes)
 
     @cached_property
@@ -88,13 +85,11 @@ class FinalistRanker:
         batches = [(y, self._teacher.answers(x).outputs) for x, y in self._validation.once()]
         return [*map(torch.cat, zip(*batches, strict=True))]
 
-    def _loss(self, outputs: Tensor, labels: Tensor, answers: Tensor) -> Tensor:
-        return taught_loss(self.problem.run.task, self._recipe, outputs, labels, answers)
-
     def _least_loss(self, outputs: Tensor, labels: Tensor, answers: Tensor) -> float:
+        task = self.problem.run.task
         return min(
-            float(self._loss(scale * outputs, labels, answers))
-            for scale in self.problem.run.task.OUTPUT_SCALES
+            float(taught_loss(task, self._recipe, scale * outputs, labels, answers))
+            for scale in task.OUTPUT_SCALES
         )
 
     @cached_property
@@ -119,40 +114,15 @@ class FinalistRanker:
             best.setdefault(choice.edges[0], choice)
         return [*best.values()][:_SIZES]
 
-    def _trained(self, choices: Sequence[Choice]) -> list[nn.Sequential]:
-        """Side by side, so that each batch is decoded, and answered by the teacher, only once."""
-        loader, sized = self.problem.loaders_alone[0], self.subnets.sized
-        networks = [loader.ranks.place(self.subnets.inherit(choice)) for choice in choices]
-
-        def objective(images: Tensor, outputs: Tensor, labels: Tensor) -> Tensor:
-            return self._loss(outputs, labels, answers)
-
-        optimizers = [
-            WeightOptimizer(each, self._recipe, loader.ranks, objective) for each in networks
-        ]
-        batches = loader.for_training(
-            self._recipe.batch_size, self.problem.settings.seed + 4, self.steps
-        )
-        with Progress("Training the best of each size", self.steps, "steps") as bar:
-            for step, (images, labels) in enumerate(batches):
-                answers, lr = (
-                    self._teacher.answers(images).outputs,
-                    self._recipe.lr_at(step, self.steps),
-                )
-                inputs = {
-                    edge: sized(images, c) for edge, c in {c.edges[0]: c for c in choices}.items()
-                }
-                for choice, network, optimizer in zip(choices, networks, optimizers, strict=True):
-                    optimizer.step(network, (inputs[choice.edges[0]], labels), lr)
-                bar.update()
-        images_for_norms = [*islice(loader.for_norms(self._recipe.batch_size, 0), _NORM_BATCHES)]
-        for choice, network in zip(choices, networks, strict=True):
-            recompute_norm_statistics(network, (sized(x, choice) for x in images_for_norms))
-        return networks
-
-    def _expected_loss(self, choice: Choice, network: nn.Sequential) -> float:
+    def _entrant(self, choice: Choice) -> Entrant:
         architecture = self.subnets.encoding.architecture(choice)
-        fixed = fixed_network(architecture.whole, network, self._validation.ranks)
-        outputs = [fixed(self.subnets.sized(x, choice)) for x, _ in self._validation.once()]
-        loss = self._least_loss(torch.cat(outputs), *self._wanted)
-        return float(loss / math.prod(architecture.input_size) ** _PIXELS_POWER)
+
+        def judge(network: Network) -> float:
+            outputs = [network(self.subnets.sized(x, choice)) for x, _ in self._validation.once()]
+            loss = self._least_loss(torch.cat(outputs), *self._wanted)
+            return float(-loss / math.prod(architecture.input_size) ** _PIXELS_POWER)
+
+        weights, loader = self.subnets.inherit(choice).state_dict(), self.problem.loaders_alone[0]
+        return Entrant(
+            architecture, loader, self._recipe, self.steps, judge, weights, self._teacher
+        )

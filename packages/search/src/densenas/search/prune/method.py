@@ -19,12 +19,12 @@ from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.writing import write_atomic
 from densenas.latency.measuring.measurement import measure_under
 from densenas.search.method import Method
-from densenas.search.outline import Brief, Outline
+from densenas.search.outline import Brief, Outline, Scout
 from densenas.search.prune.baselines import choose_inside_parent
 from densenas.search.prune.finalists import FinalistRanker
 from densenas.search.prune.importance import sort_channels
 from densenas.search.prune.necks import fit_necks
-from densenas.search.prune.outlines import outlines
+from densenas.search.prune.outlines import outlines, parent_scouts
 from densenas.search.prune.reconstruction import fit_heads, fit_layers, take_weights
 from densenas.search.prune.sensitivity import sensitivities
 from densenas.search.prune.subnets import Subnets, routes_by_size, routes_for, whole_choice
@@ -152,6 +152,9 @@ class Pruning(Method[ParentSpace]):
 
     def outlines(self, brief: Brief) -> Iterator[Outline]:
         return outlines(self.space, brief)
+
+    def scouts(self, brief: Brief) -> list[Scout]:
+        return parent_scouts(self.space, brief)
 
     def parent(self, run: Run) -> Model:
         return load_parent(run, self.space)

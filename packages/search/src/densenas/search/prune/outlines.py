@@ -12,7 +12,7 @@ from densenas.core.spaces.parent import ParentSpace
 from densenas.core.spaces.sizes import largest_that_fits, rising_sizes, shaped_like
 from densenas.data.sets.images import usual_size
 from densenas.data.sets.validation import usual_fraction
-from densenas.search.outline import Brief, Length, Outline
+from densenas.search.outline import Brief, Length, Outline, Scout
 from densenas.search.prune.teacher import least_side_px, teachers_recipe, teachers_size
 
 # A size is known by its side: that of a square with as many pixels.
@@ -124,7 +124,7 @@ def _pruned(space: ParentSpace, brief: Brief) -> Outline:
     wholes = [*map(timed.parent, space.sizes)]
     winner = largest_that_fits(wholes, brief.latency_ms, target[1]) if target else wholes[-1]
     teacher = space.parent(teachers_size(wholes, brief.latency_ms, target, least_side_px(run)))
-    image_s = brief.image_s(teacher)
+    image_s = brief.training_s(teacher)
     pixels = math.prod((winner or wholes[0]).input_size) / math.prod(teacher.input_size)
     tuned_on = (1 - searching.validation_fraction) * len(run.data.train)
     return Outline(
@@ -139,9 +139,17 @@ def _whole(space: ParentSpace, brief: Brief) -> Outline:
     """A parent whose layers must change for INT8 has to be refitted, as a subnet is."""
     if space.for_int8(brief.int8_form) != space:
         return _pruned(space, brief)
-    training = _training(brief, "pretrained", _WITH_FROZEN * brief.image_s(space.parent()))
+    training = _training(brief, "pretrained", _WITH_FROZEN * brief.training_s(space.parent()))
     measured = space if brief.has_table else space.replace(whole_layers=True)
     return Outline(measured, None, training, subnets=space)
+
+
+def parent_scouts(space: ParentSpace, brief: Brief) -> list[Scout]:
+    """The whole parent at the largest size that fits, unless the boxes vanish in that."""
+    sizer, most_ms = _Sizer(brief), brief.searching.target[1] if brief.searching.target else 0
+    sizes = space.sizes if brief.input_size else rising_sizes(sizer.frame, sizer.sides_px)
+    size = largest_that_fits(sizes, lambda size: sizer.whole_ms(space, size), most_ms)
+    return [Scout(space, space.parent(size))] if size else []
 
 
 def outlines(first: ParentSpace, brief: Brief) -> Iterator[Outline]:

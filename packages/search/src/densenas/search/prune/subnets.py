@@ -12,7 +12,7 @@ from densenas.core.ops.layers import Layer
 from densenas.core.ops.primitives import Node
 from densenas.core.spaces.encoding import Choice, Costs, Encoding
 from densenas.core.spaces.parent import ParentSpace
-from densenas.data.batches.augmentation import resized_batch
+from densenas.data.batches.augmentation import resized_batch, size_at_scale
 from densenas.search.shared_weights import SharedNetwork, SharedWeights, network_from, run_shared
 
 
@@ -106,7 +106,8 @@ class Subnets(SharedNetwork):
         self.banks = nn.ModuleDict(self.shared)
 
     def sized(self, images: Tensor, choice: Choice) -> Tensor:
-        return resized_batch(images, self.encoding.connections[choice.edges[0]].parts[0].input[1:])
+        own = self.encoding.connections[choice.edges[0]].parts[0].input[1:]
+        return resized_batch(images, size_at_scale(images, self.space.input_size, own))
 
     def run_choice(self, images: Tensor, choice: Choice) -> Tensor:
         return run_shared(self.uses(choice), self.sized(images, choice))

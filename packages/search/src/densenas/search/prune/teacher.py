@@ -15,7 +15,7 @@ from densenas.core.spaces.parent import ParentSpace
 from densenas.core.spaces.sizes import largest_that_fits, side_of
 from densenas.core.storage.run_folder import RunFolder
 from densenas.core.storage.tensor_headers import load_header
-from densenas.data.sources import suitable_space
+from densenas.data.sources import has_photos
 from densenas.search.prune.subnets import routes_by_size, whole_choice
 from densenas.search.select.problem import Problem
 from densenas.search.settings import SearchSettings
@@ -36,7 +36,7 @@ _TEACHERS_SHARE = 0.7
 
 def least_side_px(run: Run) -> int:
     """Upscaled thumbnails hold no more detail, so a teacher does not enlarge those."""
-    return _LEAST_SIDE_PX * (suitable_space(run.data) != "small")
+    return _LEAST_SIDE_PX * (has_photos(run.data))
 
 
 def teachers_size(

@@ -49,7 +49,7 @@ class CostModel:
     def check_target(self, target: float, margin_percent: float = 0.0) -> None:
         check_pace(self.table.conditions.fps if self.table else None, target)
         lowest = self.lowest / (1 - margin_percent / 100)
-        highest = math.inf if self.encoding.space.OPEN_ENDED else self.highest / WINDOW
+        highest = math.inf if self.encoding.space.is_open_ended else self.highest / WINDOW
         if not lowest <= target <= highest:
             margin = f" (with a margin of {margin_percent:.1f}%)" if margin_percent else ""
             raise DensenasError(

@@ -64,7 +64,9 @@ class Problem:
 
     def _loaders(self, ranks: Distributed) -> tuple[RankLoader, RankLoader]:
         data, settings, how = self.run.data, self.settings, self.preprocessing
+        # A detector's norms see crops in training, and so they must in the search's validation.
+        crops = settings.augmentation if self.run.task.AUGMENT else None
         return (
             Loader(data.train, how, ranks, settings.augmentation, settings.balance),
-            Loader(data.test, how, ranks, balance=settings.balance),
+            Loader(data.test, how, ranks, crops, settings.balance),
         )

@@ -105,9 +105,8 @@ def _moves(encoding: Encoding) -> list[_Move]:
         for edge in encoding.leaving[block]:
             ends = first[block + 1] - 1, first[encoding.edges[edge][1]]
             if (head := encoding.heads.get(edge)) is None:
-                moves.append(
-                    _Move(*ends, edge, None, placed * tokens.setdefault(edge, len(tokens) + 1))
-                )
+                runs = edge if placed else encoding.connections[edge].parts
+                moves.append(_Move(*ends, edge, None, tokens.setdefault(runs, len(tokens) + 1)))
             else:
                 moves += [
                     _Move(*ends, edge, (head, op), token(head, op))

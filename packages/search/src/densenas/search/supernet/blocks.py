@@ -56,9 +56,9 @@ class Supernet(SharedNetwork):
         visits: dict[int, set[int]] = defaultdict(set, {0: {-1}})
         for edge, (source, target) in enumerate(encoding.edges):
             if target == encoding.tail:
-                tail, last = (part.layers[0] for part in space.closing(source))
+                tail, last = (part.layers[0] for part in encoding.connections[edge].parts)
                 place = self._reductions[source] if self._nested else source
-                self._closing[source] = [
+                self._closing[edge] = [
                     (f"tail{place}", tail),
                     (f"classifier{last.in_channels}", last),
                 ]
@@ -138,10 +138,10 @@ class Supernet(SharedNetwork):
                 for index in encoding.stacks[source]:
                     x = run(index, x)
             ends = target == encoding.tail
-            y = run_given(self._closing[source][0], x) if ends else run(encoding.heads[edge], x)
+            y = run_given(self._closing[edge][0], x) if ends else run(encoding.heads[edge], x)
             # p is normalised at the source and applied at the destination.
             y = y * edge_weights[edge] if edge_weights else y
-            key = self._closing[source][1] if ends else target
+            key = self._closing[edge][1] if ends else target
             arriving[key] = arriving[key] + y if key in arriving else y
         first, *others = (run_given(k, y) for k, y in arriving.items() if isinstance(k, tuple))
         return sum(others, first)
@@ -169,9 +169,6 @@ class Supernet(SharedNetwork):
         donors = [
             *(self._weights[name] for name, _ in self._fixed),
             *(shared[layer] for layer, op in choice.ops if op != encoding.skip),
-            *(
-                self._weights[name]
-                for name, _ in self._closing[encoding.edges[choice.edges[-1]][0]]
-            ),
+            *(self._weights[name] for name, _ in self._closing[choice.edges[-1]]),
         ]
         return network_from(donors, architecture)

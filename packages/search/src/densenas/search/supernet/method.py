@@ -16,15 +16,17 @@ from densenas.core.storage.writing import write_atomic
 from densenas.data.sets.validation import usual_fraction
 from densenas.latency.tables.work import reference_networks
 from densenas.search.method import Method
-from densenas.search.outline import Brief, Length, Outline
+from densenas.search.outline import Brief, Length, Outline, Scout
 from densenas.search.records import SupernetHeader
 from densenas.search.select.candidates import Candidates
+from densenas.search.select.halving import halving_work
 from densenas.search.select.problem import Problem
 from densenas.search.supernet.baselines import choose_contenders
 from densenas.search.supernet.blocks import Supernet
 from densenas.search.supernet.diagnosis import diagnose
 from densenas.search.supernet.input_size import size_for_budget
 from densenas.search.supernet.ranking import PooledRanker
+from densenas.search.supernet.scouts import box_scouts
 from densenas.search.supernet.trainer import SupernetTrainer
 from densenas.train.engine.lengths import count_steps, wanted_steps
 from densenas.train.tasks.results import Scores
@@ -33,6 +35,8 @@ from densenas.train.tasks.results import Scores
 _STEP_COSTS = {"sampled": 1.6, "all": 10.0}
 # Ranking may look at this many images for each one that the search trained on.
 _RANKING_SHARE, _MOST_RANKING_IMAGES = 0.25, 200_000
+# A finalist's first round has this share of the supernet's steps.
+_FINALISTS_SHARE = 0.1
 
 
 def trainer_for(problem: Problem, steps: int) -> SupernetTrainer:
@@ -47,7 +51,13 @@ def _candidates(
     problem: Problem, steps: int, supernet: Supernet, found: Distribution
 ) -> Candidates:
     images = min(_RANKING_SHARE * steps * problem.settings.batch_size, _MOST_RANKING_IMAGES)
-    ranker = PooledRanker(problem, supernet, lambda batch_size, _: images / batch_size)
+    ranker = PooledRanker(
+        problem,
+        supernet,
+        lambda batch_size, _: images / batch_size,
+        finalists=problem.settings.finalists or problem.run.task.FINALISTS,
+        first_steps=math.ceil(_FINALISTS_SHARE * steps),
+    )
     return Candidates(found, ranker, problem.settings.candidates)
 
 
@@ -60,7 +70,7 @@ def _with_all_connections(problem: Problem, supernet: Supernet, found: Distribut
 
 
 class DenseNAS(Method[Space]):
-    PRESET = "default"
+    PRESET = "supernet"
     STAGE = "Searching"
 
     def outlines(self, brief: Brief) -> Iterator[Outline]:
@@ -71,16 +81,20 @@ class DenseNAS(Method[Space]):
         typical = networks[len(networks) // 2]
         if target and brief.has_table:
             typical = min(networks, key=lambda n: abs(math.log(brief.latency_ms(n) / target[1])))
-        searching = brief.searching.resolved(of_task=run.task.RECIPES)
+        searching = brief.searching.resolved(preset=self.PRESET, of_task=run.task.RECIPES)
         effort = {"effort": searching.effort}
         training = brief.training.resolved(earlier=effort, of_task=run.task.RECIPES)
-        image_s, count = brief.image_s(typical), len(run.data.train)
+        image_s, count = brief.training_s(typical), len(run.data.train)
         searched_on = (1 - searching.validation_fraction) * count
+        finals = _FINALISTS_SHARE * halving_work(searching.finalists or run.task.FINALISTS)
         yield Outline(
             space,
-            Length.of(searching, searched_on, _STEP_COSTS[searching.paths] * image_s),
+            Length.of(searching, searched_on, (_STEP_COSTS[searching.paths] + finals) * image_s),
             Length.of(training, (1 - usual_fraction(count)) * count, image_s),
         )
+
+    def scouts(self, brief: Brief) -> list[Scout]:
+        return box_scouts(self.space, brief)
 
     def steps(self, problem: Problem, usual: bool) -> int:
         settings, loader = problem.settings, problem.loaders[0]

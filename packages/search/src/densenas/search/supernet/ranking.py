@@ -9,7 +9,10 @@ import torch
 from densenas.core.memory import keeping_freed_memory
 from densenas.core.progress import Progress
 from densenas.core.spaces.encoding import Array, Choice
+from densenas.search.select.halving import Entrant, by_scores, successive_halving
 from densenas.search.select.ranking import LossRanker
+from densenas.train.engine.recipe import Recipe
+from densenas.train.records import TrainSettings
 
 # So many candidates see each batch. The next batch goes to others.
 _SIDE_BY_SIDE = 10
@@ -17,6 +20,8 @@ _SIDE_BY_SIDE = 10
 _OUTPUT_SCALES = (1.0, 1.3, 1.7)
 # How many batches of evidence are set against an op's effect, and against a candidate's own.
 _OP_RIDGE, _CANDIDATE_RIDGE = 1.0, 20.0
+# The finalists go on from the supernet's weights, at this share of its learning rate.
+_LR_SHARE = 0.3
 
 
 def pooled(features: Array, scored: list[list[int]], losses: list[Array]) -> Array:
@@ -33,6 +38,10 @@ def pooled(features: Array, scored: list[list[int]], losses: list[Array]) -> Arr
     return fitted
 
 
+def _parts(choice: Choice) -> set[object]:
+    return {*choice.edges, *choice.ops}
+
+
 def _standardised(values: Array) -> Array:
     found: Array = (values - values.mean()) / (values.std() + 1e-12)
     return found
@@ -46,10 +55,35 @@ class PooledRanker(LossRanker):
     needs no training, and stands for what a long one can still gain (Mellor et al., 2021).
     """
 
+    # So many of the best then train briefly, at first for so many steps.
+    finalists: int = 1
+    first_steps: int = 1
+    _winner: Choice | None = None
+
     def best(self, candidates: list[Choice]) -> Choice:
+        """Asked again, as for a winner that measured over its budget, it trains nothing more."""
+        if winner := self._winner:
+            return max(candidates, key=lambda one: len(_parts(one) & _parts(winner)))
         if len(candidates) == 1:
             return candidates[0]
-        return candidates[int(self.scores(candidates, self.losses(candidates)).argmax())]
+        order = np.argsort(-self.scores(candidates, self.losses(candidates)), kind="stable")
+        best = [candidates[number] for number in order[: self.finalists]]
+        if best[1:]:
+            number = successive_halving(self.problem.run.task, [*map(self._entrant, best)])
+            self._winner = best[number]
+        return self._winner or best[0]
+
+    def _entrant(self, choice: Choice) -> Entrant:
+        run, (training, validation) = self.problem.run, self.problem.loaders_alone
+        recipe = TrainSettings(**self.problem.settings.values_of(Recipe.model_fields))
+        return Entrant(
+            self.network.encoding.architecture(choice),
+            training,
+            recipe.replace(lr=_LR_SHARE * recipe.lr),
+            self.first_steps,
+            by_scores(run.task, validation, run.data.class_names),
+            self.network.inherit(choice).state_dict(),
+        )
 
     def scores(self, candidates: list[Choice], losses: Array) -> Array:
         """The higher, the better."""
@@ -60,7 +94,7 @@ class PooledRanker(LossRanker):
     def _features(self, candidates: list[Choice]) -> Array:
         """[candidate, op or connection]: 1 for those that it has."""
         every = [*dict.fromkeys(part for one in candidates for part in (*one.edges, *one.ops))]
-        owned = [{*one.edges, *one.ops} for one in candidates]
+        owned = [*map(_parts, candidates)]
         return np.array([[part in own for part in every] for own in owned], float)
 
     @torch.no_grad()

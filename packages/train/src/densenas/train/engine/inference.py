@@ -3,11 +3,13 @@
 On a CPU, ONNX Runtime does that in under half of torch's time.
 """
 
+import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import accumulate, pairwise
+from functools import cache
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -30,16 +32,20 @@ def onnx_runtime() -> Any:
     return require("onnxruntime", "Install it with `pip install onnxruntime`, or the [cpu] extra.")
 
 
-def _in_onnx_runtime(
-    layers: Sequence[Layer], modules: nn.Sequential, shape: Shape
-) -> Callable[[Tensor], Tensor]:
-    runtime = onnx_runtime()
-    graph = build_graph(Segment(shape, tuple(layers)), folded_weights(modules), 1, picks=False)
+def _in_onnx_runtime(layers: Sequence[Layer], modules: nn.Sequential) -> Callable[[Tensor], Tensor]:
+    runtime, weights = onnx_runtime(), folded_weights(copy.deepcopy(modules))
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
-    session = runtime.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
+
+    @cache
+    def session_for(shape: Shape) -> Any:
+        graph = build_graph(Segment(shape, tuple(layers)), weights, 1, picks=False)
+        return runtime.InferenceSession(
+            graph.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
 
     def run(images: Tensor) -> Tensor:
+        session = session_for(Shape(*images.shape[1:]))
         # An image to a thread keeps its maps in that core's cache.
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             each = images.contiguous().numpy()[:, None]
@@ -50,29 +56,20 @@ def _in_onnx_runtime(
 
 
 def fixed_layers(
-    layers: Sequence[Layer], modules: Sequence[nn.Module], shape: Shape, ranks: Shard
+    layers: Sequence[Layer], modules: Iterable[nn.Module], ranks: Shard
 ) -> Callable[[Tensor], Tensor]:
-    """What the modules compute in evaluation mode, as they are now, for inputs of that shape."""
-    network = Layers(*modules)
+    """What the first of the modules, one for each layer, compute now in evaluation mode."""
+    network = Layers(*islice(modules, len(layers)))
     if layers and ranks.device.type == "cpu":
         with suppress(UnavailableError):  # It is an extra.
-            return _in_onnx_runtime(layers, network, shape)
+            return _in_onnx_runtime(layers, network)
     return torch.no_grad()(without_tf32()(ranks.place(with_norms_folded(network)).forward))
-
-
-def fixed_network(
-    whole: Segment, network: nn.Sequential, ranks: Shard
-) -> Callable[[Tensor], Tensor]:
-    """As many of the network's first layers as `whole` has."""
-    return fixed_layers(whole.layers, [*network][: len(whole.layers)], whole.input, ranks)
 
 
 def fixed_outputs(
     model: Model, ends: Sequence[int], ranks: Shard
 ) -> Callable[[Tensor], list[Tensor]]:
     """What the model's body gives after each of those numbers of layers."""
-    network, modules, stages = model.architecture, [*model.network], []
-    for start, end in pairwise([0, *ends]):
-        shape = network.first(start).output if start else network.input_shape
-        stages.append(fixed_layers(network.body[start:end], modules[start:end], shape, ranks))
+    body, modules = model.architecture.body, [*model.network]
+    stages = [fixed_layers(body[a:b], modules[a:], ranks) for a, b in pairwise([0, *ends])]
     return lambda images: [*accumulate(stages, lambda x, stage: stage(x), initial=images)][1:]

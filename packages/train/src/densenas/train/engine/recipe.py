@@ -140,7 +140,7 @@ class Recipe(Record):
         values = {**(earlier or {}), **(begun or {})}
         if given.get("augment") in ("none", "auto"):
             values.pop("mirror", None)
-        values, usual = values | given, dict(self.PRESETS[preset])
+        values, usual = values | given, dict(self.PRESETS.get(preset, {}))
         changes = {**(of_task or {}).get(preset, {})}
         if values.get("optimizer") == "sgd" and (usual | changes).get("optimizer") == "adamw":
             usual, changes = {}, {}

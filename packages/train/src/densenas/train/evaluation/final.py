@@ -15,7 +15,7 @@ from densenas.data.batches.loader import Loader
 from densenas.data.files.stores import Indices
 from densenas.data.sets.images import Images
 from densenas.train.engine.distributed import RankLoader
-from densenas.train.engine.inference import fixed_network
+from densenas.train.engine.inference import fixed_layers
 from densenas.train.engine.loop import History
 from densenas.train.evaluation.novelty import fit_novelty, float_features, knows_blank_frames
 from densenas.train.evaluation.operating_point import with_operating_point
@@ -37,7 +37,7 @@ def _with_preprocessing_errors(
 ) -> dict[str, float]:
     """The accuracy when a program prepares its frames wrongly, so that a user can tell why."""
     how, some = model.preprocessing, test.sample(_MOST_IMAGES)
-    plain = fixed_network(model.architecture.whole, model.network, run.ranks)
+    plain = fixed_layers(model.architecture.whole.layers, model.network, run.ranks)
 
     def scored(interpolation: str, network: Network = plain) -> float:
         loader = Loader(some, how.replace(interpolation=interpolation), run.ranks)

@@ -38,6 +38,10 @@ class Task(ABC, Generic[P]):
     OUTPUT_SCALES: ClassVar[tuple[float, ...]] = (1.0,)
     # How many times as long a side its inputs need as a classifier's do.
     DETAIL: ClassVar[int] = 1
+    # How many of a supernet's best candidates are trained briefly to choose one.
+    FINALISTS: ClassVar[int] = 1
+    # A training shows about so many images or crops, unless the set is large.
+    USUAL_IMAGES: ClassVar[int] = 20_000
     # Whether `each_defect` gives boxes, and not images.
     COUNTS_BOXES: ClassVar[bool] = False
 

@@ -16,11 +16,11 @@ from densenas.core.networks.modules import head_of
 from densenas.core.sources.model_header import Preprocessing
 from densenas.core.sources.pretrained.description import ModelFile
 from densenas.core.storage.writing import StrPath
-from densenas.data.batches.augmentation import resized_batch
+from densenas.data.batches.augmentation import resized_batch, size_at_scale
 from densenas.data.readers.reader import some
 from densenas.data.sets.dataset import Data
 from densenas.train.engine.distributed import Distributed
-from densenas.train.engine.inference import fixed_network
+from densenas.train.engine.inference import fixed_layers
 from densenas.train.teachers.predictor import Predictor, check_task, load_predictor
 from densenas.train.teachers.vetting import vetted
 
@@ -63,13 +63,11 @@ class Teacher:
     def __init__(self, model: Predictor, fed: Preprocessing, ranks: Distributed) -> None:
         self._body, self._rest = None, model.network
         if (known := model.architecture) and isinstance(model.network, nn.Sequential):
-            body = known.replace(input_size=model.preprocessing.input_size).first(len(known.body))
-            self._body, self._rest = (
-                fixed_network(body, model.network, ranks),
-                head_of(model.network),
-            )
+            self._body = fixed_layers(known.body, model.network, ranks)
+            self._rest = head_of(model.network)
         self._rest = ranks.place(with_norms_folded(self._rest))
-        own, self._size = model.preprocessing, model.preprocessing.input_size
+        own = model.preprocessing
+        self._sizes = fed.input_size, own.input_size
         mean, std, own_mean, own_std = (
             torch.tensor(v, device=ranks.device).view(1, -1, 1, 1)
             for v in (fed.mean, fed.std, own.mean, own.std)
@@ -84,7 +82,7 @@ class Teacher:
     @torch.no_grad()
     @without_tf32()
     def answers(self, images: Tensor) -> Answers:
-        x = resized_batch(images, self._size)
+        x = resized_batch(images, size_at_scale(images, *self._sizes))
         x = x if self._alike else x * self._scale + self._shift
         features = self._body(x) if self._body else None
         return Answers(self._rest(x if features is None else features), features)

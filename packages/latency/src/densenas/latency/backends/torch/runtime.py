@@ -19,7 +19,7 @@ from densenas.core.networks.devices import (
 )
 from densenas.core.networks.modules import LayerModule, build_layers, to_device
 from densenas.core.networks.novelty import Novelty, WithNovelty
-from densenas.core.networks.peaks import PickBoxes
+from densenas.core.networks.picking import PickBoxes
 from densenas.core.ops.layers import Laterals, Segment
 from densenas.latency.timing.gpu.streams import device_errors
 from densenas.latency.timing.gpu.torch_stream import TorchStream

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from densenas.core.networks.peaks import corners_of, logits_of
+from densenas.core.networks.picking import corners_of, logits_of
 from densenas.core.ops.detector import BOX_VALUES
 from densenas.data.batches.decoder import UNREADABLE
 from densenas.data.sets.boxes import ANY_CLASS, CROWD

@@ -13,7 +13,7 @@ from densenas.core.errors import DensenasError
 from densenas.core.graphs.weights import Floats
 from densenas.core.networks.model import Model
 from densenas.core.networks.modules import head_of
-from densenas.core.networks.peaks import logits_of, pick_boxes
+from densenas.core.networks.picking import logits_of, pick_boxes
 from densenas.core.ops.detector import BOX_VALUES
 from densenas.core.spaces.architecture import Architecture
 from densenas.core.spaces.encoding import Array
@@ -37,12 +37,14 @@ from densenas.train.tasks.results import Answer
 # It serves where the validation images have fewer boxes than this.
 USUAL_THRESHOLD, _FEWEST_BOXES = 0.3, 10
 _OUTCOMES = {FALSE: "false", IN_CROWD: "in a crowd"}
+# At a classifier's rate for SGD, a detector learns next to nothing.
+_FROM_SCRATCH = {"optimizer": "adamw", "lr": 1e-2, "weight_decay": 0.05, "batch_size": 16}
 # A neck is new, and has far more to learn than a classifier's one layer.
 _PRETRAINED = {
     "lr": 4e-4,
     "norm_lr_scale": 4.0,
     "classifier_lr_scale": 30.0,
-    "usual_length": (1200, 4, 100),
+    "usual_length": (2400, 4, 600),
 }
 
 
@@ -80,15 +82,15 @@ def _crowds(labels: Boxes) -> Boxes:
 class Detection(Task[Detections]):
     RESULT, MISTAKES = DetectorResult, BoxMistakes
     RECIPES: ClassVar = {
-        # At a classifier's rate for SGD, a detector learns next to nothing.
-        "default": {"optimizer": "adamw", "lr": 1e-2, "weight_decay": 0.05, "batch_size": 16},
-        "fine-tune": {"optimizer": "adamw", "lr": 1e-3, "weight_decay": 0.05, "batch_size": 16},
+        "default": {**_FROM_SCRATCH, "usual_length": (6000, 4, 1000)},
+        "supernet": {**_FROM_SCRATCH, "usual_length": (1000, 1, 200)},
+        "fine-tune": {**_FROM_SCRATCH, "lr": 1e-3, "usual_length": (4000, 4, 500)},
         "pretrained": _PRETRAINED,
         "distil": {**_PRETRAINED, "teacher_weight": 0.3, "feature_weight": 0.0},
-        # A mosaic shows several images, so a small batch will do.
-        CPU: {"batch_size": 8, "usual_length": (2400, 4, 100)},
+        CPU: {"batch_size": 16, "usual_length": (2400, 4, 300)},
     }
-    AUGMENT, DETAIL, COUNTS_BOXES = "photo", 2, True
+    AUGMENT, DETAIL, FINALISTS, COUNTS_BOXES = "photo", 2, 4, True
+    USUAL_IMAGES = 100_000
 
     def with_head(self, network: Architecture, data: Data) -> Architecture:
         assert isinstance(data.train, BoxedImages)

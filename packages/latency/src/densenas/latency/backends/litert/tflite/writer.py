@@ -12,7 +12,7 @@ from densenas.core.ops.layers import NOVELTY, Laterals, Layer, Segment
 from densenas.core.ops.primitives import Conv, Linear, Node, Shape, output_shape
 from densenas.latency.backends.litert.tflite.description import described
 from densenas.latency.backends.litert.tflite.file import Rounding, TfliteFile
-from densenas.latency.backends.litert.tflite.peaks import write_peaks
+from densenas.latency.backends.litert.tflite.picking import write_picking
 
 # Numbers from the schema.
 _SAME, _VALID = 0, 1
@@ -254,7 +254,7 @@ def write_tflite(
     result = writer.on_grid(OUTPUT_NAME, x, None).number
     writer.file.tensors[result].name = OUTPUT_NAME
     if segment.picks_boxes:
-        result = write_peaks(writer.file, result, segment, writer.batch)
+        result = write_picking(writer.file, result, segment, writer.batch)
         writer.file.tensors[result].name = BOXES_NAME
     elif pixels:
         file, dims = writer.file, (writer.batch, x.shape.channels)

@@ -1,5 +1,6 @@
 """From a detector's maps to its boxes, in ONNX. It computes what `pick_boxes` does."""
 
+from functools import partial
 from itertools import count
 from typing import Protocol
 
@@ -7,11 +8,13 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
+from densenas.core.graphs.suppression import Algebra, excess_overlap
 from densenas.core.ops.detector import (
     BOX_VALUES,
     LOG_SIZE_OFFSET,
     LOGIT_OFFSET,
-    NO_PEAK,
+    NO_BOX_LOGIT,
+    ROW_VALUES,
     cell_centres,
 )
 from densenas.core.ops.layers import Segment
@@ -25,9 +28,9 @@ class Graph(Protocol):
     def emit(self, op_type: str, inputs: list[str], name: str, **attributes: object) -> str: ...
 
 
-def write_peaks(graph: Graph, maps: str, network: Segment) -> str:
-    """Only the boxes of the highest peaks are worked out."""
-    (channels, height, width), prefix = network.output, f"{len(network.layers) - 1}.peaks"
+def write_picking(graph: Graph, maps: str, network: Segment) -> str:
+    """Only the boxes of the surest cells are worked out."""
+    (channels, height, width), prefix = network.output, f"{len(network.layers) - 1}.boxes"
     classes, cells = channels - BOX_VALUES, height * width
 
     def constant(values: ArrayLike, dtype: type = np.int64) -> str:
@@ -42,13 +45,19 @@ def write_peaks(graph: Graph, maps: str, network: Segment) -> str:
     def part(x: str, start: int, end: int, axis: int) -> str:
         return emit("Slice", x, *(constant([each]) for each in (start, end, axis)))
 
-    numbers = count()
+    def surest(x: str) -> tuple[str, str]:
+        """Their values, and their places as a column."""
+        values = emit("TopK", emit("Flatten", x), constant([rows]))
+        graph.nodes[-1].output.append(places := f"{values}.places")
+        return values, emit("Unsqueeze", places, constant([2]))
+
+    numbers, rows = count(), network.output_dims[0]
     logits = part(maps, 0, classes, 1)
     highest = emit("MaxPool", logits, kernel_shape=[3, 3], pads=[1] * 4)
-    peaks = emit("Where", emit("Equal", logits, highest), logits, floats([[[[NO_PEAK]]]]))
-    best = emit("TopK", emit("Flatten", peaks), constant(network.output_dims[:1]))
-    graph.nodes[-1].output.append(places := f"{prefix}.places")
-    best, places = (emit("Unsqueeze", each, constant([2])) for each in (best, places))
+    offsets = emit("ReduceMax", emit("Abs", part(maps, classes, classes + 2, 1)), axes=[1])
+    counts = emit("Or", emit("Equal", logits, highest), emit("Less", offsets, floats([[[[0.5]]]])))
+    best, places = surest(emit("Where", counts, logits, floats([[[[NO_BOX_LOGIT]]]])))
+    best = emit("Unsqueeze", best, constant([2]))
     labels = emit("Div", places, per_class := constant([[[cells]]]))
     cell = emit("Sub", places, emit("Mul", labels, per_class))
     values = emit("Reshape", part(maps, classes, channels, 1), constant([0, BOX_VALUES, cells]))
@@ -61,10 +70,17 @@ def write_peaks(graph: Graph, maps: str, network: Segment) -> str:
     halves = emit("Mul", halves, floats([[[np.exp(LOG_SIZE_OFFSET) / 2]]]))
     corners = emit("Concat", emit("Sub", centres, halves), emit("Add", centres, halves), axis=2)
     corners = emit("Mul", corners, floats([[[1 / width, 1 / height] * 2]]))
-    return emit(
-        "Concat",
-        emit("Clip", corners, floats(0), floats(1)),
-        emit("Sigmoid", emit("Add", best, floats([[[LOGIT_OFFSET]]]))),
-        emit("Cast", labels, to=onnx.TensorProto.FLOAT),
-        axis=2,
+    corners = emit("Clip", corners, floats(0), floats(1))
+    labels = emit("Cast", labels, to=onnx.TensorProto.FLOAT)
+    algebra = Algebra[str](
+        floats,
+        emit,
+        partial(emit, "Transpose", perm=[0, 2, 1]),
+        partial(emit, "ReduceMax", axes=[2]),
     )
+    columns = [part(corners, n, n + 1, 2) for n in range(BOX_VALUES)]
+    excess = excess_overlap(algebra, columns, labels if classes > 1 else None, rows)
+    best = emit("Where", emit("Greater", excess, floats([[[0]]])), floats([[[NO_BOX_LOGIT]]]), best)
+    scores = emit("Sigmoid", emit("Add", best, floats([[[LOGIT_OFFSET]]])))
+    order = emit("Concat", *surest(scores)[1:] * ROW_VALUES, axis=2)
+    return emit("GatherElements", emit("Concat", corners, scores, labels, axis=2), order, axis=1)
