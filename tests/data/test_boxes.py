@@ -143,7 +143,9 @@ def test_boxes_follow_every_augmentation(kind, size):
     (height, width), covered, blur = pixels.shape[2:], 0, 2 + size[1] // 96
     for image, boxes in zip(pixels, labels, strict=True):
         colour = (image[0] - image[2]) / 2  # Over 1 where it is red, and under -1 where it is blue.
-        for label, *corners in (boxes * torch.tensor([1, width, height, width, height])).tolist():
+        for label, *corners in (
+            boxes[:, :5] * torch.tensor([1, width, height, width, height])
+        ).tolist():
             left, top, right, bottom = map(round, corners)
             inner = colour[top + blur : max(bottom - blur, 0), left + blur : max(right - blur, 0)]
             assert label < 0 or (inner * (1 - 2 * label) > 1).all()

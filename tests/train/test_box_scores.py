@@ -83,7 +83,7 @@ def test_the_threshold_parts_right_boxes_from_false_ones():
 def test_the_maps_that_minimise_the_loss_give_the_labels_at_any_size():
     """One box is smaller than a cell, and one shares its centre with another class."""
     boxes = [[0, 0.1, 0.2, 0.6, 0.9], [1, 0.81, 0.11, 0.84, 0.15], [1, 0.1, 0.21, 0.6, 0.9]]
-    labels = torch.tensor([[*boxes, [-1, 0, 0, 0, 0]]])
+    labels = torch.tensor([[*([*box, 1] for box in boxes), [-1, 0, 0, 0, 0, 0]]])
     maps = torch.zeros(1, 6, 9, 12, requires_grad=True)
     optimizer = torch.optim.Adam([maps], 0.2)
     for step in range(200):
@@ -100,6 +100,15 @@ def test_the_maps_that_minimise_the_loss_give_the_labels_at_any_size():
     assert map_divergence(maps, maps.flip(3)) > 1
 
 
+def test_a_label_that_is_in_doubt_is_learnt_with_its_score():
+    labels = torch.tensor([[[0, 0.1, 0.1, 0.4, 0.4, 0.9], [0, 0.6, 0.6, 0.9, 0.9, 0.45]]])
+    maps = torch.zeros(1, 5, 9, 9, requires_grad=True)
+    optimizer = torch.optim.Adam([maps], 0.2)
+    for _ in range(200):
+        optimizer.zero_grad(), box_loss(maps, labels).backward(), optimizer.step()
+    assert pick_boxes(maps.detach())[0, :2, 4].tolist() == pytest.approx([0.9, 0.45], abs=0.03)
+
+
 def test_a_coarser_student_is_taught_the_teachers_peak_and_hardly_its_background():
     teachers = torch.zeros(1, 5, 64, 64)
     teachers[0, 0], teachers[0, 0, 20, 21] = -3, 6
@@ -113,5 +122,7 @@ def test_a_coarser_student_is_taught_the_teachers_peak_and_hardly_its_background
 
 def test_an_unreadable_image_is_not_learnt_as_background():
     maps = torch.randn(2, 5, 4, 4, requires_grad=True)
-    box_loss(maps, torch.tensor([[[UNREADABLE, 0, 0, 0, 0.0]], [[-1, 0, 0, 0, 0]]])).backward()
+    box_loss(
+        maps, torch.tensor([[[UNREADABLE, 0, 0, 0, 0, 0.0]], [[-1, 0, 0, 0, 0, 0]]])
+    ).backward()
     assert (maps.grad[0].any(), maps.grad[1].any()) == (False, True)

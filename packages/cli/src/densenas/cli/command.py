@@ -65,7 +65,7 @@ def _as_typed(ctx: click.Context) -> str:
         if value is None or name in _UNSTORED or ctx.get_parameter_source(name) == _DEFAULT:
             continue
         if isinstance(value, tuple):
-            value = getattr(each.type, "text", " ".join)(value)
+            value = getattr(each.type, "text", ("," if each.nargs == 1 else " ").join)(value)
         flag = each.opts[:1] if isinstance(each, click.Option) else []
         text = json.dumps(value) if isinstance(value, dict) else str(value)
         words += flag * value if isinstance(value, bool) else [*flag, text]

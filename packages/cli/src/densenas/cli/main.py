@@ -12,7 +12,7 @@ from densenas.cli.commands.search import search
 @click.group(
     cls=Group,
     commands=[
-        *(pipeline.demo, pipeline.run, pipeline.report, latency, search, export),
+        *(pipeline.demo, pipeline.run, pipeline.label, pipeline.report, latency, search, export),
         *(inspect.space, inspect.arch, inspect.data, inspect.doctor),
     ],
 )

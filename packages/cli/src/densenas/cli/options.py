@@ -22,7 +22,7 @@ HELP_GROUPS = {
     "Training": "effort|epochs|preset|augment|mirror|crop_fraction|balance|seed|accumulate|"
     "train_batch_size|device|workers",
     "Inspection": "good|max_missed_percent",
-    "Your own models": r"teacher|rival|onnx_\w+|checkpoint_\w+",
+    "Your own models": r"teacher|keep|unlabelled|rival|onnx_\w+|checkpoint_\w+",
     "Other options": ".*",
 }
 
@@ -199,7 +199,13 @@ recipe = bundle(
     device,
 )
 teacher = option(
-    "--teacher", metavar="MODEL", help="Distil from this model, checkpoint or ONNX file."
+    "--teacher", metavar="MODEL", help="Learn from this model, checkpoint or ONNX file."
+)
+keep = option(
+    "--keep",
+    metavar="A,B,...",
+    callback=lambda context, option, names: tuple(filter(None, (names or "").split(","))),
+    help="The classes that the teacher labels. [default: all]",
 )
 good = option("--good", metavar="CLASS", help="The class that passes an inspection.")
 goal = bundle(

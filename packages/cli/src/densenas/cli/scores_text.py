@@ -70,7 +70,7 @@ def accuracy(result: Scores) -> list[str]:
     grouped = result.groups and result.groups < result.images
     counted = f" It allows for the {result.groups:,} groups that they form." if grouped else ""
     said = "The 95% interval of {} is {:.1f}% to {:.1f}%.".format(metric, *result.interval)
-    lines = [field("Accuracy", scores), field("", said + counted)]
+    lines = [field(result.measure, scores), field("", said + counted)]
     if (beside := getattr(result, "beside", None)) and (before := beside.init) is not None:
         said = f"{metric} {before:.2f}% on the same images, before this fine-tuning"
         lines.append(field("Before", said))

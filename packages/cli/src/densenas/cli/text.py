@@ -11,6 +11,7 @@ from densenas.core.progress import ms_text
 if TYPE_CHECKING:
     from densenas.core.spaces.architecture import Architecture
     from densenas.export.record import Export
+    from densenas.label import Labels
     from densenas.latency.measuring.measurement import Measurement
     from densenas.latency.tables.table import Table
     from densenas.search import Data, DataCheck
@@ -164,6 +165,19 @@ def export(result: Export) -> list[str]:
         *exported_accuracy(result),
         *measurement(result),
         *frames(result),
+    ]
+
+
+def labels(result: Labels) -> list[str]:
+    tested = f", of which {result.test_images:,} are for testing" * bool(result.test_images)
+    counts = ", ".join(f"{n:,} {name}" for name, n in [*result.counts.items()][:_CHECKED_CLASSES])
+    return [
+        *[field("Teacher", result.teacher)] * bool(result.teacher),
+        field("Images", f"{result.images:,}{tested}"),
+        *[field("Labels", counts)] * bool(counts),
+        *[field("Left out", f"{result.left_out:,} images")] * bool(result.left_out),
+        field("Written", result.path),
+        *result.notices,
     ]
 
 

@@ -9,6 +9,7 @@ from densenas.core.sources.model_header import TrainingSet
 from densenas.core.spaces.dense import SMALL_PX
 from densenas.core.spaces.kinds import AnySpace
 from densenas.core.storage.writing import StrPath
+from densenas.data.files.videos import is_video
 from densenas.data.readers.benchmark_files import holds_cifar, holds_idx, read_cifar, read_idx
 from densenas.data.readers.boxes import FILE_SUFFIXES, NAMES, boxes_in, boxes_of
 from densenas.data.readers.boxes.listing import read_boxes
@@ -105,6 +106,11 @@ def _read(path: Path, reader: Reader) -> Data:
         return read_parquet([path], reader)
     if suffix == ".npz":
         return read_npz(path, reader)
+    if is_video(path.name):
+        raise NoLabelsError(
+            f"{path} is a video without labels. Give --teacher a model that can label it, or sort "
+            "videos into a folder for each class."
+        )
     raise DensenasError(
         f"{path} is not a kind of data that can be read. Give a folder (unpack an archive first), "
         "or a .csv (save a spreadsheet as one), .txt, .parquet, .npz, .json, .xml or .yaml file."
@@ -151,6 +157,8 @@ def _read_classes(root: Folder, reader: Reader) -> Data:
                 return read_lists(folder.path, sheets, reader)
         if files := parquet_files(root):
             return read_parquet(files, reader)
+        if sheets := find_sheets(root, reader):  # Its images lie elsewhere.
+            return read_lists(root.path, sheets, reader)
         raise
     finally:
         if root.dangling:

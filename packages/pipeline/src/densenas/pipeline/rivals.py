@@ -59,14 +59,17 @@ def _load(source: str, found: Predictor, backend: Backend) -> Runner:
 def add_rival(
     run: Run, rival: StrPath | ModelFile, found: Predictor, measure: bool = True
 ) -> Rival:
-    """`found` is that model, as `load_vetted` gives it."""
+    """`found` is that model, as `load_vetted` gives it. It is not scored on its own labels."""
     folder = run.folder
     scored = ScoredImages.of(load_model(folder.path), folder, run.data)
     if not scored.own:
         raise DensenasError(
             f"The images are no longer those of {folder.path}, so nothing can be compared."
         )
-    scores = score_on(found, scored.for_other(found), run.ranks.alone)
+    score, is_teacher = Score(), run.data.scored_against == "teacher"
+    is_teacher &= (run.data.labelled_by or "").startswith(Path(str(rival)).name)
+    if not is_teacher:
+        score = score_on(found, scored.for_other(found), run.ranks.alone).score
     measured_ms = None
     if measure and (table := table_of(folder)):
         try:
@@ -77,10 +80,10 @@ def add_rival(
         name=Path(str(rival)).name,
         model_identity=stored_identity(folder.model),
         input_size=found.preprocessing.input_size,
-        top1=scores.score.top1,
-        map50=scores.score.map50,
+        top1=score.top1,
+        map50=score.map50,
         measured_ms=measured_ms,
-        foreign_sources=found.foreign_sources,
+        foreign_sources=found.foreign_sources if score else (),
     )
     result.save(folder.rival)
     return result

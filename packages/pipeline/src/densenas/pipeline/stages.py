@@ -14,8 +14,8 @@ from densenas.core.storage.records import Record
 from densenas.core.storage.run_folder import RunFolder, examples_folder
 from densenas.core.storage.writing import StrPath
 from densenas.data.sets.dataset import Data
-from densenas.data.sources import load_data
 from densenas.export import Export, export
+from densenas.label.training_data import labelled_data
 from densenas.latency import BackendSettings, Table, build_table
 from densenas.latency.backends import BACKENDS, open_backend
 from densenas.latency.hosts.link import LinkError
@@ -32,6 +32,7 @@ from densenas.search.records import SearchResult
 from densenas.search.settings import SearchSettings
 from densenas.search.stage import Request, find_network
 from densenas.train.engine.distributed import Distributed
+from densenas.train.evaluation.operating_point import checked
 from densenas.train.initial_weights import Start, find_start
 from densenas.train.records import Goal, TrainSettings
 from densenas.train.run import Run
@@ -69,6 +70,7 @@ def run(
     train_settings: TrainSettings | None = None,
     max_minutes: float | None = None,
     teacher: StrPath | ModelFile | None = None,
+    keep: Sequence[str] = (),
     rival: StrPath | ModelFile | None = None,
     good: str | None = None,
     max_missed_percent: float | None = None,
@@ -97,7 +99,9 @@ def run(
         search_settings: The search's recipe.
         train_settings: The training's recipe.
         max_minutes: About how long the whole run may take, with its table.
-        teacher: A model for the winner to learn from, in place of its fine-tuned parent.
+        teacher: A model for the winner to learn from, in place of its fine-tuned parent. It
+            labels `data`, if that is images or videos without labels.
+        keep: The classes that the teacher labels. By default, all that it has.
         rival: A model, a checkpoint or an ONNX file for the report to show as the one to beat.
         good: The class that passes. A finished run gets it without a new training.
         max_missed_percent: The share of the defects that may pass, which sets the threshold.
@@ -117,7 +121,8 @@ def run(
         DensenasError: A stage refuses its input, `max_minutes` is too short, or `table` is given
             with what it already sets.
     """
-    whole = Run(RunFolder(out), load_data(data), ranks := Distributed.join(device, workers), force)
+    folder, ranks = RunFolder(out), Distributed.join(device, workers)
+    whole = Run(folder, labelled_data(data, teacher, keep, folder, ranks, force), ranks, force)
     goal = _checked_goal(whole, good, max_missed_percent)
     models = {name: load_vetted(name, whole.data, ranks) for name in {teacher, rival} if name}
     searching, training = search_settings or SearchSettings(), train_settings or TrainSettings()
@@ -153,7 +158,7 @@ def run(
         exports = _export(whole, used, backend, measure, plan.waiting_s)
         if other := rival or teacher:
             add_rival(whole, other, models[other], measure)
-        folder, report = whole.folder, write_report(out)
+        report = write_report(out)
         paths = [*(each.path for each in exports), examples_folder(Path(exports[0].path))]
         files = folder.table, folder.architecture, folder.model, *paths, report
         return PipelineResult(
@@ -171,7 +176,7 @@ def _checked_goal(run: Run, good: str | None, max_missed_percent: float | None) 
     """It is only needed after the search, which is too late to hear of a mistake."""
     goal = Goal.parse({"good": good, "max_missed_percent": max_missed_percent}, "Settings")
     if good or (max_missed_percent and not run.folder.model.exists()):
-        run.task.good_class(good, run.data.class_names)
+        checked(goal, run.data)
     return goal
 
 

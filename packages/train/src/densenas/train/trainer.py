@@ -150,7 +150,7 @@ class Trainer:
             yield self.optimizer.step(self._answers, batch, settings.lr_at(step, self.total_steps))
 
     def work_before(self, step: int) -> float:
-        return step
+        return self.loader.work_before(step, self.total_steps)
 
     def describe(self, seen: dict[str, float]) -> str:
         return f"the training loss is {seen['loss']:.3f}"

@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
-from densenas.cli import options, scores_text, text
+from densenas.cli import next_steps, options, scores_text, text
 from densenas.cli.command import Command, Output
 
 _DEMO_SEARCH_EPOCHS, _DEMO_TRAIN_EPOCHS = 10, 12
 _TIMES = "predicted_ms", "measured_ms", "median_ms", "p90_ms", "paced_ms"
-_SCREENING = "unknown_percent", "missed_percent", "false_alarm_percent"
+_SCREENING = "scored_against", "unknown_percent", "missed_percent", "false_alarm_percent"
 
 
 def _summary(result: Any) -> Output:
@@ -79,6 +79,7 @@ def demo(out: str, force: bool) -> Output:
 @options.time_limit
 @options.goal
 @options.teacher
+@options.keep
 @options.rival
 @options.model_files("teacher", "rival", "space")
 @options.max_classes
@@ -110,6 +111,24 @@ def run(data: str | None, lut: str | None, out: str, check: bool, **flags: Any) 
     following = ["search", "compare" if result.search.supernet_score else "eval", out]
     failure = text.unless_met(result.export) if check else None
     return Output(summary.values, summary.lines, following, failure)
+
+
+@click.command(cls=Command)
+@click.argument("frames", metavar="IMAGE|VIDEO|FOLDER")
+@options.teacher
+@options.keep
+@options.model_files("teacher")
+@click.option("--out", default="labels", show_default=True, help="The folder to write.")
+@options.force
+def label(frames: str, teacher: str | None, out: str, **flags: Any) -> Output:
+    """Let a model label images and videos. Run again, it continues where it stopped."""
+    from densenas.label import label
+
+    if teacher is None:
+        raise click.UsageError("Give --teacher: a model, a checkpoint or an ONNX file.")
+    result = label(frames, teacher, out, **flags)
+    following = ["densenas", "run", "--data", out, "--rival", teacher, *next_steps.new_run_flags()]
+    return Output(result.to_dict(), text.labels(result), following)
 
 
 @click.command(cls=Command)

@@ -185,15 +185,15 @@ def eval_(model: str, data: str | None, **flags: Any) -> Output:
 )
 @click.option("--draw", metavar="DIR", help="Also write each image with its boxes to this folder.")
 @options.force
-@options.model_files("model", kinds=("checkpoint",))
+@options.model_files("model")
 def predict(model: str, images: tuple[str, ...], top: int, draw: str | None, force: bool) -> Output:
     """Classify images and videos, or find their boxes. A folder stands for all of its images."""
-    from densenas.core import DensenasError, load_model
-    from densenas.core.networks.model_files import answering
+    from densenas.core import DensenasError
     from densenas.train.evaluation.predict import answers, save_drawings
+    from densenas.train.teachers.predictor import load_predictor
 
-    loaded = answering(load_model(model))
-    if draw and not loaded.architecture.finds_boxes:
+    loaded = load_predictor(model)
+    if draw and loaded.threshold is None:
         raise DensenasError(f"{model} is a classifier, and has no boxes to draw. Remove --draw.")
     results = [*answers(loaded, images, top)]
     lines = text.columns([result.image, result] for result in results)

@@ -1,11 +1,15 @@
-"""Reading text files, keeping a second process from a file, and the cache folder."""
+"""Text files and sheets, keeping a second process from a file, and the cache folder."""
 
 import hashlib
+import io
 import json
 import os
+import re
 import tomllib
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from csv import QUOTE_NONNUMERIC, writer
 from pathlib import Path
 from typing import Any
 
@@ -82,3 +86,23 @@ def cache_folder() -> Path:
         return Path(chosen)
     earlier = Path.home() / ".cache" / "densenas"
     return earlier if earlier.is_dir() else platformdirs.user_cache_path("densenas", False)
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet takes a cell for a formula if it begins with one of these."""
+    return (
+        f"'{cell}" if re.match(r"[\t\r\n]|\s*[-+=@]", unicodedata.normalize("NFKC", cell)) else cell
+    )
+
+
+def as_written(cell: str) -> str:
+    """The text that `as_csv` was given for that cell."""
+    return cell[1:] if _as_text(cell[1:]) == cell else cell
+
+
+def as_csv(rows: Iterable[Iterable[str | float]]) -> bytes:
+    text = io.StringIO()
+    # Quoted, or a spreadsheet that expects semicolons would start a new cell inside a name.
+    sheet = writer(text, quoting=QUOTE_NONNUMERIC)
+    sheet.writerows([_as_text(c) if isinstance(c, str) else c for c in row] for row in rows)
+    return text.getvalue().encode("utf-8-sig", "replace")

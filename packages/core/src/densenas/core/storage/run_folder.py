@@ -66,6 +66,7 @@ class RunFolder:
         self.measurement = self.path / "measurement.json"
         self.rival = self.path / "rival.json"
         self.budget = self.path / "budget.json"
+        self.labels = self.path / "labels"
         self.plan = self.path / "plan.json"
         self.subnets_table = self.path / "subnets-lut.json"
         self.notice = self.path / "notice.txt"

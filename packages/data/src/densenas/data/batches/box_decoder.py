@@ -94,7 +94,7 @@ class BoxDecoder(Decoder):
     def _crop_size(self) -> tuple[int, int]:
         return self._boxed.crop_size(self.preprocessing.input_size)
 
-    def _size(self, varied: bool, crops: bool) -> tuple[int, int]:
+    def size(self, varied: bool, crops: bool) -> tuple[int, int]:
         """The closing steps of a training see crops of twice the side."""
         height, width = whole = self.preprocessing.input_size
         if not (varied and self._least_area):
@@ -105,7 +105,7 @@ class BoxDecoder(Decoder):
     def _labels(self, found: list[NDArray[np.generic] | None], varied: bool) -> NDArray[np.generic]:
         # Batches that are evaluated are joined, so they all have as many rows.
         rows = [len(own) for own in found if own is not None] if varied else [self._most_boxes]
-        labels = np.zeros((len(found), max([1, *rows]), 5), np.float32)
+        labels = np.zeros((len(found), max([1, *rows]), 6), np.float32)
         labels[..., 0] = NO_BOX
         for slot, own in enumerate(found):
             if own is None:
@@ -126,7 +126,7 @@ class BoxDecoder(Decoder):
         if self._least_area and len(owners) and rng.random() < _AIMED_SHARE:
             number = min(int(np.searchsorted(chances, rng.random())), len(owners) - 1)
             index, centre = int(owners[number]), centres[number].tolist()[::-1]
-        return self._mirrored(*self._crop(index, centre, self._size(True, crops), rng), rng)
+        return self._mirrored(*self._crop(index, centre, self.size(True, crops), rng), rng)
 
     def _mirrored(
         self, pixels: Pixels, boxes: Boxes, rng: np.random.Generator

@@ -202,7 +202,7 @@ class Decoder(Dataset[Decoded]):
     ) -> tuple[Pixels, NDArray[np.generic]]:
         return self._pixels(self.images.indices[position], rng, crops), self.images.labels[position]
 
-    def _size(self, varied: bool, crops: bool) -> tuple[int, int]:
+    def size(self, varied: bool, crops: bool) -> tuple[int, int]:
         return self.preprocessing.input_size
 
     def _labels(self, found: list[NDArray[np.generic] | None], varied: bool) -> NDArray[np.generic]:
@@ -215,7 +215,7 @@ class Decoder(Dataset[Decoded]):
     def __getitem__(self, order: Order) -> Decoded:
         (positions, seed, crops), settings = order, self.preprocessing
         rng = np.random.default_rng(seed) if seed else None
-        size = self._size(bool(seed), crops)
+        size = self.size(bool(seed), crops)
         pixels = np.zeros((len(positions), *size, len(settings.mean)), np.uint8)
         labels: list[NDArray[np.generic] | None] = [None] * len(positions)
         problems = []

@@ -233,6 +233,12 @@ class Loader(Generic[ShardT]):
             steps - begin,
         )
 
+    def work_before(self, step: int, steps: int) -> float:
+        """In such a schedule. The closing steps may have more pixels, and count for as much."""
+        closing = max(0, step - steps + int(self._decoder.CLOSING_SHARE * steps))
+        usual, larger = (math.prod(self._decoder.size(True, crops)) for crops in (True, False))
+        return step + closing * (larger / usual - 1)
+
     def for_norms(self, batch_size: int, seed: int) -> Iterator[Tensor]:
         """The images that a trained network's norms take their statistics from."""
         crops = not self.augment.whole_frame

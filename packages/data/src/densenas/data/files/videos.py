@@ -101,10 +101,10 @@ class _Timeline:
     def fps(self) -> float:
         return self.stated_fps if self.is_regular else (len(self.times_s) - 1) / self.span_s
 
-    def step(self, most: float) -> float:
+    def step(self, most: float, fewest: int) -> float:
         """From one frame that is taken to the next, in frames at the mean rate."""
         frames, least = len(self.times_s), 1.0 if self.is_regular else 1e-3
-        return max(min(self.fps / _FRAMES_A_SECOND, frames / _FEWEST_FRAMES), frames / most, least)
+        return max(min(self.fps / _FRAMES_A_SECOND, frames / fewest), frames / most, least)
 
     def lacks_s(self, decoded_s: float) -> float:
         """How much of the video is missing, if that is more than a sound one seems to lack."""
@@ -120,10 +120,16 @@ class _Timeline:
         return float(end_s - decoded_s) * bool(is_short)
 
 
-def sampled_frames(path: Path, most: float = math.inf) -> Iterator[tuple[int, Image.Image]]:
+def frames_a_second(path: Path) -> float:
+    return _Timeline.of(path).fps
+
+
+def sampled_frames(
+    path: Path, most: float = math.inf, fewest: int = _FEWEST_FRAMES
+) -> Iterator[tuple[int, Image.Image]]:
     """Evenly spaced in time and upright, each with its number. A `CutOffError` follows the last."""
     cv2, timeline = opencv(), _Timeline.of(path)
-    step, is_regular, fps = timeline.step(most), timeline.is_regular, timeline.fps
+    step, is_regular, fps = timeline.step(most, fewest), timeline.is_regular, timeline.fps
     taken, slot, at_s = 0, -1, 0.0
     with _opened(path, decodes=True) as video:
         video.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)

@@ -55,6 +55,8 @@ class Columns:
     split: int | None
     splits: dict[str, str]
     group: int | None
+    # In a sheet of a model's answers, that which names the model.
+    teacher: int | None
 
     def labels_of(self, cells: list[str]) -> list[str]:
         if len(self.labels) == 1:
@@ -161,8 +163,10 @@ def find_columns(
     group, image = left.given(settings.group_column), left.image()
     label = left.called(*LABEL_COLUMNS) if label is None else label
     split, splits = (None, {}) if settings.no_splits else left.split(split, label is not None)
+    is_answers = label is not None and {"score", "teacher"} <= {*map(heading_key, headings)}
+    _, teacher = (left.called("score"), left.called("teacher")) if is_answers else (None, None)
     labels = left.labels() if label is None else [label]
-    columns = Columns(headings, image, labels, split, splits, group)
+    columns = Columns(headings, image, labels, split, splits, group, teacher)
     _describe(path, columns, [headings[i] for i in left.free if i not in labels], reader)
     return columns
 

@@ -130,8 +130,8 @@ def read_folders(root: Folder, reader: Reader) -> Data:
     if len({one.name for found in training for one in found}) < 2:
         raise NoLabelsError(
             f"{top.path} gives no labels: it does not hold a folder of images for each of two "
-            "classes or more. Sort the images into such folders, or give a sheet of paths and "
-            "labels."
+            "classes or more. Sort the images into such folders, give a sheet of paths and "
+            "labels, or let a model label them with `densenas label`."
         )
     nested: dict[str, list[tuple[str, str]]] = {}
     for folder, found in classes.items():

@@ -6,9 +6,10 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from densenas.core.errors import DensenasError
-from densenas.core.storage.files import read_text
+from densenas.core.storage.files import as_written, read_text
 from densenas.data.readers.columns import NoLabelColumnError, find_columns, is_header, names_columns
 from densenas.data.readers.groups import unmerged
 from densenas.data.readers.listing import from_listing
@@ -56,8 +57,15 @@ def sheet_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
         raise DensenasError(f"{path}, row {number + 1}: {error}. Check its quotes.") from None
 
 
-def _entries(path: Path, split: str, reader: Reader) -> Iterator[tuple[int, str, str, str, str]]:
-    """Each image's row, path from the sheet's folder, label, split (or else `split`) and group."""
+class _Entry(NamedTuple):
+    label: str
+    split: str
+    group: str
+    teacher: str
+
+
+def _entries(path: Path, split: str, reader: Reader) -> Iterator[tuple[int, str, _Entry]]:
+    """Each image's row, and its path from the sheet's folder. `split` is the default."""
     numbered = list(sheet_rows(path))
     header = numbered.pop(0)[1] if numbered and is_header(numbered[0][1]) else None
     if not numbered:
@@ -87,9 +95,10 @@ def _entries(path: Path, split: str, reader: Reader) -> Iterator[tuple[int, str,
                 f"{path}, row {number}: {some(labels)} are all marked. Give each image one class."
             )
         unmarked += not labels
-        for label in map(composed, labels):
+        teacher = "" if columns.teacher is None else cells[columns.teacher]
+        for label in map(composed, labels if columns.teacher is None else map(as_written, labels)):
             name = cells[columns.image].replace("\\", "/").removeprefix("./")
-            yield number, locator.find(name, label, split), label, split, group
+            yield number, locator.find(name, label, split), _Entry(label, split, group, teacher)
     if unmarked:
         reader.warnings.append(f"{unmarked:,} rows of {path} mark no class, and are left out.")
     if locator.searched:
@@ -100,12 +109,11 @@ def _entries(path: Path, split: str, reader: Reader) -> Iterator[tuple[int, str,
 
 def read_lists(root: Path, sheets: Mapping[Path, str], reader: Reader) -> Data:
     """`sheets` lie in or below `root`, each with the split of the rows that name none."""
-    seen: dict[str, tuple[str, str, str]] = {}
+    seen: dict[str, _Entry] = {}
     for path, default in sheets.items():
         prefix = "".join(f"{part}/" for part in path.parent.relative_to(root).parts)
         try:
-            for number, name, label, split, group in _entries(path, default, reader):
-                entry = label, split, group
+            for number, name, entry in _entries(path, default, reader):
                 if seen.setdefault(posixpath.join(prefix, name), entry) != entry:
                     raise DensenasError(
                         f"{path}, row {number}: {name} is listed twice, with different labels, "
@@ -117,9 +125,13 @@ def read_lists(root: Path, sheets: Mapping[Path, str], reader: Reader) -> Data:
             reader.warnings.append(f"{path} has no labels, and is left out.")
     listing: Listing = {}
     for name in sorted(seen, key=composed):
-        label, split, _ = seen[name]
-        listing.setdefault(split, []).append((name, label))
-    return from_listing(root, listing, reader, {name: entry[2] for name, entry in seen.items()})
+        listing.setdefault(seen[name].split, []).append((name, seen[name].label))
+    data = from_listing(root, listing, reader, {name: entry.group for name, entry in seen.items()})
+    teachers = {name: entry.teacher for name, entry in seen.items() if entry.teacher}
+    if not teachers:
+        return data
+    titles = map(data.train.store.title, range(len(data.train) + len(data.test)))
+    return data.with_teachers([*map(teachers.get, titles)])
 
 
 def sheets_in(folder: Folder) -> list[Path]:

@@ -41,6 +41,7 @@ class BoxedImages(Images):
     """`boxes` go by the store's numbers. So do the `crowds`, for the images that have any.
 
     A find inside a crowd of its class is neither right nor false, and no loss counts it.
+    Where a model made an image's boxes, `scores` says how sure it was of each.
 
     The `labels` only serve to split and to balance: they are 0 for an image without boxes, and
     otherwise one more than the number that its rarest class had when it was read.
@@ -52,6 +53,7 @@ class BoxedImages(Images):
 
     boxes: Mapping[int, Boxes] = field(default_factory=dict, repr=False)
     crowds: Mapping[int, Boxes] = field(default_factory=dict, repr=False)
+    scores: Mapping[int, NDArray[np.float32]] = field(default_factory=dict, repr=False)
 
     @classmethod
     def with_boxes(
@@ -65,10 +67,11 @@ class BoxedImages(Images):
         return cls(store, indices, np.array(labels), boxes=dict(enumerate(boxes)), crowds=crowded)
 
     def rows_of(self, index: int) -> Boxes:
-        """As a batch holds them: its boxes, and then its crowds."""
-        if (crowds := self.crowds.get(index)) is None:
-            return self.boxes[index]
-        return np.vstack([self.boxes[index], np.c_[CROWD - crowds[:, 0], crowds[:, 1:]]])
+        """As a batch holds them: its boxes and then its crowds, each followed by its score."""
+        boxes, crowds = self.boxes[index], self.crowds.get(index, np.zeros((0, 5)))
+        own = np.c_[boxes, self.scores.get(index, np.ones(len(boxes)))]
+        others = np.c_[CROWD - crowds[:, 0], crowds[:, 1:], np.ones(len(crowds))]
+        return np.vstack([own, others]).astype(np.float32)
 
     @property
     def each(self) -> list[Boxes]:
@@ -124,7 +127,10 @@ class BoxedImages(Images):
         return self.where(np.array([not wanted.isdisjoint(labels) for labels in own], bool))
 
     def of_first_classes(self, count: int) -> Images:
-        return self._changed(lambda own: own[own[:, 0] < count])
+        known = self.scores.keys() & self.boxes.keys()
+        scores = {n: self.scores[n][self.boxes[n][:, 0] < count] for n in known}
+        vars(other := self._changed(lambda own: own[own[:, 0] < count]))["scores"] = scores
+        return other
 
     def split_like(self, kind: type[Images]) -> Images:
         """No release with other rules had boxes."""
@@ -133,9 +139,11 @@ class BoxedImages(Images):
     def beside(self, other: Images, together: Images) -> Images:
         assert isinstance(other, BoxedImages)
         boxes = dict(zip(together.indices.tolist(), [*self.each, *other.each], strict=True))
-        sides = enumerate((self.crowds, other.crowds))
-        crowds = {2 * index + side: own for side, each in sides for index, own in each.items()}
-        return BoxedImages(**vars(together), boxes=boxes, crowds=crowds)
+        crowds, scores = (
+            {2 * index + side: own for side, each in enumerate(pair) for index, own in each.items()}
+            for pair in ((self.crowds, other.crowds), (self.scores, other.scores))
+        )
+        return BoxedImages(**vars(together), boxes=boxes, crowds=crowds, scores=scores)
 
     @property
     def small_box_share(self) -> float:
@@ -183,7 +191,9 @@ class BoxedImages(Images):
 
     @property
     def label_bytes(self) -> bytes:
-        return np.array([*map(len, self.each)]).tobytes() + self.all_boxes.tobytes()
+        scores = (self.scores[n].tobytes() for n in self.indices.tolist() if n in self.scores)
+        counts = np.array([*map(len, self.each)])
+        return counts.tobytes() + self.all_boxes.tobytes() + b"".join(scores)
 
     def as_classified(self) -> Images:
         """What some boxes hold, and as a further class, other places of the same sizes."""

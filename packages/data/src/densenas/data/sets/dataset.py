@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -113,10 +113,11 @@ class DataRecord(Record):
     keeps_earlier: bool = added(False)
     readers: int = added(1)
     held_out: str | None = added(None)
+    labelled_by: str | None = added(None)
 
     def changes(self, now: "DataRecord") -> str:
         """Data that has moved is still the same data. An old record says less about it."""
-        ignored = {"source", "reading", "readers", "keeps_earlier"}
+        ignored = {"source", "reading", "readers", "keeps_earlier", "labelled_by"}
         if not now.earlier:
             ignored.add("earlier")
         if not self.content_fingerprint:
@@ -152,6 +153,9 @@ class Data:
     as_released: bool = False
     # Whether the images with odd numbers are those of an earlier run.
     has_earlier: bool = False
+    # The model that labelled some of the images, if one did, and who labelled the test images.
+    labelled_by: str | None = None
+    scored_against: Literal["labels", "teacher"] = "labels"
 
     @classmethod
     def of(cls, train: Images, test: Images | None, class_names: Sequence[str]) -> "Data":
@@ -169,6 +173,12 @@ class Data:
         if found is None and self.train.store.encoded:
             found = range_for(self.train.survey["range"])
         return None if found == FULL_16_BITS else found
+
+    def with_teachers(self, teachers: Sequence[str | None]) -> "Data":
+        """`teachers` has the model that labelled each of the store's images, if one did."""
+        is_tested = any(teachers[index] for index in (self.unsplit or self.test).indices)
+        first = next(filter(None, teachers), None)
+        return replace(self, labelled_by=first, scored_against="teacher" if is_tested else "labels")
 
     def scaled_to(self, pixel_range: PixelRange | None) -> "Data":
         """With that range of values, unless the user gave one."""
@@ -227,6 +237,8 @@ class Data:
             unsplit=None,
             group_names={**earlier.group_names, **self.group_names},
             has_earlier=True,
+            labelled_by=self.labelled_by or earlier.labelled_by,
+            scored_against=earlier.scored_against if self.scored_against == "labels" else "teacher",
         )
 
     def first_classes(self, count: int) -> "Data":
@@ -253,6 +265,7 @@ class Data:
             pixel_range=self.pixel_range,
             **self.train.RULES,
             held_out=self.unsplit.marks_of_all_but(self.train) if self.unsplit else None,
+            labelled_by=self.labelled_by,
             readers=1 if self.as_released else 2,
             named_groups=len(np.unique(np.concatenate(named))) if named else None,
         )

@@ -102,9 +102,17 @@ def others(contents: RunContents) -> str:
         said.append(
             f"On the {one.images:,} {one.name} test images, it gets {one.percent:.1f}%{was}."
         )
-    if rival:
+    if contents.train_plan and (teacher := contents.train_plan.data.labelled_by):
+        said.append(f"Images were labelled by {teacher}.")
+    if rival and rival.score:
         name = f"The model to beat, {rival.name},"
         said.append(reached(name, rival.score.percent, rival.input_size, rival.measured_ms))
+    elif rival and rival.measured_ms and (ours := contents.measurement) and ours.measured_ms:
+        said.append(
+            f"{rival.name} takes {ms_text(rival.measured_ms)}, which is "
+            f"{rival.measured_ms / ours.measured_ms:.1f} times this network's "
+            f"{ms_text(ours.measured_ms)}."
+        )
     return " ".join(said)
 
 
@@ -197,7 +205,7 @@ def _of_screening(train: Trained, plan: TrainPlan) -> Iterator[str]:
 
 
 def _of_training(train: Trained, plan: TrainPlan) -> Iterator[str]:
-    yield from filter(None, [leakage(train, plan)])
+    yield from filter(None, [train.agreement_notice, leakage(train, plan)])
     if left_out := train.left_out_images:
         yield left_out_notice(left_out, left_out + train.images + train.unreadable_images)
     if few := [name for name, (count, _) in (train.counts or {}).items() if count < _HANDFUL]:

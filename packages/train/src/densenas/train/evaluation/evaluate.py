@@ -1,10 +1,5 @@
 """Scoring a trained model on test images."""
 
-import io
-import re
-import unicodedata
-from collections.abc import Iterable
-from csv import QUOTE_NONNUMERIC, writer
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +8,7 @@ from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.model import Model
 from densenas.core.sources.model_header import OperatingPoint
 from densenas.core.sources.pretrained.description import ModelFile
+from densenas.core.storage.files import as_csv
 from densenas.core.storage.writing import StrPath, write_new
 from densenas.data.batches.loader import Loader
 from densenas.data.readers.reader import some
@@ -51,8 +47,8 @@ def evaluate(
     image of a class that the model lacks is wrong.
 
     Args:
-        model: A model, its file or its run, a checkpoint, any ONNX classifier, or a file
-            that was exported here.
+        model: A model, its file or its run, a checkpoint, or an ONNX file of a classifier or a
+            detector.
         data: The images, or what `load_data` takes. By default, those of the run.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
         workers: Processes that decode images. By default, their number follows the cores.
@@ -94,20 +90,19 @@ def score_on(
     task = task_for(scored.data)
     with explained_failures():
         loader = Loader(test, model.preprocessing, ranks)
-        found = screen(task, ranks.copy_of(model.with_novelty or model.network), loader, model)
+        found = screen(task, model.network_on(loader), loader, model)
     if csv and ranks.leads:
         write_new(
-            csv, _as_csv(found.with_verdicts(task.sheet(found.predictions, test, names))), force
+            csv, as_csv(found.with_verdicts(task.sheet(found.predictions, test, names))), force
         )
     counts = found.images.class_counts(len(names))
     unknown = {names[n]: counts[n] for n in range(len(model.class_names), len(names)) if counts[n]}
     scores = scores_of(task, found, loader, scored.data).replace(unknown_classes=unknown)
     scores = scores.replace(left_out_images=scored.left_out)
     warn_of_seen(scores)
-    if drift := scores.drift_notice:
-        log.warning("%s", drift)
-    if foreign := foreign_warning(model.foreign_sources):
-        log.warning("%s", foreign)
+    foreign = foreign_warning(model.foreign_sources)
+    for notice in filter(None, (scores.agreement_notice, scores.drift_notice, foreign)):
+        log.warning("%s", notice)
     ours = scored.own and scored.data.test_held_out and test.named_groups is None
     if ours and (leakage := near_duplicates_warning(len(test), test.group_count)):
         log.warning("%s", leakage)
@@ -118,18 +113,3 @@ def score_on(
             *(some(unknown), sum(unknown.values()), test.EXAMPLES, scores.without_unknown()),
         )
     return scores
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet takes a cell for a formula if it begins with one of these."""
-    return (
-        f"'{cell}" if re.match(r"[\t\r\n]|\s*[-+=@]", unicodedata.normalize("NFKC", cell)) else cell
-    )
-
-
-def _as_csv(rows: Iterable[Iterable[str | float]]) -> bytes:
-    text = io.StringIO()
-    # Quoted, or a spreadsheet that expects semicolons would start a new cell inside a name.
-    sheet = writer(text, quoting=QUOTE_NONNUMERIC)
-    sheet.writerows([_as_text(c) if isinstance(c, str) else c for c in row] for row in rows)
-    return text.getvalue().encode("utf-8-sig", "replace")

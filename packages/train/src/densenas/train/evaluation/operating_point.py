@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy.special import betaincinv
 
-from densenas.core.errors import log
+from densenas.core.errors import DensenasError, log
 from densenas.core.networks.model import Model
 from densenas.core.sources.model_header import OperatingPoint
 from densenas.core.spaces.encoding import Array
@@ -32,6 +32,11 @@ def checked(goal: Goal, data: Data) -> Goal:
     """With the good class as the data spells it."""
     if goal == Goal():
         return goal
+    if goal.max_missed_percent and data.labelled_by:
+        raise DensenasError(
+            "--max-missed cannot be promised on labels that a model made, since nobody has seen "
+            "what that missed. Correct the labels first, or remove --max-missed."
+        )
     good = task_for(data).good_class(goal.good, data.class_names)
     if good and good not in data.class_names:
         log.info("No box has the class '%s', so an image is good if it has no box.", good)

@@ -3,21 +3,19 @@
 import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
 from densenas.core.errors import DensenasError
 from densenas.core.networks.model import Model
-from densenas.core.networks.model_files import answering, load_model
-from densenas.core.networks.novelty import is_flat
+from densenas.core.sources.pretrained.description import ModelFile
 from densenas.core.storage.writing import StrPath, write_new
-from densenas.data.batches.loader import network_input
 from densenas.data.files.image_files import (
     UnreadableImageError,
     decode,
@@ -25,13 +23,14 @@ from densenas.data.files.image_files import (
 )
 from densenas.data.files.videos import frame_name, is_video, sampled_frames
 from densenas.data.readers.tree import Folder
-from densenas.train.tasks import task_of
 from densenas.train.tasks.classification.task import Classified
 from densenas.train.tasks.detection.drawing import draw_boxes
 from densenas.train.tasks.detection.task import Detected
 from densenas.train.tasks.results import Answer
+from densenas.train.teachers.predictor import Predictor, load_predictor
 
 AnyImage = StrPath | Image.Image | NDArray[np.generic] | Tensor
+_TRIED_FRAMES = 8
 
 
 def _sources(images: AnyImage | Iterable[AnyImage]) -> Iterator[tuple[str, AnyImage]]:
@@ -50,7 +49,7 @@ def _sources(images: AnyImage | Iterable[AnyImage]) -> Iterator[tuple[str, AnyIm
 
 
 def _frames(
-    model: Model, images: AnyImage | Iterable[AnyImage]
+    model: Predictor, images: AnyImage | Iterable[AnyImage]
 ) -> Iterator[tuple[str, Image.Image | UnreadableImageError]]:
     """Each with the name that its answer gets."""
     pixel_range = model.preprocessing.pixel_range
@@ -67,43 +66,35 @@ def _frames(
             yield name, error
 
 
-def _as_model(model: Model | StrPath) -> Model:
-    return answering(model if isinstance(model, Model) else load_model(model))
-
-
-@torch.no_grad()
-def _answer(model: Model, name: str, image: Image.Image, top: int) -> Answer:
-    task, point, unknown = task_of(model.architecture), model.operating_point, None
-    values = network_input(image, model.preprocessing)
-    if network := model.with_novelty:
-        outputs, novelty = network(values)
-        unknown = bool(is_flat(values, model.preprocessing)) or not novelty <= 1
-    else:
-        outputs = model.network(values)
+def _answer(model: Predictor, name: str, image: Image.Image, top: int) -> Answer:
+    (outputs, unknown), task, point = model.outputs_for(image), model.task, model.operating_point
     passes = point and not unknown and bool(task.defect_scores(outputs, model) < point.reject_from)
     answer = task.answer(model, name, outputs, image.size, top)
     return answer.replace(unknown=unknown, passes=passes)
 
 
-def answers(model: Model, images: AnyImage | Iterable[AnyImage], top: int = 5) -> Iterator[Any]:
+def answers(model: Predictor, images: AnyImage | Iterable[AnyImage], top: int = 5) -> Iterator[Any]:
     """Those of the model's task, in order."""
-    for name, image in _frames(model, images):
+    frames = _frames(model, images)
+    first = [*islice(frames, _TRIED_FRAMES if model.detector else 0)]
+    model = model.tried_on(image for _, image in first if isinstance(image, Image.Image))
+    for name, image in chain(first, frames):
         try:
             if isinstance(image, UnreadableImageError):
                 raise image
             yield _answer(model, name, image, top)
         except UnreadableImageError as error:
-            refused = task_of(model.architecture).no_answer(name, str(error))
+            refused = model.task.no_answer(name, str(error))
             yield refused.replace(passes=False if model.operating_point else None)
 
 
 def classify(
-    model: Model | StrPath, images: AnyImage | Iterable[AnyImage], top: int = 5
+    model: Model | StrPath | ModelFile, images: AnyImage | Iterable[AnyImage], top: int = 5
 ) -> list[Classified]:
     """Classify images.
 
     Args:
-        model: A model, its file or its run.
+        model: A model, its file or its run, a checkpoint, or an ONNX file.
         images: Files, videos, folders, PIL images, HWC arrays or CHW tensors, or one of those.
             Arrays and tensors are RGB or grey, as uint8, as uint16 or from 0 to 1.
         top: How many classes to list for each.
@@ -117,12 +108,14 @@ def classify(
         DensenasError: The model is missing or damaged, a folder holds no images, or an array is no
             image.
     """
-    if (model := _as_model(model)).architecture.finds_boxes:
+    if (found := load_predictor(model)).threshold is not None:
         raise DensenasError("This model finds boxes. Call `detect`.")
-    return [*answers(model, images, top)]
+    return [*answers(found, images, top)]
 
 
-def detect(model: Model | StrPath, images: AnyImage | Iterable[AnyImage]) -> list[Detected]:
+def detect(
+    model: Model | StrPath | ModelFile, images: AnyImage | Iterable[AnyImage]
+) -> list[Detected]:
     """Find the boxes that reach the model's threshold. The arguments are those of `classify`.
 
     Returns:
@@ -132,13 +125,13 @@ def detect(model: Model | StrPath, images: AnyImage | Iterable[AnyImage]) -> lis
         DensenasError: The model is missing, damaged or a classifier, a folder holds no images, or
             an array is no image.
     """
-    if not (model := _as_model(model)).architecture.finds_boxes:
+    if (found := load_predictor(model)).threshold is None:
         raise DensenasError("This model is a classifier, and finds no boxes. Call `classify`.")
-    return [*answers(model, images)]
+    return [*answers(found, images)]
 
 
 def save_drawings(
-    model: Model, files: Sequence[StrPath], found: Sequence[Detected], folder: Path, force: bool
+    model: Predictor, files: Sequence[StrPath], found: Sequence[Detected], folder: Path, force: bool
 ) -> None:
     """A copy of each image with its boxes, under the part of its path that tells it apart."""
     paths = [Path(os.path.normpath(Path(one.image).absolute())) for one in found]

@@ -174,4 +174,5 @@ def scores_of(task: Task, found: Screening, loader: RankLoader, data: Data) -> S
         inspection = _inspection(point, defects, task.COUNTS_BOXES)
         shipped = inspection.shipped.model_dump(include={"missed_percent", "false_alarm_percent"})
         scores = scores.replace(inspection=inspection, **shipped)
-    return scores.replace(by_group=_by_group(task, found, data, defective))
+    by_group = _by_group(task, found, data, defective)
+    return scores.replace(by_group=by_group, scored_against=data.scored_against)

@@ -9,15 +9,17 @@ from densenas.train.tasks import base
 from densenas.train.tasks.classification.task import Classification
 from densenas.train.tasks.detection.task import Detection
 
-__all__ = ["Task", "task_for", "task_of"]
+__all__ = ["TASKS", "Task", "task_for", "task_of"]
 
 Task: TypeAlias = base.Task[Any]
+# By whether it finds boxes.
+TASKS: dict[bool, Task] = {False: Classification(), True: Detection()}
 
 
 def task_for(data: Data) -> Task:
     """The kind of the labels decides."""
-    return Detection() if isinstance(data.train, BoxedImages) else Classification()
+    return TASKS[isinstance(data.train, BoxedImages)]
 
 
 def task_of(network: FixedParts) -> Task:
-    return Detection() if network.finds_boxes else Classification()
+    return TASKS[network.finds_boxes]

@@ -130,7 +130,7 @@ class Task(ABC, Generic[P]):
 
     @abstractmethod
     def answer(
-        self, model: Model, image: str, outputs: Tensor, size: tuple[int, int], top: int
+        self, model: Any, image: str, outputs: Tensor, size: tuple[int, int], top: int
     ) -> Answer:
         """For one image of that width and height."""
 

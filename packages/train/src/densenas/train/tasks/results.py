@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from densenas.core.sources.model_header import OperatingPoint
 from densenas.core.spaces.architecture import Size
@@ -118,7 +118,8 @@ class Scores(Record):
     `unknown_classes` counts the examples of each class that the model lacks. They are all wrong.
 
     `unknown_percent` of the images are unlike the training images. They count in the accuracy as
-    any other. `by_group` has the groups that the user named, the worst first.
+    any other. `by_group` has the groups that the user named, the worst first. If they are
+    `scored_against` a teacher's labels, the figures are only agreement with that.
     """
 
     METRIC: ClassVar[str]
@@ -139,6 +140,22 @@ class Scores(Record):
     false_alarm_percent: float | None = None
     inspection: Inspection | None = added(None)
     by_group: tuple[GroupScore, ...] = added(())
+    scored_against: Literal["labels", "teacher"] = "labels"
+
+    @property
+    def measure(self) -> str:
+        """What a person should take the figures for."""
+        return "Accuracy" if self.scored_against == "labels" else "Agreement"
+
+    @property
+    def agreement_notice(self) -> str | None:
+        if self.scored_against == "labels":
+            return None
+        return (
+            "These figures are agreement with the teacher, and no accuracy: where the teacher is "
+            "wrong, so are the labels. For an accuracy, label about 50 other frames by hand, and "
+            "give them to `search eval RUN --data`."
+        )
 
     @property
     @abstractmethod

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from densenas.core.errors import DensenasError
+from densenas.core.errors import DensenasError, log
 from densenas.core.networks.devices import without_tf32
 from densenas.core.networks.folding import with_norms_folded
 from densenas.core.networks.least_squares import ridge
@@ -25,15 +25,23 @@ from densenas.train.teachers.predictor import Predictor, check_task, load_predic
 from densenas.train.teachers.vetting import vetted
 
 
-def teacher_for(teacher: Predictor, data: Data, channels: int) -> Predictor:
-    """With outputs in the order of the data's classes."""
+def teacher_for(teacher: Predictor, data: Data, channels: int) -> Predictor | None:
+    """With outputs in the order of the data's classes.
+
+    A file that gives final boxes has no maps to learn from. It teaches by labelling images.
+    """
+    if teacher.threshold is not None and teacher.architecture is None:
+        if not data.labelled_by:
+            log.warning(
+                "These images have labels, so the teacher's boxes add nothing. Give it further "
+                "images to label with --unlabelled."
+            )
+        return None
     if (own := len(teacher.preprocessing.mean)) != channels:
         raise DensenasError(
             f"The teacher takes {own} channels, and this network takes {channels}. Set --channels, "
             "or choose another teacher."
         )
-    if teacher.threshold is not None and teacher.architecture is None:
-        raise DensenasError("A file's boxes cannot teach a detector. Give its run or its model.")
     return teacher.in_order_of(data.class_names)
 
 

@@ -1,4 +1,4 @@
-"""Any ONNX classifier, or one of our detectors' files, as a module on our normalised images."""
+"""An ONNX file as a module on our normalised images, or as someone else's detector."""
 
 import hashlib
 import json
@@ -14,11 +14,14 @@ from torch import Tensor, nn
 
 from densenas.core.errors import DensenasError, log
 from densenas.core.ops.layers import NOVELTY
-from densenas.core.sources.model_header import OperatingPoint, Preprocessing
+from densenas.core.ops.primitives import Shape
+from densenas.core.sources.model_header import OperatingPoint, Preprocessing, plain_preprocessing
 from densenas.core.sources.pretrained.class_names import listed_names
 from densenas.core.sources.pretrained.description import ModelFile
 from densenas.core.storage.run_folder import warn_if_edited
 from densenas.train.engine.inference import onnx_runtime
+from densenas.train.tasks.detection.task import USUAL_THRESHOLD
+from densenas.train.teachers.onnx_detector import gives_boxes, read_detector
 
 _TYPES = {
     "tensor(float)": np.float32,
@@ -182,12 +185,29 @@ class OnnxModel(NamedTuple):
     more: dict[str, Any]
 
 
+def _foreign_detector(file: ModelFile, session: Any) -> OnnxModel:
+    found, stored = read_detector(file, session), session.get_modelmeta().custom_metadata_map
+    is_numbered = found.class_names[0] == "0" and not file.classes
+    return OnnxModel(
+        nn.Identity(),
+        len(found.class_names) if is_numbered else found.class_names,
+        plain_preprocessing(Shape(3, *found.size)).replace(
+            mean=file.mean or (0,) * 3, std=file.std or (1,) * 3
+        ),
+        1.0,
+        {"detector": found, "threshold": USUAL_THRESHOLD, "licence": stored.get("license")},
+    )
+
+
 def read_onnx(file: ModelFile) -> OnnxModel:
     if not (path := Path(file.path)).is_file():
         raise DensenasError(f"No file {path}. Check the path.")
     session = _session(path)
     warn_if_edited(path)
     inputs, stored = session.get_inputs(), session.get_modelmeta().custom_metadata_map
+    ours = stored if session.get_modelmeta().producer_name == "densenas" else {}
+    if not ours and gives_boxes(session):
+        return _foreign_detector(file, session)
     dims = inputs[0].shape if len(inputs) == 1 and inputs[0].type in _TYPES else []
     if len(dims) != 4 or not {dims[1], dims[3]} & {1, 3}:
         raise DensenasError(
@@ -195,7 +215,6 @@ def read_onnx(file: ModelFile) -> OnnxModel:
         )
     last = dims[1] not in (1, 3)
     channels, size = (dims[3], dims[1:3]) if last else (dims[1], dims[2:])
-    ours = stored if session.get_modelmeta().producer_name == "densenas" else {}
     if ours.get("weights") == "random":
         raise DensenasError(
             f"{file} is an untrained export, with random weights. Train first, and export again."
@@ -223,4 +242,5 @@ def read_onnx(file: ModelFile) -> OnnxModel:
     ):
         names = labels
     temperature = float(ours.get("temperature", 1))
-    return OnnxModel(network, names or network.classes, how, temperature, _screening(network, ours))
+    more = {"licence": stored.get("license"), **_screening(network, ours)}
+    return OnnxModel(network, names or network.classes, how, temperature, more)

@@ -3,16 +3,22 @@
 import hashlib
 import re
 import unicodedata
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from densenas.core.errors import DensenasError
 from densenas.core.networks.heads import with_own_head
 from densenas.core.networks.model import Model
 from densenas.core.networks.model_files import answering, load_model, model_of
-from densenas.core.ops.detector import BOX_VALUES
+from densenas.core.networks.novelty import is_flat
+from densenas.core.ops.detector import BOX_VALUES, MOST_BOXES, ROW_VALUES
 from densenas.core.sources.model_header import OperatingPoint, Preprocessing, TrainingSet
 from densenas.core.sources.pretrained.description import ModelFile, describing, description_of
 from densenas.core.sources.resolve import find_source, home_of
@@ -21,8 +27,13 @@ from densenas.core.storage.files import short_hash
 from densenas.core.storage.run_folder import RunFolder, export_record
 from densenas.core.storage.tensor_headers import stored_identity
 from densenas.core.storage.writing import StrPath
+from densenas.data.batches.loader import network_input
+from densenas.data.files.image_files import UnreadableImageError
 from densenas.data.sets.boxes import BoxedImages
 from densenas.data.sets.dataset import Data
+from densenas.train.engine.distributed import RankLoader
+from densenas.train.tasks import TASKS, Task
+from densenas.train.teachers.onnx_detector import OnnxDetector
 from densenas.train.teachers.onnx_network import read_onnx, weights_digest
 
 
@@ -32,6 +43,7 @@ class Predictor:
 
     `file` is set for someone else's file, which flags can describe. `assumed` names the fields of
     it that nobody has stated. There is an `architecture` only if it describes `network` exactly.
+    Someone else's `detector` takes frames as they are, in place of a `network`.
     """
 
     class_names: tuple[str, ...]
@@ -49,6 +61,8 @@ class Predictor:
     threshold: float | None = None
     operating_point: OperatingPoint | None = None
     with_novelty: nn.Module | None = None
+    detector: OnnxDetector | None = None
+    licence: str | None = None
 
     @classmethod
     def of(cls, model: Model, identity: str = "", home: RunFolder | None = None) -> "Predictor":
@@ -58,7 +72,43 @@ class Predictor:
             own["foreign_sources"] = (model.parent.name,)
             if model.class_names == tuple(map(str, range(len(model.class_names)))):
                 own["assumed"] = frozenset(["classes"])
+        own["licence"] = model.parent and model.parent.licence
         return cls(**own, identity=identity, home=home, with_novelty=model.with_novelty)
+
+    @property
+    def task(self) -> Task:
+        """Only a detector has a threshold."""
+        return TASKS[self.threshold is not None]
+
+    def tried_on(self, frames: Iterable[Image.Image]) -> "Predictor":
+        """With the way to read its file settled, where that takes some frames."""
+        return replace(self, detector=self.detector.tried_on(frames)) if self.detector else self
+
+    def network_on(self, loader: RankLoader) -> Callable[[Tensor], Any]:
+        """For one pass over the loader's images."""
+        if not (detector := self.detector):
+            return loader.ranks.copy_of(self.with_novelty or self.network)
+        store, indices = loader.images.store, iter(loader.images.indices[loader.positions])
+
+        def rows(index: int) -> Tensor:
+            try:
+                frame = store.frame(index, self.preprocessing.pixel_range)
+            except UnreadableImageError:  # The loader names it, and leaves it out.
+                return torch.zeros(MOST_BOXES, ROW_VALUES)
+            return torch.from_numpy(detector.rows(frame))
+
+        return lambda images: torch.stack([*map(rows, islice(indices, len(images)))])
+
+    @torch.no_grad()
+    def outputs_for(self, frame: Image.Image) -> tuple[Tensor, bool | None]:
+        """As a batch of one, and whether the frame is unknown, if the model can tell."""
+        if self.detector:
+            return torch.from_numpy(self.detector.rows(frame))[None], None
+        values = network_input(frame, self.preprocessing)
+        if self.with_novelty is None:
+            return self.network(values), None
+        outputs, novelty = self.with_novelty(values)
+        return outputs, bool(is_flat(values, self.preprocessing)) or not novelty <= 1
 
     def knowing(self, class_names: tuple[str, ...]) -> "Predictor":
         """With the data's spelling of its classes. If it names none, it is taken to have these."""
@@ -90,7 +140,6 @@ class Predictor:
 
 
 def check_task(name: object, model: Model | Predictor, data: Data) -> None:
-    """Only a detector has a threshold."""
     if (finds_boxes := model.threshold is not None) != isinstance(data.train, BoxedImages):
         raise DensenasError(
             f"{name} is a {'detector' if finds_boxes else 'classifier'}, and these images have "

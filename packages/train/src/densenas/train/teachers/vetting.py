@@ -190,9 +190,8 @@ def vetted(
     """
     check_task(name, model, data)
     model = model.knowing(data.class_names)
-    # A detector is always one of our own, which leaves nothing open.
     if not (relied_on or model.file or model.assumed) or model.threshold is not None:
-        return model
+        return model.tried_on(data.train.probe(pixel_range=model.preprocessing.pixel_range))
     known = np.isin(data.class_names, model.class_names)
     sample = data.train.where(known[data.train.labels]).balanced_sample(_IMAGES)
     if len({*sample.labels}) < 2:

@@ -62,7 +62,7 @@ def names_in(stored: object) -> tuple[str, ...]:
     return tuple(map(str, stored)) if isinstance(stored, list | tuple) else ()
 
 
-def listed_names(facts: Mapping[Any, Any]) -> list[tuple[str, ...]]:
+def listed_names(facts: Mapping[Any, Any], fewest: int = 2) -> list[tuple[str, ...]]:
     """Every list of names that stands under one of the usual keys."""
     found = (names_in(v) for k, v in facts.items() if _KEYS.fullmatch(str(k).rpartition(".")[2]))
-    return [names for names in found if len({*names}) == len(names) > 1]
+    return [names for names in found if len({*names}) == len(names) >= fewest]

@@ -52,6 +52,8 @@ class Outline(NamedTuple):
     place: Callable[[int], str]
     number: int
     is_crowd: bool = False
+    # How sure the model was that drew it, if one did.
+    score: float | None = None
 
 
 @dataclass
@@ -71,6 +73,8 @@ class Labelled:
     classes: frozenset[str] | None = None
     # Whether the points are known to be on the upright image, whatever size is stated.
     is_upright: bool = False
+    # The model that drew the boxes, if one did.
+    teacher: str | None = None
 
 
 SHARES = (1.0, 1.0)

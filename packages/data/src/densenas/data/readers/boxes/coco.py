@@ -45,6 +45,22 @@ def _is_crowd(annotation: dict[str, Any]) -> bool:
     return is_marked and "occluded" not in (annotation.get("attributes") or ())
 
 
+def _score(annotation: dict[str, Any], place: Lines, number: int) -> float | None:
+    score = annotation.get("score")
+    if score is not None and not (isinstance(score, int | float) and 0 <= score <= 1):
+        raise DensenasError(f"{place(number)}: its score is not from 0 to 1. Correct or remove it.")
+    return score
+
+
+def _teacher(info: object, found: list[Labelled]) -> str | None:
+    """Some labelling tools give every box a score of 1."""
+    scores = {each.score for one in found for each in one.outlines}
+    named = info.get("teacher") if isinstance(info, dict) else None
+    if scores <= {None, 1} and (scores or not named):
+        return None
+    return str(named or "another model")
+
+
 def _refuse_other_meanings(file: str, found: list[Labelled]) -> None:
     outlines = [(each, one.size) for one in found for each in one.outlines]
     if outlines and all(each.is_crowd for each, _ in outlines) and len(found) > 1:
@@ -129,9 +145,11 @@ class Coco(BoxFormat):
                 self.export.problems.append(f"{place(number)}: its image is not listed.")
             elif owner := images[key]:
                 is_crowd = bool(label) and _is_crowd(one)
-                owner.outlines.append(Outline(label, _points(one), place, number, is_crowd))
+                score = None if self.export.reader.as_released else _score(one, place, number)
+                owner.outlines.append(Outline(label, _points(one), place, number, is_crowd, score))
         found = [*filter(None, images.values())]
         used = frozenset(each.label for one in found for each in one.outlines)
+        teacher = _teacher(content.get("info"), found)
         for labelled in found:
-            labelled.classes = used or None
+            labelled.classes, labelled.teacher = used or None, teacher
         return found

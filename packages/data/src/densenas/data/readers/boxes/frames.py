@@ -21,6 +21,7 @@ class Box(NamedTuple):
     label: str
     corners: tuple[float, ...]
     is_crowd: bool
+    score: float | None = None
 
 
 class _Frame(NamedTuple):
@@ -103,7 +104,8 @@ def _boxes(one: Labelled, frame: _Frame, export: Export) -> list[Box] | None:
         if isinstance(corners := _corners(outline, frame), str):
             export.problems.append(f"{outline.place(outline.number)}: {corners}.")
         else:
-            found.append(Box(composed(outline.label.strip()), corners, outline.is_crowd))
+            label = composed(outline.label.strip())
+            found.append(Box(label, corners, outline.is_crowd, outline.score))
     return [*dict.fromkeys(found)] if found or not one.outlines else None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from densenas.core.errors import DensenasError
 from densenas.core.ops.detector import MOST_BOXES
@@ -155,6 +156,11 @@ def _rows(boxes: list[Box], numbers: dict[str, int], crowds: bool) -> Boxes:
     return np.array([(numbers[box.label], *box.corners) for box in own], np.float32).reshape(-1, 5)
 
 
+def _scores(boxes: list[Box], numbers: dict[str, int]) -> NDArray[np.float32]:
+    own = (box.score for box in boxes if not box.is_crowd and box.label in numbers)
+    return np.array([1 if score is None else score for score in own], np.float32)
+
+
 def read_boxes(sources: Sequence[BoxFormat]) -> Data:
     export, settings = sources[0].export, sources[0].export.reader.settings
     formats = " and ".join(f"{source.NAME}'s" for source in sources)
@@ -185,5 +191,7 @@ def read_boxes(sources: Sequence[BoxFormat]) -> Data:
     pattern = settings.group_pattern
     groups = [group_in_path(pattern, n) if pattern else images[n].labelled.group for n in names]
     found = BoxedImages.with_boxes(FileStore(export.root, names), boxes, crowds)
-    data = split_data(found, len(test), class_names, groups, export.reader)
-    return replace(data, bad_labels=tuple(export.problems))
+    teachers = [images[name].labelled.teacher for name in names]
+    scores = {n: _scores(images[names[n]].boxes, numbers) for n, by in enumerate(teachers) if by}
+    data = split_data(replace(found, scores=scores), len(test), class_names, groups, export.reader)
+    return replace(data.with_teachers(teachers), bad_labels=tuple(export.problems))

@@ -180,7 +180,7 @@ class Classification(Task[Predictions]):
             yield *names, round(float(predictions.confidence[row]), 4), int(label == guess)
 
     def answer(
-        self, model: Model, image: str, outputs: Tensor, size: tuple[int, int], top: int
+        self, model: Any, image: str, outputs: Tensor, size: tuple[int, int], top: int
     ) -> Classified:
         shares, names = (outputs[0] / model.temperature).softmax(0), model.class_names
         best = {names[i]: float(shares[i]) for i in shares.argsort(descending=True)[: max(top, 1)]}

@@ -27,7 +27,7 @@ def _gaussians(labels: Tensor, height: int, width: int) -> Tensor:
         ]
         return (-steps.square() / 2).exp() * (steps.abs() < 3)
 
-    classes, left, top, right, bottom = labels.unbind(-1)
+    classes, left, top, right, bottom, _ = labels.unbind(-1)
     rows = along(top, bottom, height) * (classes >= 0)[..., None]
     return (rows[..., None] * along(left, right, width)[..., None, :]).flatten(2)
 
@@ -39,7 +39,7 @@ def _in_crowds(labels: Tensor, height: int, width: int) -> Tensor:
         centres = (torch.arange(cells, device=labels.device) + 0.5) / cells
         return ((low[..., None] <= centres) & (centres <= high[..., None])).float()
 
-    classes, left, top, right, bottom = labels.unbind(-1)
+    classes, left, top, right, bottom, _ = labels.unbind(-1)
     rows = along(top, bottom, height) * (classes <= CROWD - ANY_CLASS)[..., None]
     return (rows.transpose(1, 2) @ along(left, right, width)).flatten(1)[:, None] > 0
 
@@ -64,18 +64,17 @@ def box_loss(maps: Tensor, labels: Tensor) -> Tensor:
     logits, gaussians = logits_of(maps).flatten(2), _gaussians(labels, *maps.shape[2:])
     classes = labels[..., :1].long().clamp_min(0).expand_as(gaussians)
     heat = torch.zeros_like(logits).scatter_reduce(1, classes, gaussians, "amax")
-    scores = logits.sigmoid()
-    focal = -torch.where(
-        heat == 1,
-        (1 - scores).square() * functional.logsigmoid(logits),
-        (1 - heat) ** 4 * scores.square() * functional.logsigmoid(-logits),
-    )
-    focal = focal * ((heat == 1) | ~_in_crowds(labels, *maps.shape[2:]))
+    # A centre is taught its box's own score, so a label that is in doubt stays so.
+    sureness = (gaussians == 1) * labels[..., 5:]
+    targets = torch.zeros_like(logits).scatter_reduce(1, classes, sureness, "amax")
+    entropy = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    counted = torch.where(heat == 1, 1, (1 - heat) ** 4 * ~_in_crowds(labels, *maps.shape[2:]))
+    focal = counted * (targets - logits.sigmoid()).square() * entropy
     # A cell learns the box whose Gaussian is highest there, and every box weighs the same.
     highest, owners = gaussians.max(1)
     totals = highest.new_zeros(labels.shape[:2]).scatter_add(1, owners, highest)
     weights = highest / totals.gather(1, owners).clamp_min(1e-6)
-    wanted = labels[..., 1:].take_along_dim(owners[..., None], 1)
+    wanted = labels[..., 1:5].take_along_dim(owners[..., None], 1)
     on_boxes = (weights * (1 - _giou(corners_of(maps).flatten(1, 2), wanted))).sum()
     on_centres = (focal.sum((1, 2)) * (labels[:, 0, 0] != UNREADABLE)).sum()
     return (on_centres + _BOX_WEIGHT * on_boxes) / (labels[..., 0] >= 0).sum().clamp_min(

@@ -36,6 +36,7 @@ from densenas.train.tasks.results import Answer
 
 # It serves where the validation images have fewer boxes than this.
 USUAL_THRESHOLD, _FEWEST_BOXES = 0.3, 10
+_SURE_SCORE = 0.5
 _OUTCOMES = {FALSE: "false", IN_CROWD: "in a crowd"}
 # At a classifier's rate for SGD, a detector learns next to nothing.
 _FROM_SCRATCH = {"optimizer": "adamw", "lr": 1e-2, "weight_decay": 0.05, "batch_size": 16}
@@ -54,6 +55,10 @@ class Box(Record):
     label: str
     score: float
     xyxy: tuple[float, float, float, float]
+
+    @property
+    def sides(self) -> tuple[float, float]:
+        return self.xyxy[2] - self.xyxy[0], self.xyxy[3] - self.xyxy[1]
 
 
 class Detected(Answer):
@@ -74,9 +79,20 @@ def _boxes(rows: Floats, size: tuple[int, int], names: tuple[str, ...]) -> list[
     ]
 
 
+def _rows(outputs: Tensor) -> Tensor:
+    """A file gives its rows itself."""
+    return outputs if outputs.dim() == 3 else pick_boxes(outputs)
+
+
+def _is_sure(labels: Boxes) -> Mask:
+    return labels[:, 5] >= _SURE_SCORE
+
+
 def _crowds(labels: Boxes) -> Boxes:
+    """A find on a box that the labels themselves doubt is neither right nor false either."""
     own = labels[labels[:, 0] <= CROWD - ANY_CLASS]
-    return np.asarray(np.c_[CROWD - own[:, 0], own[:, 1:]])
+    doubted = labels[(labels[:, 0] >= 0) & ~_is_sure(labels), :5]
+    return np.vstack([np.c_[CROWD - own[:, 0], own[:, 1:5]], doubted])
 
 
 class Detection(Task[Detections]):
@@ -118,7 +134,10 @@ class Detection(Task[Detections]):
 
     def share_right(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Of the boxes, those whose class is found in the cell of their centre."""
-        (height, width), (classes, left, top, right, bottom) = outputs.shape[2:], labels.unbind(-1)
+        (height, width), (classes, left, top, right, bottom, _) = (
+            outputs.shape[2:],
+            labels.unbind(-1),
+        )
         row = ((top + bottom) / 2 * height).floor().clamp_max(height - 1)
         column = ((left + right) / 2 * width).floor().clamp_max(width - 1)
         places = (classes.clamp_min(0) * height + row) * width + column
@@ -147,10 +166,7 @@ class Detection(Task[Detections]):
         return name and (class_called(name, class_names) or name)
 
     def defect_scores(self, outputs: Tensor, model: Any) -> Tensor:
-        rows, good = (
-            outputs if outputs.dim() == 3 else pick_boxes(outputs),
-            model.operating_point.good,
-        )
+        rows, good = _rows(outputs), model.operating_point.good
         number = model.class_names.index(good) if good in model.class_names else -1
         return (rows[..., 4] * (rows[..., 5] != number)).amax(1)
 
@@ -181,11 +197,10 @@ class Detection(Task[Detections]):
 
     @torch.no_grad()
     def predict(self, network: Network, loader: RankLoader, model: Any = None) -> Detections:
-        """A file gives its rows itself."""
         found, truth = [], []
         for images, labels in loader.once():
             outputs = network(images)
-            found += [*(outputs if outputs.dim() == 3 else pick_boxes(outputs)).cpu().numpy()]
+            found += [*_rows(outputs).cpu().numpy()]
             truth += [*labels.cpu().numpy()]
         own = [*zip(loader.positions.tolist(), found, truth, strict=True)]
         everyones = sorted(
@@ -196,7 +211,7 @@ class Detection(Task[Detections]):
         return Detections(
             np.array([position for position, _, _ in readable]),
             [rows for _, rows, _ in readable],
-            [boxes[boxes[:, 0] >= 0] for _, _, boxes in readable],
+            [boxes[(boxes[:, 0] >= 0) & _is_sure(boxes), :5] for _, _, boxes in readable],
             [_crowds(boxes) for _, _, boxes in readable],
             (model and model.threshold) or USUAL_THRESHOLD,
             len(everyones) - len(readable),
@@ -230,9 +245,9 @@ class Detection(Task[Detections]):
                 yield title, box.label, round(box.score, 4), *box.xyxy, outcome
 
     def answer(
-        self, model: Model, image: str, outputs: Tensor, size: tuple[int, int], top: int
+        self, model: Any, image: str, outputs: Tensor, size: tuple[int, int], top: int
     ) -> Detected:
-        rows = pick_boxes(outputs)[0].numpy()
+        rows = _rows(outputs)[0].numpy()
         sure = rows[rows[:, 4] >= (model.threshold or USUAL_THRESHOLD)]
         return Detected(image=image, boxes=_boxes(sure, size, model.class_names))
 
