@@ -25,7 +25,7 @@ lint: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(INSTALL) -e '.[cpu,heic,litert,openvino,parquet,tensorboard,dev]'
+	$(INSTALL) -e '.[cpu,heic,labelling,litert,openvino,parquet,tensorboard,dev]'
 ifeq ($(shell uname -sm),Linux x86_64)
 	@# GPU libraries that need no card. onnxruntime-gpu would overwrite onnxruntime, so it stays apart.
 	$(INSTALL) tensorrt-rtx-cu13-libs tensorrt-rtx-cu13-bindings

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import seeded
+import torch
 from click.testing import CliRunner
 from PIL import Image
 
@@ -227,3 +228,12 @@ def build_example(folder, name="classify"):
     subprocess.run(["cmake", "-S", folder, "-B", folder / "build", *how], check=True)
     subprocess.run(["cmake", "--build", folder / "build"], check=True)
     return folder / "build" / name
+
+
+def small_feature_model():
+    """A folder of DINOv2's name with a tiny random network, whose features follow the colours."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "mlp_ratio": 1}
+    config = transformers.Dinov2Config(image_size=196, patch_size=49, **sizes)
+    torch.manual_seed(0)
+    transformers.Dinov2Model(config).save_pretrained("facebook/dinov2-small")

@@ -23,10 +23,12 @@ def machine():
 
 
 def commit(checkout=ROOT):
-    """That of the checkout, with `-dirty` if it has changes."""
-    command = ["git", "describe", "--always", "--dirty"]
-    found = subprocess.run(command, cwd=checkout, capture_output=True, text=True)
-    return found.stdout.strip() or None
+    """That of the checkout, with `-dirty` if its source has changes."""
+    name, changes = (
+        subprocess.run(["git", *words], cwd=checkout, capture_output=True, text=True).stdout.strip()
+        for words in (["describe", "--always"], ["status", "--porcelain", "packages"])
+    )
+    return name + "-dirty" * bool(changes) or None
 
 
 def densenas(*arguments, cwd=None):

@@ -12,7 +12,11 @@ from helpers import cli, invoke, made_up_table, refused, tiny_space, write_folde
 from onnx import TensorProto, helper, numpy_helper, save
 from PIL import Image
 
-from densenas.label import frames, label, teaching
+from densenas.core.ops.primitives import Shape
+from densenas.core.sources.model_header import plain_preprocessing
+from densenas.data.batches.augmentation import Augmentation
+from densenas.data.batches.box_decoder import BoxDecoder
+from densenas.label import frames, label, teaching, with_unlabelled
 from densenas.search import load_data
 
 SIDE = 96
@@ -199,3 +203,30 @@ def test_a_classifier_gives_a_sheet_whose_names_stay_text():
     path = cli("export", "onnx", "--input", "uint8")["path"]
     [exported] = cli("search", "predict", path, "new/dog/00.png")["predictions"]
     assert exported["probabilities"] == pytest.approx(answers[0]["probabilities"], abs=1e-3)
+
+
+def test_a_teacher_adds_boxes_of_the_users_classes_from_a_video(video):
+    for split, numbers in (("train", range(100, 110)), ("test", range(25))):
+        Path("own", split).mkdir(parents=True)
+        for number in numbers:
+            pixels, (left, top, *_) = dotted(number)
+            Image.fromarray(pixels).save(f"own/{split}/{number}.png")
+            row = f"0 {(left + 8) / SIDE} {(top + 8) / SIDE} {16 / SIDE} {16 / SIDE}"
+            Path(f"own/{split}/{number}.txt").write_text(row)
+    Path("own/classes.txt").write_text("Dot")
+    data = with_unlabelled("own", video, teacher=red_finder())
+    # The video's first 25 frames are the test images.
+    assert (len(data.train), len(data.test), data.class_names) == (10 + 55, 25, ("Dot",))
+    assert data.scored_against == "labels" and len(data.train.all_boxes) == 65
+
+
+def test_a_teachers_doubt_is_taught_more_strongly_than_it_is_scored(video):
+    label(video, red_finder())
+    images = load_data("labels").train
+    how = plain_preprocessing(Shape(3, SIDE, SIDE))
+    decoder = BoxDecoder(images, how, Augmentation("none", "none"), False)
+    taught, scored = (
+        decoder._example(0, rng, False)[1] for rng in (np.random.default_rng(0), None)
+    )
+    assert sorted(scored[:, 5]) == pytest.approx([0.4, 0.9])
+    assert sorted(taught[:, 5]) == pytest.approx([(0.4 / 0.6) ** 3, 1])

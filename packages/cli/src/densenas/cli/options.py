@@ -105,8 +105,9 @@ _CHANNELS = Numbers("R,G,B", ",", float, pair=False)
 
 force = option("--force", is_flag=True, help="Replace an earlier result.")
 lut = option("--lut", metavar="FILE", help="The table. [default: a run's own, or lut.json]")
+device_alone = option("--device", help="cpu, cuda or cuda:N. [default: a GPU if there is one]")
 device = bundle(
-    option("--device", help="cpu, cuda or cuda:N. [default: a GPU if there is one]"),
+    device_alone,
     option(
         "--workers", type=click.IntRange(0, 256), help="Processes that decode images; 0 for none."
     ),
@@ -206,6 +207,11 @@ keep = option(
     metavar="A,B,...",
     callback=lambda context, option, names: tuple(filter(None, (names or "").split(","))),
     help="The classes that the teacher labels. [default: all]",
+)
+unlabelled = option(
+    "--unlabelled",
+    metavar="PATH",
+    help="Also train on these images or videos, labelled by a model.",
 )
 good = option("--good", metavar="CLASS", help="The class that passes an inspection.")
 goal = bundle(

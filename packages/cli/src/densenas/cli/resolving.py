@@ -81,6 +81,21 @@ def backend(
     return settings, more
 
 
+def with_unlabelled(
+    source: str | None, data: str | Data | None, unlabelled: str, out: str | None, how: Flags
+) -> Data:
+    """A training's images, with the new labels in the folder that it writes to."""
+    from densenas.label import with_unlabelled
+    from densenas.train.engine.plans import data_for
+    from densenas.train.initial_weights import find_start
+
+    start, folder = find_start(source, how["init"], how["input_size"], out)
+    groups = start.donor.training_set if start.donor else None
+    own = data_for(start.source.home or start.home, data, groups)
+    flags = {key: how[key] for key in ("teacher", "device", "force")}
+    return with_unlabelled(own, unlabelled, folder.labels, **flags)
+
+
 def taken(flags: Flags, *keys: str) -> Flags:
     """Takes these out of `flags`."""
     return {key: flags.pop(key) for key in keys}

@@ -19,7 +19,7 @@ from densenas.data.grouping.splits import Draws, Mask, draws_of, lowest
 from densenas.data.grouping.survey import Survey
 from densenas.data.sets.dataset import HELD_OUT_FRACTION, Data, DataRecord
 from densenas.data.sets.images import Images
-from densenas.data.sources import read_data
+from densenas.data.sources import read_data, with_added
 
 _TWINS, _CLOSE_TWINS = 0.8, 0.9
 _LARGE_SHARE, _LARGE_IMAGES, _MOST_SHARE = 0.1, 20, 0.5
@@ -131,7 +131,10 @@ def splits_like(record: DataRecord, data: Data) -> Iterator[Data]:
 
 def load_recorded(record: DataRecord, source: StrPath | None = None) -> Data:
     """Read as the run read it, from where it was or from `source`."""
-    return read_data(source or record.source or "", record.reading, record.readers == 1)
+    data = read_data(source or record.source or "", record.reading, record.readers == 1)
+    if not record.added_labels:
+        return data
+    return with_added([*splits_like(record, data)][-1], record.added_labels)
 
 
 def _readings(record: DataRecord, data: Data) -> Iterator[Data]:

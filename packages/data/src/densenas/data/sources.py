@@ -21,7 +21,7 @@ from densenas.data.readers.parquet import parquet_files, read_parquet
 from densenas.data.readers.reader import Reader, class_called, some
 from densenas.data.readers.sheets import LIST_SUFFIXES, find_sheets, read_lists, sheets_in
 from densenas.data.readers.tree import Folder
-from densenas.data.sets.dataset import Data
+from densenas.data.sets.dataset import Data, together
 from densenas.data.sets.images import usual_size
 from densenas.data.sets.settings import ReadingSettings
 
@@ -58,6 +58,22 @@ def read_data(source: StrPath, reading: ReadingSettings | None, as_released: boo
         layout=tuple(reader.layout),
         warnings=warnings,
         as_released=as_released,
+    )
+
+
+def with_added(data: Data, labels: StrPath) -> Data:
+    """With the images of that folder as further training images."""
+    more = read_data(labels, ReadingSettings(exact_labels=data.reading.exact_labels), False)
+    more = more.with_classes_of(data.class_names)
+    images = (more.unsplit or more.train).of_first_classes(len(data.class_names))
+    return replace(
+        data,
+        train=together(data.train, images),
+        test=together(data.test, images.sample(0)),
+        unsplit=None,
+        labelled_by=data.labelled_by or more.labelled_by,
+        added_labels=more.source,
+        before_adding=data,
     )
 
 

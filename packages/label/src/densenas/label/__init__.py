@@ -3,5 +3,6 @@
 import densenas.core.openmp  # noqa: F401
 from densenas.label.folder import Labels
 from densenas.label.stage import label
+from densenas.label.training_data import with_unlabelled
 
-__all__ = ["Labels", "label"]
+__all__ = ["Labels", "label", "with_unlabelled"]

@@ -22,10 +22,10 @@ class Found(Record):
 
 
 class LabelledFrame(Record):
-    """`size` is the width and the height."""
+    """`size` is the width and the height, which only boxes need."""
 
     frame: Frame
-    size: tuple[int, int]
+    size: tuple[int, int] = 0, 0
     found: tuple[Found, ...]
 
 

@@ -1,6 +1,7 @@
 """The folder that labels are made in, and what lets that work continue after a kill."""
 
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from densenas.core.storage.files import exclusive, short_hash
 from densenas.core.storage.records import Document
 from densenas.data.files.stores import FileStore
 from densenas.data.files.videos import is_video
-from densenas.label.files import IMAGES
+from densenas.label.files import IMAGES, LabelledFrame
 from densenas.label.frames import Frame, chosen_frames
 
 
@@ -97,6 +98,16 @@ class LabelFolder:
             each.replace(path=str(self.path / each.path)) for each in self._state.frames or ()
         )
         return [*images, *frames]
+
+    def summary(self, frames: Sequence[LabelledFrame], left_out: int, teacher: str) -> Labels:
+        return Labels(
+            path=str(self.path),
+            teacher=teacher,
+            images=len(frames),
+            test_images=sum(one.frame.split == "test" for one in frames),
+            counts=dict(Counter(each.label for one in frames for each in one.found).most_common()),
+            left_out=left_out,
+        )
 
     def finished(self, result: Labels) -> Labels:
         self._state.replace(result=result).save(self._file)

@@ -14,8 +14,11 @@ from densenas.core.progress import Progress
 from densenas.core.resize import opencv
 from densenas.core.storage.records import Record
 from densenas.data.files.image_files import UnreadableImageError
+from densenas.data.files.stores import FileStore
 from densenas.data.files.videos import CutOffError, frames_a_second, is_video, sampled_frames
+from densenas.data.readers.reader import some
 from densenas.data.readers.tree import IMAGE_SUFFIXES, Folder
+from densenas.data.sets.images import Images
 
 MOST_FRAMES, MOST_IMAGES = 1000, 200_000
 _SKETCH_SIZE, _SKETCH_BLUR_PX = (48, 36), 3
@@ -47,6 +50,18 @@ def files_in(source: Path) -> list[Path]:
     if len(found) > MOST_IMAGES:
         raise DensenasError(f"{source} is over the limit of {MOST_IMAGES:,} files. Give fewer.")
     return found
+
+
+def images_of(frames: Sequence[Frame]) -> Images:
+    """Those that can be read, as one class. Their `indices` are places among the `frames`."""
+    every = Images.of(FileStore(Path(), [frame.path for frame in frames]), [0] * len(frames))
+    readable = every.survey["size"][:, 0] > 0
+    if not readable.all():
+        unread = some(frames[number].path for number in np.flatnonzero(~readable).tolist())
+        if not readable.any():
+            raise DensenasError(f"None of the images can be read: {unread}. Check them.")
+        log.warning("These images cannot be read, and are left out: %s.", unread)
+    return every.where(readable)
 
 
 def _sketch(frame: Image.Image) -> Sketch:

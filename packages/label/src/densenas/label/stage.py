@@ -1,35 +1,57 @@
 """Labelling from start to finish, in its folder."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 from densenas.core.errors import DensenasError
 from densenas.core.sources.pretrained.description import ModelFile
 from densenas.core.storage.writing import StrPath
-from densenas.label.files import LabelledFrame, write_coco, write_sheet
+from densenas.data.sets.dataset import Data
+from densenas.data.sources import load_data
+from densenas.label.few_labels import FewLabels
 from densenas.label.folder import LabelFolder, Labels
-from densenas.label.frames import files_in
-from densenas.label.teaching import kept_classes, taught
-from densenas.train.teachers.predictor import Predictor, load_predictor
+from densenas.label.frames import Frame, files_in
+from densenas.label.new_images import new_to
+from densenas.label.picking import MOST_PICKED, FirstPick, LaterPick
+from densenas.label.teaching import Teaching
+from densenas.train.engine.distributed import Distributed
+from densenas.train.teachers.distillation import load_vetted
+from densenas.train.teachers.predictor import load_predictor
+
+
+class Labeller(Protocol):
+    """`identity` changes when its labels could."""
+
+    identity: str
+
+    def labels(self, frames: Sequence[Frame], folder: LabelFolder) -> Labels: ...
 
 
 def label(
     frames: StrPath,
-    teacher: StrPath | ModelFile,
+    teacher: StrPath | ModelFile | None = None,
     out: StrPath = "labels",
     *,
+    data: StrPath | Data | None = None,
+    pick: int | None = None,
     keep: Sequence[str] = (),
+    device: str | None = None,
     force: bool = False,
 ) -> Labels:
-    """Let a model label images and videos. The same call continues after an interruption.
+    """Label images and videos, or pick some for a person. The same call continues the work.
 
     Args:
         frames: An image, a video, or a folder of those. Of videos, up to 1,000 frames that differ
-            are taken, and the last of those become test images.
+            are taken. Without `data`, the last of those become test images.
         teacher: A model, its file or its run, a checkpoint, or an ONNX file.
         out: The folder to write, with COCO files for a detector and a sheet for a classifier.
+        data: Images that have labels already. Only others are labelled, and only with these
+            classes. Without a `teacher`, these labels are spread to them.
+        pick: Copy so many images for a person to label: typical ones, with further ones drawn at
+            random for testing, or else those that `data` says least about.
         keep: The classes to label. By default, all that the teacher has.
+        device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
         force: Set aside other labels that were made in that folder.
 
     Returns:
@@ -38,45 +60,60 @@ def label(
     Raises:
         DensenasError: The teacher cannot be read or finds nothing, or `out` holds something else.
     """
-    return label_with(load_predictor(teacher), str(teacher), frames, out, keep, force)
+    own, ranks = None if data is None else load_data(data), Distributed.join(device)
+    labeller = (
+        labeller_for(teacher, own, keep, ranks)
+        if pick is None
+        else _picker(pick, own, ranks, bool(teacher or keep))
+    )
+    return ranks.decide(lambda: label_with(labeller, frames, out, own, force))
+
+
+def labeller_for(
+    teacher: StrPath | ModelFile | None, own: Data | None, keep: Sequence[str], ranks: Distributed
+) -> Labeller:
+    if own is None:
+        if teacher is None:
+            raise DensenasError(
+                "Nothing says how to label these. Give --teacher a model, or --data some labelled "
+                "images, or choose the first ones to label with --pick 50."
+            )
+        return Teaching(load_predictor(teacher), str(teacher), keep)
+    refuse_keeping(keep)
+    if teacher is None:
+        return FewLabels(own, ranks)
+    model = load_vetted(teacher, own, ranks).knowing(own.class_names)
+    return Teaching(model, str(teacher), own.class_names)
+
+
+def refuse_keeping(keep: Sequence[str]) -> None:
+    if keep:
+        raise DensenasError(
+            "--keep chooses the classes that a --teacher labels, and the labels of --data say "
+            "that already. Remove it."
+        )
+
+
+def _picker(count: int, own: Data | None, ranks: Distributed, has_teacher: bool) -> Labeller:
+    if has_teacher:
+        raise DensenasError("--pick chooses images for you to label. Remove --teacher and --keep.")
+    if not 1 <= count <= MOST_PICKED:
+        raise DensenasError(f"--pick takes a number from 1 to {MOST_PICKED:,}.")
+    return FirstPick(count, ranks) if own is None else LaterPick(count, FewLabels(own, ranks))
 
 
 def label_with(
-    model: Predictor,
-    name: str,
-    frames: StrPath,
-    out: StrPath,
-    keep: Sequence[str],
-    force: bool,
-    for_testing: bool = True,
+    labeller: Labeller, source: StrPath, out: StrPath, own: Data | None, force: bool
 ) -> Labels:
-    """As `label`, for a teacher that is loaded."""
-    classes = kept_classes(name, model, keep)
-    asked = f"{model.identity} {model.class_names} {sorted(classes)} {for_testing}"
-    folder = LabelFolder(Path(out), files_in(Path(frames).expanduser()), asked)
+    """`own` has the images that are labelled already."""
+    known = own and (own.record().content_fingerprint, own.train.fingerprint)
+    asked = f"{labeller.identity} {known}"
+    path = Path(source).expanduser().absolute()
+    folder = LabelFolder(Path(out), files_in(path), asked)
     with folder.held(force) as finished:
         if finished:
             return finished
-        labelled = taught(model, folder.frames(for_testing), classes, folder.answers)
-        if not any(one.found for one in labelled):
-            raise DensenasError(
-                f"{name} finds nothing to label in {len(labelled):,} frames of {frames}. Check "
-                "--keep, and try it on a frame with `search predict`."
-            )
-        teacher = f"{Path(name).name}, whose licence is {model.licence or 'not stated'}"
-        (write_sheet if model.threshold is None else write_coco)(folder.path, labelled, teacher)
-        kept = [one for one in labelled if one.found or model.threshold is not None]
-        return folder.finished(summary(folder, kept, len(labelled) - len(kept), teacher))
-
-
-def summary(
-    folder: LabelFolder, frames: Sequence[LabelledFrame], left_out: int, teacher: str
-) -> Labels:
-    return Labels(
-        path=str(folder.path),
-        teacher=teacher,
-        images=len(frames),
-        test_images=sum(one.frame.split == "test" for one in frames),
-        counts=dict(Counter(each.label for one in frames for each in one.found).most_common()),
-        left_out=left_out,
-    )
+        frames = folder.frames(for_testing=own is None)
+        frames, notices = new_to(own, frames, path) if own else (frames, [])
+        result = labeller.labels(frames, folder) if frames else Labels(path=str(folder.path))
+        return folder.finished(result.replace(notices=(*notices, *result.notices)))

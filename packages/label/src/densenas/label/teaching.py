@@ -11,7 +11,8 @@ from densenas.core.errors import DensenasError, log
 from densenas.core.progress import Progress
 from densenas.data.files.image_files import UnreadableImageError, decode
 from densenas.data.readers.reader import class_called, some
-from densenas.label.files import Found, LabelledFrame
+from densenas.label.files import Found, LabelledFrame, write_coco, write_sheet
+from densenas.label.folder import LabelFolder, Labels
 from densenas.label.frames import Frame
 from densenas.train.tasks.detection.task import Detected
 from densenas.train.teachers.predictor import Predictor
@@ -19,7 +20,7 @@ from densenas.train.teachers.predictor import Predictor
 _TRIED_FRAMES, _LEAST_SCORE = 8, 0.15
 
 
-def kept_classes(name: str, model: Predictor, keep: Sequence[str]) -> set[str]:
+def _kept_classes(name: str, model: Predictor, keep: Sequence[str]) -> set[str]:
     """As the model spells them. By default, all that it has."""
     found = {wanted: class_called(wanted.strip(), model.class_names) for wanted in keep}
     if unknown := [wanted for wanted, own in found.items() if own is None]:
@@ -55,7 +56,7 @@ def _tried(model: Predictor, frames: Sequence[Frame]) -> Predictor:
     return replace(model.tried_on(images), threshold=threshold)
 
 
-def taught(
+def _taught(
     model: Predictor, frames: Sequence[Frame], classes: set[str], answers: Path
 ) -> list[LabelledFrame]:
     """Each answer is added to that file as it comes, so that a kill loses next to nothing."""
@@ -74,3 +75,24 @@ def taught(
                 log.warning("%s It is left out.", error)
             bar.update()
     return [done[frame] for frame in frames if frame in done]
+
+
+class Teaching:
+    """A labeller that asks a model. `keep` has the classes to label, or none for all."""
+
+    def __init__(self, model: Predictor, name: str, keep: Sequence[str]) -> None:
+        self._model, self._name, self._classes = model, name, _kept_classes(name, model, keep)
+        self.identity = f"{model.identity} {model.class_names} {sorted(self._classes)}"
+
+    def labels(self, frames: Sequence[Frame], folder: LabelFolder) -> Labels:
+        model, finds_boxes = self._model, self._model.threshold is not None
+        labelled = _taught(model, frames, self._classes, folder.answers)
+        if not any(one.found for one in labelled):
+            raise DensenasError(
+                f"{self._name} finds nothing to label in {len(labelled):,} frames. Check --keep, "
+                "and try it on a frame with `search predict`."
+            )
+        credit = f"{Path(self._name).name}, whose licence is {model.licence or 'not stated'}"
+        (write_coco if finds_boxes else write_sheet)(folder.path, labelled, credit)
+        kept = [one for one in labelled if one.found or finds_boxes]
+        return folder.summary(kept, len(labelled) - len(kept), credit)

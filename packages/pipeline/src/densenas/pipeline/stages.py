@@ -15,7 +15,7 @@ from densenas.core.storage.run_folder import RunFolder, examples_folder
 from densenas.core.storage.writing import StrPath
 from densenas.data.sets.dataset import Data
 from densenas.export import Export, export
-from densenas.label.training_data import labelled_data
+from densenas.label.training_data import labelled_data, with_unlabelled
 from densenas.latency import BackendSettings, Table, build_table
 from densenas.latency.backends import BACKENDS, open_backend
 from densenas.latency.hosts.link import LinkError
@@ -71,6 +71,7 @@ def run(
     max_minutes: float | None = None,
     teacher: StrPath | ModelFile | None = None,
     keep: Sequence[str] = (),
+    unlabelled: StrPath | None = None,
     rival: StrPath | ModelFile | None = None,
     good: str | None = None,
     max_missed_percent: float | None = None,
@@ -102,6 +103,8 @@ def run(
         teacher: A model for the winner to learn from, in place of its fine-tuned parent. It
             labels `data`, if that is images or videos without labels.
         keep: The classes that the teacher labels. By default, all that it has.
+        unlabelled: Further images or videos to train on. The teacher labels them, or else the
+            labels of `data` are spread to them.
         rival: A model, a checkpoint or an ONNX file for the report to show as the one to beat.
         good: The class that passes. A finished run gets it without a new training.
         max_missed_percent: The share of the defects that may pass, which sets the threshold.
@@ -122,7 +125,12 @@ def run(
             with what it already sets.
     """
     folder, ranks = RunFolder(out), Distributed.join(device, workers)
-    whole = Run(folder, labelled_data(data, teacher, keep, folder, ranks, force), ranks, force)
+    images = labelled_data(data, teacher, keep, folder, ranks, force)
+    if unlabelled:
+        images = with_unlabelled(
+            images, unlabelled, folder.labels, teacher=teacher, device=device, force=force
+        )
+    whole = Run(folder, images, ranks, force)
     goal = _checked_goal(whole, good, max_missed_percent)
     models = {name: load_vetted(name, whole.data, ranks) for name in {teacher, rival} if name}
     searching, training = search_settings or SearchSettings(), train_settings or TrainSettings()

@@ -64,7 +64,7 @@ class FinishedSearch:
         return build_table(self.space, run.subnets_table, settings)
 
     def searched_data(self, given: StrPath | Data | None) -> Data:
-        record = self.plan.data
+        record = self.plan.data.in_run(self.run.labels)
         if (source := record.source if given is None else given) is None:
             raise DensenasError("The search's data came from Python. Pass it again as `data`.")
         read = source if isinstance(source, Data) else load_recorded(record, source)

@@ -80,6 +80,7 @@ def demo(out: str, force: bool) -> Output:
 @options.goal
 @options.teacher
 @options.keep
+@options.unlabelled
 @options.rival
 @options.model_files("teacher", "rival", "space")
 @options.max_classes
@@ -118,16 +119,22 @@ def run(data: str | None, lut: str | None, out: str, check: bool, **flags: Any) 
 @options.teacher
 @options.keep
 @options.model_files("teacher")
+@click.option("--pick", type=int, metavar="N", help="Copy the N images most worth labelling.")
+@options.data
+@options.device_alone
 @click.option("--out", default="labels", show_default=True, help="The folder to write.")
 @options.force
 def label(frames: str, teacher: str | None, out: str, **flags: Any) -> Output:
-    """Let a model label images and videos. Run again, it continues where it stopped."""
+    """Label images and videos, or pick some to label. Run again, it continues where it stopped."""
     from densenas.label import label
 
-    if teacher is None:
-        raise click.UsageError("Give --teacher: a model, a checkpoint or an ONNX file.")
     result = label(frames, teacher, out, **flags)
-    following = ["densenas", "run", "--data", out, "--rival", teacher, *next_steps.new_run_flags()]
+    own = text.named_data(flags["data"]) or ["--data", out]
+    if flags["pick"] or flags["data"]:
+        further = ["--unlabelled", frames, *["--teacher", teacher] * bool(teacher)]
+    else:
+        further = ["--rival", teacher]
+    following = ["densenas", "run", *own, *further, *next_steps.new_run_flags()]
     return Output(result.to_dict(), text.labels(result), following)
 
 

@@ -136,13 +136,14 @@ def derive(run: str, lut: str | None, points: int | None, out: str | None, **fla
 @options.input_size
 @options.goal
 @options.teacher
+@options.unlabelled
 @options.model_files("teacher", "init", "source")
 @click.option("--init", metavar="MODEL", help="Fine-tune this model, on any classes.")
 @click.option("--forget", is_flag=True, help="With --init, leave out its run's images.")
 @options.tensorboard
 @click.option("--out", metavar="DIR", help="[default: the run itself, or run]")
 @options.force
-def train(source: str | None, data: str | None, out: str | None, **flags: Any) -> Output:
+def train(source: str | None, data: Any, out: str | None, **flags: Any) -> Output:
     """Train a network, or fine-tune a pretrained one. Run again, it continues where it stopped."""
     from densenas.cli import resolving
     from densenas.pipeline.report.summary import warn_of_doubts
@@ -152,7 +153,10 @@ def train(source: str | None, data: str | None, out: str | None, **flags: Any) -
         flags, "init", "teacher", "input_size", "device", "workers", "force", "tensorboard"
     )
     how |= resolving.taken(flags, "good", "max_missed_percent", "forget")
-    result = train(source, data, resolving.recipe(TrainSettings, flags), out, **how)
+    unlabelled, settings = flags.pop("unlabelled"), resolving.recipe(TrainSettings, flags)
+    if unlabelled:
+        data = resolving.with_unlabelled(source, data, unlabelled, out, how)
+    result = train(source, data, settings, out, **how)
     lines = [*text.parent(result.parent), *scores_text.evaluation(result)]
     lines.append(text.field("Written", result.model))
     folder = Path(result.model).parent

@@ -27,6 +27,8 @@ _LEVELS = np.arange(256)
 _LEAST_IN_VIEW = 0.3
 # This share of the crops is aimed at a box, whose centre then lies that far inside it.
 _AIMED_SHARE, _AIMED_MARGIN = 0.7, 0.15
+# A teacher is sure of a box whose score is among the highest tenth of its class, and at least 0.6.
+_SURE_QUANTILE, _LEAST_SURE_SCORE, _DOUBT_POWER = 0.9, 0.6, 3
 
 
 class _Span(NamedTuple):
@@ -91,6 +93,25 @@ class BoxDecoder(Decoder):
         return owners, (boxes[:, 1:3] + boxes[:, 3:5]) / 2, np.cumsum(chances) / chances.sum()
 
     @cached_property
+    def _targets(self) -> dict[int, Boxes]:
+        """The boxes as they are taught: a teacher's doubt about one is made stronger.
+
+        A network's own doubt lowers its scores for all that moves. A fixed object that the teacher
+        mistakes is learnt exactly, and would then rank above those.
+        """
+        if not (scored := {n: own for n, own in self._boxes.items() if n in self._boxed.scores}):
+            return self._boxes
+        rows = np.concatenate([*scored.values()])
+        sure = {
+            label: max(np.quantile(rows[rows[:, 0] == label, 5], _SURE_QUANTILE), _LEAST_SURE_SCORE)
+            for label in np.unique(rows[:, 0])
+        }
+        targets = {index: own.copy() for index, own in scored.items()}
+        for own in targets.values():
+            own[:, 5] = np.minimum(own[:, 5] / [*map(sure.get, own[:, 0])], 1) ** _DOUBT_POWER
+        return self._boxes | targets
+
+    @cached_property
     def _crop_size(self) -> tuple[int, int]:
         return self._boxed.crop_size(self.preprocessing.input_size)
 
@@ -121,7 +142,7 @@ class BoxDecoder(Decoder):
         if rng is None:
             return self._pixels(index, None, False), self._boxes[index]
         if self._augment.kind == "none":
-            return self._mirrored(self._pixels(index, rng, False), self._boxes[index], rng)
+            return self._mirrored(self._pixels(index, rng, False), self._targets[index], rng)
         owners, centres, chances = self._aims
         if self._least_area and len(owners) and rng.random() < _AIMED_SHARE:
             number = min(int(np.searchsorted(chances, rng.random())), len(owners) - 1)
@@ -156,7 +177,7 @@ class BoxDecoder(Decoder):
         part = opencv().LUT(part, levels.clip(0, 255).astype(np.uint8))
         crop = np.full((*size, len(how.mean)), _GREY_LEVEL, np.uint8)
         crop[down.shown, across.shown] = np.atleast_3d(part)
-        return crop, _in_view(self._boxes[index], frame.shape[1::-1], (across, down), size[::-1])
+        return crop, _in_view(self._targets[index], frame.shape[1::-1], (across, down), size[::-1])
 
     def augmented(self, images: Tensor, rng: np.random.Generator, cropped: bool) -> Tensor:
         return images

@@ -45,6 +45,10 @@ def _key(group: str) -> str:
     return re.sub(r"^0*(\d+)(?:\.0)?$", r"\1", composed(group).strip().casefold())
 
 
+def group_digest(group: str) -> bytes:
+    return digest(_key(group).encode(errors="surrogateescape"))
+
+
 def _with_groups(images: Images, groups: Sequence[str], reader: Reader) -> Images:
     settings, titles = reader.settings, [*map(images.store.title, images.indices)]
     flag = "--group-column" if settings.group_column else "--group-pattern"
@@ -65,8 +69,8 @@ def _with_groups(images: Images, groups: Sequence[str], reader: Reader) -> Image
         f"{some([*dict.fromkeys(filter(None, groups))][:2])}. No split parts a group."
     )
     hashes = [
-        digest(key.encode(errors="surrogateescape")) if key else lone_group(title)
-        for key, title in zip(keys, titles, strict=True)
+        group_digest(group) if key else lone_group(title)
+        for group, key, title in zip(groups, keys, titles, strict=True)
     ]
     return replace(images, named_groups=np.array(hashes, DIGEST))
 

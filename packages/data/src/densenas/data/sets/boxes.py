@@ -49,6 +49,7 @@ class BoxedImages(Images):
 
     EXAMPLES: ClassVar[str] = "boxes"
     LABELS: ClassVar[str] = "boxes"
+    FEWEST_CLASSES: ClassVar[int] = 1
     PRESET: ClassVar[str] = BOXES
 
     boxes: Mapping[int, Boxes] = field(default_factory=dict, repr=False)

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -93,7 +94,8 @@ class DataRecord(Record):
     `grouping` name the rules of its splits, and `readers` those by which it was read. `earlier` is
     the data of the run that was fine-tuned. All of it was trained on if `keeps_earlier`, and
     otherwise only the classes that this data lacks. `held_out` marks the test images among all, if
-    they were drawn here.
+    they were drawn here. `added_labels` is the folder of those that a model made for further
+    training images.
     """
 
     source: str | None
@@ -114,10 +116,18 @@ class DataRecord(Record):
     readers: int = added(1)
     held_out: str | None = added(None)
     labelled_by: str | None = added(None)
+    added_labels: str | None = added(None)
+
+    def in_run(self, labels: Path) -> "DataRecord":
+        """`labels` is where the run keeps those that it made. They move with it."""
+        paths = {"source": self.source, "added_labels": self.added_labels}
+        gone = [key for key, path in paths.items() if path and not Path(path).exists()]
+        own = [key for key in gone if Path(paths[key] or "").name == labels.name]
+        return self.replace(**dict.fromkeys(own * labels.exists(), str(labels.resolve())))
 
     def changes(self, now: "DataRecord") -> str:
         """Data that has moved is still the same data. An old record says less about it."""
-        ignored = {"source", "reading", "readers", "keeps_earlier", "labelled_by"}
+        ignored = {"source", "reading", "readers", "keeps_earlier", "labelled_by", "added_labels"}
         if not now.earlier:
             ignored.add("earlier")
         if not self.content_fingerprint:
@@ -156,6 +166,9 @@ class Data:
     # The model that labelled some of the images, if one did, and who labelled the test images.
     labelled_by: str | None = None
     scored_against: Literal["labels", "teacher"] = "labels"
+    # The folder of labels for further training images, and the data without those.
+    added_labels: str | None = None
+    before_adding: "Data | None" = field(default=None, repr=False)
 
     @classmethod
     def of(cls, train: Images, test: Images | None, class_names: Sequence[str]) -> "Data":
@@ -252,6 +265,7 @@ class Data:
         content.update(self.train.digests.tobytes() + self.test.digests.tobytes())
         named = [s.named_groups for s in (self.train, self.test) if s.named_groups is not None]
         content.update(b"".join(groups.tobytes() for groups in named))
+        own = self.before_adding or self
         return DataRecord(
             source=self.source,
             classes=len(self.class_names),
@@ -264,7 +278,8 @@ class Data:
             reading=self.reading,
             pixel_range=self.pixel_range,
             **self.train.RULES,
-            held_out=self.unsplit.marks_of_all_but(self.train) if self.unsplit else None,
+            held_out=own.unsplit.marks_of_all_but(own.train) if own.unsplit else None,
+            added_labels=self.added_labels,
             labelled_by=self.labelled_by,
             readers=1 if self.as_released else 2,
             named_groups=len(np.unique(np.concatenate(named))) if named else None,

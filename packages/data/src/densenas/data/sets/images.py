@@ -49,6 +49,7 @@ class Images:
     # What is labelled, and how, for messages.
     EXAMPLES: ClassVar[str] = "images"
     LABELS: ClassVar[str] = "one class each"
+    FEWEST_CLASSES: ClassVar[int] = 2
     # The space to search from scratch, unless the images are thumbnails.
     PRESET: ClassVar[str] = "mobile"
 
@@ -93,7 +94,7 @@ class Images:
         return other
 
     def check_learnable(self) -> None:
-        if len(np.unique(self.labels)) < 2:
+        if len(np.unique(self.labels)) < self.FEWEST_CLASSES:
             raise DensenasError("The training images must be of at least two classes. Add some.")
 
     def class_counts(self, classes: int) -> Indices:
@@ -294,7 +295,7 @@ def copies_in(*sets: Images) -> Indices:
 
     Images in an array have one size, so only exact copies are looked for among those.
     """
-    if sets[0].store.encoded:
+    if all(images.store.encoded for images in sets):
         return copy_groups(np.concatenate([images.survey for images in sets]))
     return exact_groups(np.concatenate([images.digests for images in sets]))
 

@@ -69,10 +69,14 @@ P = TypeVar("P", bound=Plan)
 
 def data_records(*runs: RunFolder | None, ignoring: Path | None = None) -> list[DataRecord]:
     """What each run says about the data that it was trained on, and then searched on."""
-    paths = [path for run in runs if run for path in (run.train_settings, run.search_settings)]
-    paths = [path for path in paths if not (ignoring and path.resolve() == ignoring.resolve())]
-    plans = [(path, read_json(path)) for path in paths if path.exists()]
-    return [DataRecord.parse(p.get("data"), str(path)) for path, p in plans if isinstance(p, dict)]
+    paths = {p: run for run in runs if run for p in (run.train_settings, run.search_settings)}
+    kept = [path for path in paths if not (ignoring and path.resolve() == ignoring.resolve())]
+    plans = [(path, read_json(path)) for path in kept if path.exists()]
+    return [
+        DataRecord.parse(plan.get("data"), str(path)).in_run(paths[path].labels)
+        for path, plan in plans
+        if isinstance(plan, dict)
+    ]
 
 
 def data_for(

@@ -165,6 +165,8 @@ def _session(path: Path) -> Any:
     """For the file's right answers on any CPU, and not for its time."""
     ort = onnx_runtime()
     options = ort.SessionOptions()
+    # Left to itself, it also counts the cores that this process may not use.
+    options.intra_op_num_threads = torch.get_num_threads()
     for entry in ("force_spinning_stop", "x64quantprecision"):
         options.add_session_config_entry(f"session.{entry}", "1")
     try:
