@@ -71,12 +71,13 @@ def tiny(monkeypatch, request):
 def run_line(line):
     words = shlex.split(line, comments=True)
     elsewhere = words[:1] == ["torchrun"] or {"--gpu", "trt", "--host", "--python"} & set(words)
+    elsewhere = elsewhere or {"--teacher", "--pick", "--unlabelled", "labels"} & set(words)
     if "densenas" in words:
         words = words[words.index("densenas") + 1 :]
     elif words[:1] not in (["latency"], ["search"]):
         return
     if elsewhere:
-        # These need a card, another device or several ranks, so only their flags are checked.
+        # These need a card, a device, several ranks or a labeller, so only their flags are checked.
         command = densenas
         while hasattr(command, "commands"):
             command = command.commands[words.pop(0)]

@@ -178,10 +178,10 @@ def test_one_label_reaches_a_whole_cluster_whatever_the_size_of_the_parts(seed, 
     shares = spreading.spread(rows[:4], labels[:4], rows[4:])
     assert (shares.argmax(1) == labels[4:]).all() and np.allclose(shares.sum(1), 1)
     assert {*labels[spreading.typical(spreading.centred(rows), 12)]} == {0, 1, 2, 3}
-    others = np.concatenate(
-        [rows[20:], rng.normal(0, 1, (5, 32)).astype(np.float32) - rows[:20].mean(0)]
-    )
-    assert not (far := spreading.far_from(rows[:20], others))[:-5].any() and far[-5:].all()
+    # Junk has features of its own, and only a fifth of a known image's.
+    known, junk = np.pad(rows, [(0, 0), (0, 32)]), np.hstack([0.2 * rows, rows])
+    assert not spreading.far_from(known[:20], known[20:]).any()
+    assert spreading.far_from(known[:20], junk).all()
     monkeypatch.setattr(spreading, "_PAIRS_AT_ONCE", 1000)
     assert np.allclose(spreading.spread(rows[:4], labels[:4], rows[4:]), shares, atol=1e-4)
 
