@@ -15,8 +15,8 @@ FILES = "yolox_nano", "yolov5n", "yolo11n_int8", "yolo26n_int8"
 TEACHER, CARS = DETECTORS / "yolox_nano.onnx", SHARED / "street" / "car-detection.mp4"
 
 
-def student_row(name, video, keep, seed):
-    flags = ["--data", video, "--teacher", TEACHER, "--keep", keep, "--target-ms", 0.6]
+def student_row(name, video, keep, budget_ms, seed):
+    flags = ["--data", video, "--teacher", TEACHER, "--keep", keep, "--target-ms", budget_ms]
     row = run_row([*flags, "--seed", seed], run := FOLDER / name)
     row["agreement_map50"] = row.pop("map50")
     row["teacher_ms"] = json.loads((run / "rival.json").read_text())["measured_ms"]
@@ -47,6 +47,7 @@ def main():
     cases = ["files", "street", "cars", "hour"]
     parser.add_argument("--cases", nargs="*", choices=cases, default=cases)
     parser.add_argument("--seeds", type=int, nargs="*", default=[0])
+    parser.add_argument("--target-ms", type=float, default=0.6)
     parser.add_argument("--out", default=RESULTS / "teachers.json")
     arguments = parser.parse_args()
     results, cases = Results(arguments.out), arguments.cases
@@ -55,8 +56,8 @@ def main():
         results.record(name, pick(densenas("search", "eval", *flags), "map50", "images"))
     videos = {"street": (street() / "unlabelled" / "camera.avi", "person"), "cars": (CARS, "car")}
     for case, seed in ((c, seed) for c in videos if c in cases for seed in arguments.seeds):
-        if (name := f"{case}-{seed}") not in results:
-            results.record(name, student_row(name, *videos[case], seed))
+        if (name := f"{case}-{arguments.target_ms:g}-{seed}") not in results:
+            results.record(name, student_row(name, *videos[case], arguments.target_ms, seed))
     for minutes in (6, 60) * ("hour" in cases):
         if (name := f"labelling {minutes} minutes") not in results:
             flags = ["--teacher", TEACHER, "--keep", "car", "--out", FOLDER / name]

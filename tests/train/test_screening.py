@@ -5,11 +5,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from helpers import tiny_space
+from PIL import Image
 from scipy.stats import binom
 
 from densenas.core.networks.model import Model
 from densenas.data.files.stores import ArrayStore
 from densenas.data.sets.boxes import BoxedImages
+from densenas.search import TrainSettings, classify, data_from_datasets, train
 from densenas.train.evaluation.novelty import _whitening, fitted_to
 from densenas.train.evaluation.operating_point import (
     highest_threshold,
@@ -43,7 +46,7 @@ def test_about_two_in_a_hundred_images_of_new_groups_are_unknown(rows):
             rng.normal(size=(count, 40)).repeat(4, 0) + 0.2 * rng.normal(size=(4 * count, 40))
             for count in (80, 500)
         )
-        novelty = fitted_to(own, np.arange(320) // 4, own + 2, own[:0], rows)
+        novelty = fitted_to(own, np.arange(320) // 4, own + 2, own[:0], 0 * own, rows)
         shares.append(float((novelty(torch.tensor(new).float()) > 1).float().mean()))
         assert (novelty(torch.tensor(new + 2).float()) > 1).all()
     assert 0.003 < np.mean(shares) < 0.03
@@ -130,3 +133,19 @@ def test_rare_classes_are_lifted_only_where_that_pays():
     assert rare_class_lift(true, labels, counts) in (0.5, 0.75)
     assert rare_class_lift(true + lifted_by(1, counts), labels, counts) == 0
     assert rare_class_lift(true, labels, np.array([600, 400])) is None
+
+
+def test_a_still_scene_stays_known_when_its_light_drifts_and_another_scene_does_not():
+    rng = np.random.default_rng(0)
+    scene, other = (np.kron(rng.uniform(60, 180, (6, 6, 3)), np.ones((4, 4, 1))) for _ in range(2))
+    frames = (scene + rng.normal(0, 1, (120, *scene.shape))).astype(np.uint8)
+    frames[1::2, 10:12, 10:12] += 30
+    data = data_from_datasets([(x, n % 2) for n, x in enumerate(frames)], class_names=["a", "b"])
+    network = tiny_space(channels=3, input_size=24).architecture([(2, ["mbconv_k3_t1"])])
+    train(network, data, TrainSettings(steps=20, augment="none"))
+    for name, pixels in {
+        "later": scene.mean() + 1.05 * (scene - scene.mean()),
+        "other": other,
+    }.items():
+        Image.fromarray(pixels.astype(np.uint8)).save(f"{name}.png")
+    assert [each.unknown for each in classify("run", ["later.png", "other.png"])] == [False, True]

@@ -30,6 +30,9 @@ _TURNED_AWAY = 0.015
 _LEAST_SHRINKAGE, _SHRINKAGE_FOR_EACH_CHANNEL = 0.01, 0.1
 # The term for spoilt images is 0 so many deviations to the other side of the training images.
 _SPOILT_WEIGHT, _SPOILT_OFFSET = 0.04, 2.0
+# A minute of one still scene hardly varies. Its light may yet change by this factor, and its camera
+# shake by a pixel. The threshold is at least so many times the score of that change alone.
+_DRIFT_GAIN, _DRIFT_TIMES = 1.1, 2.0
 _BLUR_CELLS, _FEWEST_FOR_A_MEDIAN = 10, 20
 
 
@@ -77,11 +80,13 @@ def _scores(features: Array, weight: Array, bias: Array) -> Array:
     return found
 
 
-def fitted_to(own: Array, groups: Indices, spoilt: Array, unseen: Array, rows: int) -> Novelty:
+def fitted_to(
+    own: Array, groups: Indices, spoilt: Array, unseen: Array, drifts: Array, rows: int
+) -> Novelty:
     """Each fifth of the `groups` is scored by a fit to the others, and that gives the threshold.
 
     The network itself has learnt them all, so the `unseen` images say how much further out new
-    ones lie.
+    ones lie. `drifts` are changes of the features that must not make an image unknown.
     """
     weight, bias = _whitening(own, spoilt, rows)
     numbers = np.unique(groups, return_inverse=True)[1]
@@ -94,7 +99,8 @@ def fitted_to(own: Array, groups: Indices, spoilt: Array, unseen: Array, rows: i
     if len(new) >= _FEWEST_FOR_A_MEDIAN:
         held *= max(np.median(new) / np.median(held), 1)
     # Weibull's rule gives the share of new images, and not of these, that lies above.
-    scale = np.quantile(np.r_[held, new], 1 - _TURNED_AWAY, method="weibull") ** -0.5
+    threshold = np.quantile(np.r_[held, new], 1 - _TURNED_AWAY, method="weibull")
+    scale = max(threshold, _DRIFT_TIMES * np.median(_scores(drifts, weight, 0 * bias))) ** -0.5
     return Novelty(*(torch.tensor(scale * each, dtype=torch.float32) for each in (weight, bias)))
 
 
@@ -104,7 +110,7 @@ def fit_novelty(
 ) -> Novelty:
     """`ranks` is one process alone."""
     own, unseen = trained.sample(_IMAGES), validation and validation.sample(_IMAGES // 4)
-    spoilt: list[Tensor] = []
+    spoilt, drifts = list[Tensor](), list[Tensor]()
 
     def of(images: Images, spoils: int) -> tuple[Array, Indices]:
         loader, found, readable = Loader(images, model.preprocessing, ranks), [], []
@@ -113,6 +119,8 @@ def fit_novelty(
             readable.append(labels.reshape(len(batch), -1)[:, 0].cpu() != UNREADABLE)
             if spoils > 0:
                 spoilt.extend(features(each).cpu() for each in _spoilt(batch[:spoils]))
+                drifted = _DRIFT_GAIN * batch[:spoils].roll((1, 1), (2, 3))
+                drifts.append(features(drifted).cpu() - found[-1][:spoils])
             spoils -= len(batch)
             bar.update(len(batch))
         kept = torch.cat(readable).numpy()
@@ -124,7 +132,8 @@ def fit_novelty(
         known, groups = of(own, _SPOILT_IMAGES)
         new = of(unseen, 0)[0] if unseen else known[:0]
     rows = model.architecture.whole.novelty_map.out_channels
-    return fitted_to(known, groups, torch.cat(spoilt).double().numpy(), new, rows)
+    copies, changes = (torch.cat(each).double().numpy() for each in (spoilt, drifts))
+    return fitted_to(known, groups, copies, new, changes, rows)
 
 
 @torch.no_grad()
