@@ -86,7 +86,7 @@ def selection_of(folder, data):
 
 
 def judge_halving(folder, data, answers, finalists):
-    """What brief trainings of the best few add. Each budget takes about half as long as a search."""
+    """What brief trainings of the best few add. Each budget takes half as long as a search."""
 
     def top1(budget):
         (selection := selection_of(folder, data)).candidates.ranker.finalists = finalists

@@ -13,6 +13,8 @@ from harness import RESULTS, SHARED, WORK, Results, densenas, pick
 FOLDER, DETECTORS = WORK / "teachers", SHARED / "detectors"
 FILES = "yolox_nano", "yolov5n", "yolo11n_int8", "yolo26n_int8"
 TEACHER, CARS = DETECTORS / "yolox_nano.onnx", SHARED / "street" / "car-detection.mp4"
+# Seen from above, a car is a phone to all of these files.
+CAR = "car=car+cell phone+bus"
 
 
 def student_row(name, video, keep, budget_ms, seed):
@@ -54,13 +56,13 @@ def main():
     for name in FILES * ("files" in cases):
         flags = DETECTORS / f"{name}.onnx", "--data", street() / "labelled"
         results.record(name, pick(densenas("search", "eval", *flags), "map50", "images"))
-    videos = {"street": (street() / "unlabelled" / "camera.avi", "person"), "cars": (CARS, "car")}
+    videos = {"street": (street() / "unlabelled" / "camera.avi", "person"), "cars": (CARS, CAR)}
     for case, seed in ((c, seed) for c in videos if c in cases for seed in arguments.seeds):
         if (name := f"{case}-{arguments.target_ms:g}-{seed}") not in results:
             results.record(name, student_row(name, *videos[case], arguments.target_ms, seed))
     for minutes in (6, 60) * ("hour" in cases):
         if (name := f"labelling {minutes} minutes") not in results:
-            flags = ["--teacher", TEACHER, "--keep", "car", "--out", FOLDER / name]
+            flags = ["--teacher", TEACHER, "--keep", CAR, "--out", FOLDER / name]
             row = densenas("label", long_video(minutes), *flags)
             results.record(name, pick(row, "images", "seconds", "peak_mb"))
 

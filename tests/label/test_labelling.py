@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -17,6 +18,7 @@ from densenas.core.sources.model_header import plain_preprocessing
 from densenas.data.batches.augmentation import Augmentation
 from densenas.data.batches.box_decoder import BoxDecoder
 from densenas.label import frames, label, teaching, with_unlabelled
+from densenas.label.files import Found, LabelledFrame
 from densenas.search import load_data
 
 SIDE = 96
@@ -129,7 +131,7 @@ def test_labelling_continues_after_a_kill_and_never_loses_other_labels(video, mo
     with Path("labels/.answers.jsonl").open("a") as answers:
         answers.write('{"frame": {"pa')
     first = label(video, "red.onnx")
-    assert label(video, "red.onnx") == first and len(seen) == first.images + 1
+    assert label(video, "red.onnx") == first and len(seen) == 80 + 1
     written = coco("train")
     assert label(video, "red.onnx", "whole").counts == first.counts
     assert "or use --force" in refused("label", video, "--teacher", red_finder(score=0.8))
@@ -139,11 +141,35 @@ def test_labelling_continues_after_a_kill_and_never_loses_other_labels(video, mo
     assert "holds other files" in refused("label", video, "--teacher", "red.onnx", "--out", ".")
 
 
+def test_the_test_frames_are_the_last_that_show_something():
+    empty = [np.where(dotted(n)[0] == (255, 0, 0), 0, dotted(n)[0]) for n in range(100, 140)]
+    pictures = [*(dotted(n)[0] for n in range(60)), *(each.astype(np.uint8) for each in empty)]
+    label(write_video("camera.avi", pictures), red_finder(), keep=["dot"])
+    train, test = (
+        [int(image["file_name"][-11:-4]) for image in coco(split)["images"]]
+        for split in ("train", "test")
+    )
+    assert len(test) == 15 and len(coco("test")["annotations"]) >= 4
+    assert min(abs(a - b) for a in train for b in test) == 5 and max(train) == 99
+    assert len([*Path("labels").rglob("*.jpg")]) == len(train) + len(test)
+
+
+def test_classes_are_merged_and_their_boxes_with_them():
+    boxes = [("car", 0.6, 0), ("bus", 0.9, 1), ("car", 0.7, 50), ("dog", 0.8, 0), ("cat", 0.9, 80)]
+    found = [Found(label=name, score=score, xyxy=(x, 0, x + 20, 20)) for name, score, x in boxes]
+    one = LabelledFrame(frame=frames.Frame(path="a.png"), found=found)
+    model = SimpleNamespace(class_names=("car", "bus", "dog", "cat"))
+    classes = teaching._kept_classes("it", model, ["vehicle = Car + bus", "dog"])
+    kept = [(each.label, each.score) for each in teaching._kept(one, classes).found]
+    assert kept == [("vehicle", 0.9), ("vehicle", 0.7), ("dog", 0.8)]
+
+
 def test_mistakes_are_named(video):
     flags = ["--teacher", red_finder()]
+    assert "--keep cow=cow+dot" in refused("run", "--data", video, *flags, "--keep", "cow")
     assert "no class 'cat'. It knows 'dot'" in refused("label", video, *flags, "--keep", "cat")
     Image.new("RGB", (9, 9)).save("black.png")
-    assert "finds nothing" in refused("label", "black.png", *flags, "--keep", "dot")
+    assert "finds too little" in refused("label", "black.png", *flags, "--keep", "dot")
     assert "a video without labels" in refused("run", "--data", video)
     assert "cannot be promised" in refused("run", "--data", video, *flags, "--max-missed", 5)
     Path("empty.mp4").write_bytes(b"")
@@ -166,10 +192,11 @@ def test_few_frames_are_kept_of_a_still_scene_and_a_rare_event_among_them(seed):
     assert rare in held.values()
 
 
-def test_a_run_on_a_video_never_calls_its_agreement_accuracy(video):
+@pytest.mark.parametrize("keep", ["dot", "spot=dot"])
+def test_a_run_on_a_video_never_calls_its_agreement_accuracy(video, keep):
     space = tiny_space(channels=3, input_size=48).for_boxes(2).adapt(classes=1)
     made_up_table(space).save("lut.json")
-    flags = ["--teacher", red_finder(), "--keep", "dot", "--lut", "lut.json", "--augment", "photo"]
+    flags = ["--teacher", red_finder(), "--keep", keep, "--lut", "lut.json", "--augment", "photo"]
     flags += ["--search-epochs", 1, "--epochs", 1]
     result = cli("run", "--data", video, *flags)
     assert result["scored_against"] == "teacher" and "no accuracy" in "".join(result["warnings"])
@@ -177,7 +204,7 @@ def test_a_run_on_a_video_never_calls_its_agreement_accuracy(video):
     assert "Agreement" in printed and "Accuracy" not in printed
     page = Path("run/report.html").read_text()
     assert "Its accuracy is unknown" in page and "licence is &lt;i&gt;MIT" in page
-    assert "--keep dot" in page and ">Accuracy<" not in page
+    assert f"--keep {keep}" in page and ">Accuracy<" not in page
     assert cli("search", "eval")["scored_against"] == "teacher"
     Image.fromarray(next(scenes())[0]).save("a.png")
     ours, theirs = (cli("search", "predict", model, "a.png") for model in ("run", "run/model.onnx"))

@@ -206,7 +206,7 @@ keep = option(
     "--keep",
     metavar="A,B,...",
     callback=lambda context, option, names: tuple(filter(None, (names or "").split(","))),
-    help="The classes that the teacher labels. [default: all]",
+    help="The classes that the teacher labels. NAME=A+B merges two. [default: all]",
 )
 unlabelled = option(
     "--unlabelled",

@@ -4,13 +4,14 @@ import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from densenas.core.storage.files import as_csv
 from densenas.core.storage.records import Record
 from densenas.core.storage.writing import write_atomic
 from densenas.label.frames import Frame
 
-IMAGES = "images"
+_IMAGES = "images"
 
 
 class Found(Record):
@@ -20,6 +21,10 @@ class Found(Record):
     score: float
     xyxy: tuple[float, float, float, float] | None = None
 
+    @property
+    def is_sure(self) -> bool:
+        return self.score >= 0.5
+
 
 class LabelledFrame(Record):
     """`size` is the width and the height, which only boxes need."""
@@ -27,15 +32,14 @@ class LabelledFrame(Record):
     frame: Frame
     size: tuple[int, int] = 0, 0
     found: tuple[Found, ...]
+    split: Literal["train", "test"] = "train"
 
 
-def _name_in(folder: Path, number: int, path: Path) -> str:
-    """The user's own images are copied there, since labelling tools want them in one folder."""
-    if path.parent == folder:
-        return path.name
+def _copied(frame: Frame, number: int, folder: Path) -> Path:
+    """Images from several folders may have one name, so they get a number."""
+    name = f"{number:06}-" * (frame.video is None) + Path(frame.path).name[-150:]
     folder.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(path, folder / (name := f"{number:06}-{path.name[-150:]}"))
-    return name
+    return shutil.copyfile(frame.path, folder / name)
 
 
 def _annotation(box: Found) -> dict[str, object]:
@@ -51,14 +55,14 @@ def _annotation(box: Found) -> dict[str, object]:
 
 
 def write_coco(out: Path, frames: Sequence[LabelledFrame], teacher: str) -> None:
-    """In the layout that CVAT imports."""
+    """In the layout that CVAT imports, which has copies of the images."""
     names = sorted({box.label for one in frames for box in one.found})
-    for split in sorted({one.frame.split or "train" for one in frames}):
-        own = [one for one in frames if (one.frame.split or "train") == split]
+    for split in sorted({one.split for one in frames}):
+        own = [one for one in frames if one.split == split]
         images = [
             {
                 "id": number,
-                "file_name": _name_in(out / IMAGES / split, number, Path(one.frame.path)),
+                "file_name": _copied(one.frame, number, out / _IMAGES / split).name,
                 "width": one.size[0],
                 "height": one.size[1],
             }
@@ -83,7 +87,10 @@ def write_sheet(out: Path, frames: Sequence[LabelledFrame], teacher: str) -> Non
     """The user's own images stay where they are, and are listed by their whole paths."""
     rows: list[list[str | float]] = [["path", "label", "split", "score", "teacher"]]
     for one in frames:
-        path, split = Path(one.frame.path), one.frame.split or "train"
-        name = (path.relative_to(out) if path.is_relative_to(out) else path).as_posix()
-        rows += [[name, each.label, split, round(each.score, 4), teacher] for each in one.found]
+        path = Path(one.frame.path)
+        if one.frame.video is not None:
+            path = _copied(one.frame, 0, out / _IMAGES / one.split).relative_to(out)
+        rows += [
+            [path.as_posix(), f.label, one.split, round(f.score, 4), teacher] for f in one.found
+        ]
     write_atomic(out / "labels.csv", as_csv(rows))

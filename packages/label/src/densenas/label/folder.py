@@ -15,7 +15,7 @@ from densenas.core.storage.files import exclusive, short_hash
 from densenas.core.storage.records import Document
 from densenas.data.files.stores import FileStore
 from densenas.data.files.videos import is_video
-from densenas.label.files import IMAGES, LabelledFrame
+from densenas.label.files import LabelledFrame
 from densenas.label.frames import Frame, chosen_frames
 
 
@@ -51,6 +51,7 @@ class LabelFolder:
 
     def __init__(self, path: Path, files: Sequence[Path], asked: str) -> None:
         self.path, self.answers = path.resolve(), path / ".answers.jsonl"
+        self._frames = self.path / ".frames"
         # The folder may lie among the images.
         self._files = [file.absolute() for file in files if self.path not in file.resolve().parents]
         store = FileStore(Path(), [*map(str, self._files)])
@@ -84,19 +85,17 @@ class LabelFolder:
             path.rename(kept / path.name)
         log.warning("The earlier labels were moved to %s.", kept)
 
-    def frames(self, for_testing: bool) -> list[Frame]:
+    def frames(self) -> list[Frame]:
         """The images, and those frames of the videos that differ."""
-        videos, folder = [file for file in self._files if is_video(file.name)], self.path / IMAGES
-        if videos and self._state.frames is None:
-            shutil.rmtree(folder, ignore_errors=True)  # What a kill has left.
-            chosen = chosen_frames(videos, folder, for_testing)
-            inside = [f.replace(path=str(Path(f.path).relative_to(self.path))) for f in chosen]
-            self._state = self._state.replace(frames=inside)
+        videos = [file for file in self._files if is_video(file.name)]
+        if self._state.frames is None:
+            shutil.rmtree(self._frames, ignore_errors=True)  # What a kill has left.
+            chosen = chosen_frames(videos, self._frames) if videos else []
+            names = [each.replace(path=Path(each.path).name) for each in chosen]
+            self._state = self._state.replace(frames=names)
             self._state.save(self._file)
         images = (Frame(path=str(file)) for file in self._files if not is_video(file.name))
-        frames = (
-            each.replace(path=str(self.path / each.path)) for each in self._state.frames or ()
-        )
+        frames = (f.replace(path=str(self._frames / f.path)) for f in self._state.frames or ())
         return [*images, *frames]
 
     def summary(self, frames: Sequence[LabelledFrame], left_out: int, teacher: str) -> Labels:
@@ -104,7 +103,7 @@ class LabelFolder:
             path=str(self.path),
             teacher=teacher,
             images=len(frames),
-            test_images=sum(one.frame.split == "test" for one in frames),
+            test_images=sum(one.split == "test" for one in frames),
             counts=dict(Counter(each.label for one in frames for each in one.found).most_common()),
             left_out=left_out,
         )
@@ -112,4 +111,5 @@ class LabelFolder:
     def finished(self, result: Labels) -> Labels:
         self._state.replace(result=result).save(self._file)
         self.answers.unlink(missing_ok=True)
+        shutil.rmtree(self._frames, ignore_errors=True)
         return result

@@ -1,9 +1,7 @@
 """Choosing the frames of videos that are worth labelling, and finding the images in a folder."""
 
-import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,17 +22,16 @@ MOST_FRAMES, MOST_IMAGES = 1000, 200_000
 _SKETCH_SIZE, _SKETCH_BLUR_PX = (48, 36), 3
 # Frames that differ nowhere by more grey levels than this show the same.
 _NOISE_LEVELS = 6
-# The last frames are for testing. So many seconds before them, or that share, are left out.
-_TEST_SHARE, _GAP_S, _MOST_GAP_SHARE = 0.15, 2.0, 0.05
 
 Sketch = NDArray[np.int16]
 
 
 class Frame(Record):
-    """An image's file. Only the frames of videos have a `split`."""
+    """An image's file. A frame of a video has that video's number, and its time in it."""
 
     path: str
-    split: Literal["train", "test"] | None = None
+    video: int | None = None
+    time_s: float = 0.0
 
 
 def files_in(source: Path) -> list[Path]:
@@ -113,37 +110,22 @@ def _frames_of(videos: Sequence[Path]) -> Iterator[tuple[int, int, Image.Image]]
             log.warning("%s It is left out.", error)
 
 
-def _chosen(videos: Sequence[Path], folder: Path) -> dict[tuple[int, int], Path]:
-    """Frames wait in files, so that memory does not grow with the videos."""
-    chooser, held = DiverseFrames(MOST_FRAMES), dict[int, tuple[tuple[int, int], Path]]()
+def chosen_frames(videos: Sequence[Path], folder: Path) -> list[Frame]:
+    """In the order of their times. They wait in that folder, so that memory does not grow."""
+    chooser, held = DiverseFrames(MOST_FRAMES), dict[int, tuple[int, int, Path]]()
+    folder.mkdir(parents=True)
     with Progress("Choosing frames", len(videos), "videos") as bar:
         for video, number, frame in _frames_of(videos):
             place, freed = chooser.offer(frame)
             bar.update(video - bar.done)
             if place is not None:
                 path = folder / f"{video + 1}-{videos[video].stem[:100]}-{number:07}.jpg"
-                frame.save(content := io.BytesIO(), "JPEG", quality=95)
-                path.write_bytes(content.getvalue())
-                held[place] = (video, number), path
+                frame.save(path, quality=95)
+                held[place] = video, number, path
             if freed is not None:
-                held.pop(freed)[1].unlink()
-    return dict(sorted(held.values()))
-
-
-def chosen_frames(videos: Sequence[Path], folder: Path, for_testing: bool) -> list[Frame]:
-    """Written to `train` and `test` in that folder. Those `for_testing` come last in time."""
-    for split in ("train", "test")[: 1 + for_testing]:
-        (folder / split).mkdir(parents=True, exist_ok=True)
-    chosen = _chosen(videos, folder / "train")
-    times, count = [*chosen], int(_TEST_SHARE * len(chosen)) * for_testing
-    trained, tested = times[: len(times) - count], times[len(times) - count :]
-    if tested:
-        video, first = tested[0]
-        gap = min(_GAP_S * frames_a_second(videos[video]), _MOST_GAP_SHARE * first)
-        while trained and trained[-1] >= (video, first - gap):
-            chosen[trained.pop()].unlink()
-    moved = (chosen[at].rename(folder / "test" / chosen[at].name) for at in tested)
+                held.pop(freed)[2].unlink()
+    rates = {video: frames_a_second(videos[video]) for video in {v for v, *_ in held.values()}}
     return [
-        *(Frame(path=str(chosen[at]), split="train") for at in trained),
-        *(Frame(path=str(path), split="test") for path in moved),
+        Frame(path=str(path), video=video, time_s=number / rates[video])
+        for video, number, path in sorted(held.values())
     ]

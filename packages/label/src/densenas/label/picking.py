@@ -12,7 +12,6 @@ from densenas.data.sets.dataset import Data
 from densenas.data.sets.leakage import Seen
 from densenas.label.features import FeatureModel
 from densenas.label.few_labels import FewLabels
-from densenas.label.files import IMAGES
 from densenas.label.folder import LabelFolder, Labels
 from densenas.label.frames import Frame, images_of
 from densenas.label.spreading import centred, typical
@@ -56,7 +55,6 @@ class FirstPick:
         picked = rest.indices[typical(centred(model.of(rest)), self._count)]
         _copy(frames, picked, folder.path / "train", PICKED)
         _copy(frames, test.indices, folder.path / "test", "random-")
-        shutil.rmtree(folder.path / IMAGES, ignore_errors=True)
         notice = (
             "Inside both `train` and `test`, sort the images into a folder for each class, and "
             "delete those of no class. The test images were drawn at random, so that the accuracy "
@@ -78,6 +76,5 @@ class LaterPick:
         features = self._labeller.model.of(images_of(frames))
         unsure = np.argsort(self._labeller.margins(features))[: _UNSURE_TIMES * self._count]
         _copy(frames, unsure[typical(centred(features)[unsure], self._count)], folder.path, PICKED)
-        shutil.rmtree(folder.path / IMAGES, ignore_errors=True)
         notice = "Add these to your training images, each with its class. None is a fair test."
         return Labels(path=str(folder.path), images=self._count, notices=(notice,))

@@ -43,14 +43,15 @@ def label(
 
     Args:
         frames: An image, a video, or a folder of those. Of videos, up to 1,000 frames that differ
-            are taken. Without `data`, the last of those become test images.
+            are taken. Without `data`, a late stretch of those is for testing.
         teacher: A model, its file or its run, a checkpoint, or an ONNX file.
         out: The folder to write, with COCO files for a detector and a sheet for a classifier.
         data: Images that have labels already. Only others are labelled, and only with these
             classes. Without a `teacher`, these labels are spread to them.
         pick: Copy so many images for a person to label: typical ones, with further ones drawn at
             random for testing, or else those that `data` says least about.
-        keep: The classes to label. By default, all that the teacher has.
+        keep: The classes to label. By default, all that the teacher has. `vehicle=car+bus` makes
+            one class of several.
         device: Where torch works: `cpu`, `cuda` or `cuda:N`. By default a GPU, if there is one.
         force: Set aside other labels that were made in that folder.
 
@@ -83,7 +84,7 @@ def labeller_for(
     if teacher is None:
         return FewLabels(own, ranks)
     model = load_vetted(teacher, own, ranks).knowing(own.class_names)
-    return Teaching(model, str(teacher), own.class_names)
+    return Teaching(model, str(teacher), own.class_names, for_testing=False)
 
 
 def refuse_keeping(keep: Sequence[str]) -> None:
@@ -113,7 +114,7 @@ def label_with(
     with folder.held(force) as finished:
         if finished:
             return finished
-        frames = folder.frames(for_testing=own is None)
+        frames = folder.frames()
         frames, notices = new_to(own, frames, path) if own else (frames, [])
         result = labeller.labels(frames, folder) if frames else Labels(path=str(folder.path))
         return folder.finished(result.replace(notices=(*notices, *result.notices)))

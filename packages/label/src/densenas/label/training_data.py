@@ -19,7 +19,7 @@ from densenas.train.engine.distributed import Distributed
 from densenas.train.tasks import task_for
 from densenas.train.teachers.predictor import load_predictor
 
-_FEWEST_ADDED = 10
+_FEWEST_LABELS = 10
 _EASY_TEST = (
     "The test images were held out from picked ones, which are no fair sample, so the accuracy "
     "will not hold. Keep the folder `test` that `densenas label --pick` drew at random."
@@ -46,7 +46,7 @@ def labelled_data(
             refuse_keeping(keep)
             return found
     log.info("%s has no labels for it, so %s labels it, in %s.", data, teacher, run.labels)
-    labeller = Teaching(model, str(teacher), keep)
+    labeller = Teaching(model, str(teacher), keep, fewest_sure=_FEWEST_LABELS)
     return load_data(ranks.decide(lambda: label_with(labeller, data, run.labels, None, force)).path)
 
 
@@ -84,7 +84,7 @@ def with_unlabelled(
         )
     labeller = labeller_for(teacher, own, (), ranks)
     labels = ranks.decide(lambda: label_with(labeller, unlabelled, out, own, force))
-    helps = labels.images >= _FEWEST_ADDED and len(labels.counts) >= own.train.FEWEST_CLASSES
+    helps = labels.images >= _FEWEST_LABELS and len(labels.counts) >= own.train.FEWEST_CLASSES
     for notice in labels.notices * helps:
         log.info("%s", notice)
     unused = " ".join([*labels.notices, f"The images of {unlabelled} are not trained on."])

@@ -15,6 +15,7 @@ from densenas.core.storage.run_folder import RunFolder, examples_folder
 from densenas.core.storage.writing import StrPath
 from densenas.data.sets.dataset import Data
 from densenas.export import Export, export
+from densenas.label.teaching import renames
 from densenas.label.training_data import labelled_data, with_unlabelled
 from densenas.latency import BackendSettings, Table, build_table
 from densenas.latency.backends import BACKENDS, open_backend
@@ -39,6 +40,7 @@ from densenas.train.run import Run
 from densenas.train.run_images import RunImages
 from densenas.train.stage import train_network
 from densenas.train.teachers.distillation import load_vetted, teacher_for
+from densenas.train.teachers.predictor import load_predictor
 
 
 class PipelineResult(Record):
@@ -102,7 +104,8 @@ def run(
         max_minutes: About how long the whole run may take, with its table.
         teacher: A model for the winner to learn from, in place of its fine-tuned parent. It
             labels `data`, if that is images or videos without labels.
-        keep: The classes that the teacher labels. By default, all that it has.
+        keep: The classes that the teacher labels. By default, all that it has. `vehicle=car+bus`
+            makes one class of several.
         unlabelled: Further images or videos to train on. The teacher labels them, or else the
             labels of `data` are spread to them.
         rival: A model, a checkpoint or an ONNX file for the report to show as the one to beat.
@@ -132,7 +135,9 @@ def run(
         )
     whole = Run(folder, images, ranks, force)
     goal = _checked_goal(whole, good, max_missed_percent)
-    models = {name: load_vetted(name, whole.data, ranks) for name in {teacher, rival} if name}
+    # A teacher whose classes were renamed has taught all that it can, by labelling.
+    guide = load_vetted(teacher, whole.data, ranks) if teacher and not renames(keep) else None
+    other = load_vetted(rival, whole.data, ranks) if rival and rival != teacher else guide
     searching, training = search_settings or SearchSettings(), train_settings or TrainSettings()
     if target_ms is not None:
         searching = searching.replace(target=target_ms, cost_weight=None)
@@ -154,7 +159,7 @@ def run(
     )
 
     plan = ranks.decide(lambda: plan_for(whole, flags))
-    if guide := models[teacher] if teacher else None:
+    if guide:
         teacher_for(guide, whole.data, plan.space.channels)
     used = table or ranks.decide(lambda: _measure(whole, plan, backend, more_gpus))
     found, inherited = find_network(whole, _request(plan, flags, used, measure))
@@ -164,8 +169,8 @@ def run(
 
     def finish() -> PipelineResult:
         exports = _export(whole, used, backend, measure, plan.waiting_s)
-        if other := rival or teacher:
-            add_rival(whole, other, models[other], measure)
+        if name := rival or teacher:
+            add_rival(whole, name, other or load_predictor(name), measure)
         report = write_report(out)
         paths = [*(each.path for each in exports), examples_folder(Path(exports[0].path))]
         files = folder.table, folder.architecture, folder.model, *paths, report

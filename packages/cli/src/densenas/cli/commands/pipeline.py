@@ -127,13 +127,14 @@ def run(data: str | None, lut: str | None, out: str, check: bool, **flags: Any) 
 def label(frames: str, teacher: str | None, out: str, **flags: Any) -> Output:
     """Label images and videos, or pick some to label. Run again, it continues where it stopped."""
     from densenas.label import label
+    from densenas.label.teaching import renames
 
     result = label(frames, teacher, out, **flags)
     own = text.named_data(flags["data"]) or ["--data", out]
     if flags["pick"] or flags["data"]:
         further = ["--unlabelled", frames, *["--teacher", teacher] * bool(teacher)]
     else:
-        further = ["--rival", teacher]
+        further = ["--rival", teacher] * (not renames(flags["keep"]))
     following = ["densenas", "run", *own, *further, *next_steps.new_run_flags()]
     return Output(result.to_dict(), text.labels(result), following)
 

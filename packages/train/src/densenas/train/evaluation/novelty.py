@@ -31,8 +31,8 @@ _LEAST_SHRINKAGE, _SHRINKAGE_FOR_EACH_CHANNEL = 0.01, 0.1
 # The term for spoilt images is 0 so many deviations to the other side of the training images.
 _SPOILT_WEIGHT, _SPOILT_OFFSET = 0.04, 2.0
 # A minute of one still scene hardly varies. Its light may yet change by this factor, and its camera
-# shake by a pixel. The threshold is at least so many times the score of that change alone.
-_DRIFT_GAIN, _DRIFT_TIMES = 1.1, 2.0
+# shake by that share of its side. The threshold is at least so many times the score of that alone.
+_DRIFT_GAIN, _SHAKE_SHARE, _DRIFT_TIMES = 1.1, 0.005, 2.0
 _BLUR_CELLS, _FEWEST_FOR_A_MEDIAN = 10, 20
 
 
@@ -119,7 +119,8 @@ def fit_novelty(
             readable.append(labels.reshape(len(batch), -1)[:, 0].cpu() != UNREADABLE)
             if spoils > 0:
                 spoilt.extend(features(each).cpu() for each in _spoilt(batch[:spoils]))
-                drifted = _DRIFT_GAIN * batch[:spoils].roll((1, 1), (2, 3))
+                shake_px = [round(_SHAKE_SHARE * side) for side in batch.shape[2:]]
+                drifted = _DRIFT_GAIN * batch[:spoils].roll(shake_px, (2, 3))
                 drifts.append(features(drifted).cpu() - found[-1][:spoils])
             spoils -= len(batch)
             bar.update(len(batch))
