@@ -110,12 +110,14 @@ def test_the_demo_does_not_warn_of_its_own_settings(monkeypatch):
     assert "cut short" not in result.stderr + Path("demo/report.html").read_text()
 
 
-def test_work_that_says_nothing_gets_a_sign_of_life_and_work_that_talks_does_not(monkeypatch):
+def test_work_that_says_nothing_gets_a_sign_of_life_and_work_that_talks_does_not(
+    monkeypatch, caplog
+):
     monkeypatch.setattr(progress, "_SILENCE_S", 0.3)
     said, handler = [], logging.Handler()
     handler.emit = lambda record: said.append(record.getMessage())
     monkeypatch.setattr(log, "handlers", [handler])
-    log.setLevel(logging.INFO)
+    caplog.set_level(logging.INFO, log.name)
     with progress.never_silent():
         for _ in range(20):
             log.info("A step.")

@@ -81,7 +81,7 @@ def test_picks_show_every_class_and_share_nothing_with_the_random_test_images(mo
     picks[0].rename("sorted.png")
     assert cli("label", "photos", "--pick", 3, "--out", "photos/to-sort") == result
     assert not picks[0].exists()
-    assert "lower --pick" in refused("label", "photos", "--pick", 80, "--out", "many")
+    assert "a lower --pick" in refused("label", "photos", "--pick", 80, "--out", "many")
 
 
 def test_a_second_round_picks_what_lies_between_the_classes(few):

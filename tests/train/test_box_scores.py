@@ -63,7 +63,7 @@ def test_finds_in_a_crowd_of_their_class_are_neither_right_nor_false(crowd, ap50
 
 
 def test_training_learns_nothing_inside_a_crowd():
-    labels = torch.tensor([[[0, 0.1, 0.1, 0.3, 0.3], [CROWD, 0.5, 0.0, 1.0, 1.0]]])
+    labels = torch.tensor([[[0, 0.1, 0.1, 0.3, 0.3, 1], [CROWD, 0.5, 0.0, 1.0, 1.0, 1]]])
     maps = torch.zeros(1, 5, 8, 8, requires_grad=True)
     box_loss(maps, labels).backward()
     assert maps.grad[0, 0, :, :4].all() and not maps.grad[0, :, :, 4:].any()

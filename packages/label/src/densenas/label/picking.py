@@ -33,8 +33,8 @@ def _copy(frames: Sequence[Frame], numbers: Indices, folder: Path, mark: str) ->
 def _check_enough(count: int, images: int) -> None:
     if images < count:
         raise DensenasError(
-            f"Only {images:,} different images are left to pick from. Label them all, or lower "
-            "--pick."
+            f"Only {images:,} different images are left to pick from. Label them all, or give "
+            "`densenas label` a lower --pick."
         )
 
 

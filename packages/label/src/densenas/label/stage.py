@@ -77,7 +77,7 @@ def labeller_for(
         if teacher is None:
             raise DensenasError(
                 "Nothing says how to label these. Give --teacher a model, or --data some labelled "
-                "images, or choose the first ones to label with --pick 50."
+                "images, or choose the first ones with `densenas label --pick 50`."
             )
         return Teaching(load_predictor(teacher), str(teacher), keep)
     refuse_keeping(keep)
@@ -97,9 +97,11 @@ def refuse_keeping(keep: Sequence[str]) -> None:
 
 def _picker(count: int, own: Data | None, ranks: Distributed, has_teacher: bool) -> Labeller:
     if has_teacher:
-        raise DensenasError("--pick chooses images for you to label. Remove --teacher and --keep.")
+        raise DensenasError(
+            "`densenas label --pick` leaves the labels to you. Remove --teacher and --keep."
+        )
     if not 1 <= count <= MOST_PICKED:
-        raise DensenasError(f"--pick takes a number from 1 to {MOST_PICKED:,}.")
+        raise DensenasError(f"`densenas label --pick` takes a number from 1 to {MOST_PICKED:,}.")
     return FirstPick(count, ranks) if own is None else LaterPick(count, FewLabels(own, ranks))
 
 
