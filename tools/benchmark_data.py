@@ -27,6 +27,19 @@ SETS = {
         "tiles/now/CLASS, and those of the others in tiles/fresh/CLASS. List the first in now.csv, "
         "with the columns path, label and tile."
     ),
+    "blood": "Copy the folder BCCD from https://github.com/Shenggan/BCCD_Dataset.",
+    "aquarium": (
+        "Export Roboflow's public Aquarium data set in YOLO's layout, with its own split. Scale "
+        "the photos to a long side of 640 px."
+    ),
+    "screws": (
+        "Clone https://github.com/2Obe/BSData. Take every second image of each series with its "
+        "LabelMe file, and scale both to a width of 768 px."
+    ),
+    "street": (
+        "Copy vtest.avi from OpenCV's samples, Anton Milan's PETS2009-S2L1.xml, and "
+        "car-detection.mp4 from https://github.com/intel-iot-devkit/sample-videos."
+    ),
     "lat_list_densenas_mbv2_xp32": "Copy that file from https://github.com/JaminFong/DenseNAS.",
 }
 
