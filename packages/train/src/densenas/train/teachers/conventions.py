@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from densenas.core.graphs.weights import Floats
+from densenas.core.ops.detector import NMS_OVERLAP
 from densenas.core.sources.model_header import IMAGENET_MEAN, IMAGENET_STD
 
 # A file's outputs for one image, without the batch's axis, and the height and width of its input.
@@ -34,7 +35,7 @@ class Convention:
     name: str
     decode: Callable[[Outputs, Size], Decoded | None]
     placing: Literal["centred", "top left", "stretched"] = "centred"
-    needs_nms: bool = False
+    nms_overlap: float | None = None
     mean: tuple[float, ...] = (0.0,) * 3
     std: tuple[float, ...] = (1.0,) * 3
     bgr: bool = False
@@ -142,12 +143,12 @@ def _by_sigmoid(outputs: Outputs, size: Size) -> Decoded | None:
 
 
 CONVENTIONS = (
-    Convention("YOLOv5", partial(_with_objectness, anchors=3), needs_nms=True),
-    Convention("YOLOv6", _with_objectness, needs_nms=True),
-    Convention("YOLOv8 to YOLO12", _in_columns, needs_nms=True),
+    Convention("YOLOv5", partial(_with_objectness, anchors=3), nms_overlap=NMS_OVERLAP),
+    Convention("YOLOv6", _with_objectness, nms_overlap=NMS_OVERLAP),
+    Convention("YOLOv8 to YOLO12", _in_columns, nms_overlap=0.7),  # Ultralytics' own default.
     Convention("a YOLO with final boxes", _final_corners),
-    Convention("YOLOX", _from_cells, "top left", True, std=_BYTES, bgr=True),
-    Convention("a decoded YOLOX", _with_objectness, "top left", True, std=_BYTES, bgr=True),
+    Convention("YOLOX", _from_cells, "top left", NMS_OVERLAP, std=_BYTES, bgr=True),
+    Convention("a decoded YOLOX", _with_objectness, "top left", NMS_OVERLAP, std=_BYTES, bgr=True),
     Convention("Ultralytics' RT-DETR", _query_shares, "stretched"),
     Convention("RT-DETR or D-FINE", _by_name, "stretched"),
     Convention("DETR", _by_softmax, "stretched", mean=IMAGENET_MEAN, std=IMAGENET_STD),

@@ -102,7 +102,7 @@ class OnnxDetector:
                 f"{self.file} has more than {len(self.class_names)} classes. Name them all with "
                 "--onnx-classes."
             )
-        return without_duplicates(rows) if way.needs_nms else rows
+        return without_duplicates(rows, way.nms_overlap) if way.nms_overlap else rows
 
     def rows(self, frame: Image.Image) -> Floats:
         """As `pick_boxes` gives them."""
@@ -144,11 +144,11 @@ def mirrored(rows: Floats) -> Floats:
     return np.column_stack([1 - rows[:, 2], rows[:, 1], 1 - rows[:, 0], rows[:, 3:]])
 
 
-def without_duplicates(rows: Floats) -> Floats:
+def without_duplicates(rows: Floats, overlap: float = NMS_OVERLAP) -> Floats:
     """Non-maximum suppression, within each class."""
     boxes = np.hstack([rows[:, :2], rows[:, 2:4] - rows[:, :2]]).tolist()
     scores, labels = rows[:, 4].tolist(), rows[:, 5].astype(int).tolist()
-    kept = opencv().dnn.NMSBoxesBatched(boxes, scores, labels, 0, NMS_OVERLAP)
+    kept = opencv().dnn.NMSBoxesBatched(boxes, scores, labels, 0, overlap)
     return rows.take(np.sort(np.array(kept, int).ravel()), 0)
 
 
