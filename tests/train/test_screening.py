@@ -7,13 +7,14 @@ import pytest
 import torch
 from helpers import tiny_space
 from PIL import Image
+from scipy.ndimage import gaussian_filter1d
 from scipy.stats import binom
 
 from densenas.core.networks.model import Model
 from densenas.data.files.stores import ArrayStore
 from densenas.data.sets.boxes import BoxedImages
 from densenas.search import TrainSettings, classify, data_from_datasets, train
-from densenas.train.evaluation.novelty import _whitening, fitted_to
+from densenas.train.evaluation.novelty import _whitening, fitted_to, folds_of
 from densenas.train.evaluation.operating_point import (
     highest_threshold,
     needed_defects,
@@ -46,10 +47,29 @@ def test_about_two_in_a_hundred_images_of_new_groups_are_unknown(rows):
             rng.normal(size=(count, 40)).repeat(4, 0) + 0.2 * rng.normal(size=(4 * count, 40))
             for count in (80, 500)
         )
-        novelty = fitted_to(own, np.arange(320) // 4, own + 2, own[:0], 0 * own, rows)
+        novelty = fitted_to(own, np.arange(320) // 4 % 5, own + 2, own[:0], 0 * own, rows)
         shares.append(float((novelty(torch.tensor(new).float()) > 1).float().mean()))
         assert (novelty(torch.tensor(new + 2).float()) > 1).all()
     assert 0.003 < np.mean(shares) < 0.03
+
+
+def test_later_frames_of_a_slowly_changing_scene_are_known():
+    """Each frame is like its neighbours, and they come shuffled."""
+    shares = []
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        frames = gaussian_filter1d(rng.normal(size=(1300, 40)), 4, axis=0)
+        own = frames[order := rng.permutation(300)]
+        folds = folds_of(order, np.arange(300), np.zeros(300, int))
+        novelty = fitted_to(own, folds, own + 2, own[:0], 0 * own, 41)
+        shares.append(float((novelty(torch.tensor(frames[300:]).float()) > 1).float().mean()))
+    assert np.mean(shares) < 0.05
+
+
+def test_every_fold_has_whole_groups_of_every_class():
+    order = np.random.default_rng(0).permutation(40)
+    folds = folds_of(order, order // 2 * 7 % 20, order // 20)[np.argsort(order)]
+    assert folds.tolist() == np.repeat([0, 1, 2, 3, 4, 1, 2, 3, 4, 0], 4).tolist()
 
 
 def test_the_defects_that_a_promise_needs_follow_the_rule_of_three():

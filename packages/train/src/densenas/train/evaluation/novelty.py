@@ -80,19 +80,30 @@ def _scores(features: Array, weight: Array, bias: Array) -> Array:
     return found
 
 
+def folds_of(order: Indices, groups: Indices, labels: Indices) -> Indices:
+    """Whole groups, in stretches of each class, since a video's next frame is no new image."""
+    by_order = np.argsort(order)
+    units = groups if np.ptp(groups) else order
+    _, firsts, numbers = np.unique(units[by_order], return_index=True, return_inverse=True)
+    classes, folds = labels[by_order][firsts], np.zeros(len(firsts), np.int64)
+    for shift, label in enumerate(np.unique(classes)):
+        own = np.flatnonzero(classes == label)
+        # The shift keeps classes of one group out of one fold.
+        folds[own] = (np.argsort(np.argsort(firsts[own])) * _FOLDS // len(own) + shift) % _FOLDS
+    return folds[numbers][np.argsort(by_order)]
+
+
 def fitted_to(
-    own: Array, groups: Indices, spoilt: Array, unseen: Array, drifts: Array, rows: int
+    own: Array, folds: Indices, spoilt: Array, unseen: Array, drifts: Array, rows: int
 ) -> Novelty:
-    """Each fifth of the `groups` is scored by a fit to the others, and that gives the threshold.
+    """Each of the `folds` is scored by a fit to the others, and that gives the threshold.
 
     The network itself has learnt them all, so the `unseen` images say how much further out new
     ones lie. `drifts` are changes of the features that must not make an image unknown.
     """
     weight, bias = _whitening(own, spoilt, rows)
-    numbers = np.unique(groups, return_inverse=True)[1]
-    folds = (numbers if numbers.max() else np.arange(len(own))) % _FOLDS
     held, new = _scores(own, weight, bias), _scores(unseen, weight, bias)
-    for fold in np.unique(folds) if folds.max() else ():
+    for fold in np.unique(folds) if np.ptp(folds) else ():
         held[folds == fold] = _scores(
             own[folds == fold], *_whitening(own[folds != fold], spoilt, rows)
         )
@@ -125,16 +136,17 @@ def fit_novelty(
             spoils -= len(batch)
             bar.update(len(batch))
         kept = torch.cat(readable).numpy()
-        return torch.cat(found).double().numpy()[kept], images.groups[loader.positions][kept]
+        folds = folds_of(images.indices, images.groups, images.labels)[loader.positions]
+        return torch.cat(found).double().numpy()[kept], folds[kept]
 
     with Progress(
         "Learning what its images are like", len(own) + len(unseen or ()), "images"
     ) as bar:
-        known, groups = of(own, _SPOILT_IMAGES)
+        known, folds = of(own, _SPOILT_IMAGES)
         new = of(unseen, 0)[0] if unseen else known[:0]
     rows = model.architecture.whole.novelty_map.out_channels
     copies, changes = (torch.cat(each).double().numpy() for each in (spoilt, drifts))
-    return fitted_to(known, groups, copies, new, changes, rows)
+    return fitted_to(known, folds, copies, new, changes, rows)
 
 
 @torch.no_grad()
