@@ -77,9 +77,34 @@ def test_no_sum_of_a_default_file_can_overflow(backend):
     assert 2**14 < 2 * 255 * largest < 2**15
 
 
+def test_only_the_stem_stays_in_floats_in_a_default_file_and_in_what_a_table_times():
+    def float_weights(graph):
+        constants = {t.name for t in graph.initializer}
+        return [n.input[1] for n in graph.node if n.op_type == "Conv" and n.input[1] in constants]
+
+    EVERY_OP.save("net.json")
+    done = invoke("export", "onnx", "net.json", "--precision", "int8", "--out", "net.onnx")
+    assert float_weights(onnx.load("net.onnx").graph) == ["0.conv.weight"]
+    assert "stay in FP32" not in done.stderr
+    op = Framed.of(place("basic_block", Shape(16, 8, 8), 16), None).graph
+    with BACKENDS["onnxruntime"](BackendSettings(precision="int8")) as backend:
+        graphs = (
+            onnx.load_from_string(backend._graph(s, False, None)) for s in (EVERY_OP.whole, op)
+        )
+        assert [float_weights(each.graph) for each in graphs] == [["0.conv.weight"], []]
+
+
+def test_a_finished_file_keeps_its_form():
+    EVERY_OP.save("net.json")
+    command = "export", "onnx", "net.json", "--precision", "int8"
+    first = cli(*command, "--int8-form", "unsigned-7-bit")
+    assert cli(*command)["sha256"] == first["sha256"] != cli(*command, "--force")["sha256"]
+
+
 @pytest.mark.parametrize("floats", [(), (0, 1, 5, 6, 9, 19)])
 @pytest.mark.parametrize(
-    "form", ["unsigned-7-bit", "fused-7-bit", "unsigned", "signed", "signed-inputs"]
+    "form",
+    ["float-stem-7-bit", "unsigned-7-bit", "fused-7-bit", "unsigned", "signed", "signed-inputs"],
 )
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
 def test_two_runtimes_agree_with_the_simulation_and_nearly_with_floats(backend, form, floats):
@@ -88,7 +113,7 @@ def test_two_runtimes_agree_with_the_simulation_and_nearly_with_floats(backend, 
     network, images = random_network(EVERY_OP), probe_images(EVERY_OP, 16, 1)
     rounded = Int8Network(EVERY_OP, network, form)
     rounded.calibrate([images])
-    rounded.floats = frozenset(floats)
+    rounded.floats |= frozenset(floats)
     graph = build_graph(EVERY_OP.whole, rounded.weights, 16, int8=rounded.quantization)
     onnx.checker.check_model(graph, full_check=True)
     with (
@@ -334,4 +359,4 @@ def test_a_table_of_8_bits_gives_a_file_of_7_and_8_bits_are_only_written_if_aske
     assert "without VNNI" in invoke("export", "onnx", "--force", "--int8-form", "unsigned").stderr
     assert Path(cli("report")["path"]).read_text().count("x64quantprecision") == 2
     assert cli("export", "onnx")["conditions"]["options"]["int8_form"] == "unsigned"
-    assert "is unsigned-7-bit or" in refused("export", "onnx", "--int8-form", "fused")
+    assert "or unsigned-7-bit or" in refused("export", "onnx", "--int8-form", "fused")

@@ -92,8 +92,10 @@ def _int8_form(
 ) -> Int8Form | None:
     """8-bit weights are only written when they are asked for. A finished file keeps its own."""
     settings = wanted.settings(0) if isinstance(wanted, Conditions) else wanted
-    form = preferred_backend(settings).int8_form_for(settings)
     kept = earlier and Conditions.parse(earlier["conditions"], "The export's record").int8_form
+    if kept and settings.precision == "int8" and not settings.int8_form:
+        settings = settings.replace(int8_form=portable_form(kept))
+    form = preferred_backend(settings).int8_form_for(settings)
     return kept if kept and portable_form(kept) == form else form
 
 

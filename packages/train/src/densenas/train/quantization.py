@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from densenas.core.errors import log
-from densenas.core.graphs.quantization import Int8Form, Range
+from densenas.core.graphs.quantization import Int8Form, Range, float_layers
 from densenas.core.networks.int8 import Int8Network
 from densenas.core.networks.model import Model
 from densenas.core.networks.novelty import Novelty, with_features
@@ -139,11 +139,11 @@ def quantize(
         _fine_tune(task, tuned := copy.deepcopy(rounded), floats, training)
         rounded = tuned if task.points_lost(floats, tuned, validation) < lost else rounded
         lost = keep_floats(rounded, _MAX_LOSS_POINTS)
-    if rounded.floats:
+    if sensitive := rounded.floats - float_layers(rounded.layers, form):
         log.warning(
             "%d of the %d layers stay in FP32, since INT8 changes their answers most. The "
             "table did not predict that: go by the measured latency.",
-            *(len(rounded.floats), len(rounded.layers)),
+            *(len(sensitive), len(rounded.layers)),
         )
     return rounded.cpu(), max(lost, 0)
 

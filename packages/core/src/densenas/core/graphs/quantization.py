@@ -1,6 +1,6 @@
 """INT8: which values are rounded, and onto which grid. The graph and its simulation share this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal, NamedTuple
@@ -17,12 +17,20 @@ from densenas.core.ops.primitives import Conv, ends_network
 # A fused form is unsigned, for a runtime that does all that follows a convolution in one pass.
 # `signed-inputs` places its rounding as NVIDIA advises, and `signed` is that of earlier tables.
 # `asymmetric` is LiteRT's: the unsigned grid, stored as signed bytes.
+# `float-stem-7-bit` is unsigned too, but ONNX Runtime has no quick INT8 kernel for an image.
 Int8Form = Literal[
-    "unsigned", "unsigned-7-bit", "fused", "fused-7-bit", "signed", "signed-inputs", "asymmetric"
+    "unsigned",
+    "unsigned-7-bit",
+    "fused",
+    "fused-7-bit",
+    "signed",
+    "signed-inputs",
+    "asymmetric",
+    "float-stem-7-bit",
 ]
 _SEVEN_BIT_TWINS: dict[Int8Form, Int8Form] = {"unsigned": "unsigned-7-bit", "fused": "fused-7-bit"}
 Range = tuple[float, float]
-IMAGES = "images"
+IMAGES, _MOST_IMAGE_CHANNELS = "images", 3
 
 
 class Grid(NamedTuple):
@@ -55,6 +63,13 @@ def portable_form(form: Int8Form) -> Int8Form:
     The two run in the same kernels, so a table of one holds for the other.
     """
     return _SEVEN_BIT_TWINS.get(form, form)
+
+
+def float_layers(layers: Sequence[Layer], form: Int8Form) -> frozenset[int]:
+    """The numbers of those that this form always leaves in FP32."""
+    first = layers[0].nodes[0].primitive
+    is_stem = isinstance(first, Conv) and first.in_channels <= _MOST_IMAGE_CHANNELS
+    return frozenset([0] if is_stem and form.startswith("float-stem") else [])
 
 
 def weight_scales(weight: Floats, bias: Floats, input_step: float, form: Int8Form) -> Floats:

@@ -11,6 +11,7 @@ from densenas.core.graphs.quantization import (
     Int8Form,
     Quantization,
     Range,
+    float_layers,
     gained_nodes,
     grid_for,
     weight_levels,
@@ -60,7 +61,7 @@ class Int8Network(nn.Module):
         super().__init__()
         self.form, self.layers, fold = form, architecture.whole.layers, folded_weights(network)
         self.ranges: dict[str, Range] = {}
-        self.floats: frozenset[int] = frozenset()
+        self.floats = float_layers(self.layers, form)
         self.novelty: Novelty | None = None
         self.operating_point: OperatingPoint | None = None
         for index, layer in enumerate(self.layers):
@@ -166,7 +167,7 @@ class Int8Network(nn.Module):
 
     @torch.no_grad()
     def calibrate(self, images: Iterable[Tensor]) -> None:
-        batches, self.ranges, self.floats = list(images), {}, frozenset()
+        batches, self.ranges, self.floats = list(images), {}, float_layers(self.layers, self.form)
         self._equalise(batches)
         samples: dict[str, list[Tensor]] = {}
         generator = torch.Generator().manual_seed(0)

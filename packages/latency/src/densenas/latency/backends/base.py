@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 from densenas.core.cards import Card
 from densenas.core.errors import DensenasError, log
-from densenas.core.graphs.quantization import Int8Form, Quantization
+from densenas.core.graphs.quantization import Int8Form, Quantization, float_layers
 from densenas.core.graphs.weights import PixelInput, timing_weights
 from densenas.core.ops.layers import Segment
 from densenas.core.sources.model_header import Preprocessing, plain_preprocessing
@@ -120,7 +120,8 @@ class Backend:
         return 1 / self.settings.fps if self.settings.fps else 0.0
 
     def _graph(self, segment: Segment, in_floats: bool, pixels: PixelInput | None) -> bytes:
-        int8 = Quantization(self.int8_form) if self.int8_form and not in_floats else None
+        form = None if in_floats else self.int8_form
+        int8 = form and Quantization(form, floats=float_layers(segment.layers, form))
         half, batch_size = self.settings.precision == "fp16", self.settings.batch_size
         return self.FORMAT.write(
             segment, timing_weights, batch_size, half=half, int8=int8, pixels=pixels

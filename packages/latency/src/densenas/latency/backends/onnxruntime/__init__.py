@@ -9,5 +9,5 @@ class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
     LIBRARY = "onnxruntime"
     RUNTIME = f"{__name__}.runtime:OnnxRuntime"
-    INT8_FORMS: ClassVar = {"CPU": ("unsigned-7-bit", "unsigned")}
+    INT8_FORMS: ClassVar = {"CPU": ("float-stem-7-bit", "unsigned-7-bit", "unsigned")}
     HAS_EXACT_SUMS = True
