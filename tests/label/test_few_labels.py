@@ -113,6 +113,14 @@ def test_labels_that_the_features_cannot_tell_apart_are_not_spread(models, caplo
     assert data.record() == own.record() and "does not help" in data.warnings[0] in caplog.text
 
 
+def test_a_labeller_must_beat_guessing_the_largest_class():
+    labels, order = np.repeat([0, 1], [80, 20]), np.arange(100)
+    # Both find every defect, and take 20 or 5 of the good parts for one.
+    assert "accuracy is 80%, where 90% is needed" in shortfall(labels, order >= 20, labels == 0)
+    assert shortfall(labels, order >= 5, labels == 0) is None
+    assert "balanced accuracy is 50%, where 75%" in shortfall(labels, labels == 0, labels == 0)
+
+
 def test_a_run_trains_on_both_and_is_scored_on_a_persons_labels_wherever_it_moves(few):
     made_up_table(tiny_space(channels=3).adapt(classes=3)).save("lut.json")
     flags = ["--data", "few", "--unlabelled", "photos", "--lut", "lut.json", "--augment", "none"]

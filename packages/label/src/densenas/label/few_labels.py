@@ -10,6 +10,8 @@ from densenas.core.errors import DensenasError
 from densenas.core.graphs.weights import Floats
 from densenas.core.networks.model_files import load_model
 from densenas.core.sources.pretrained.hub import EXAMPLE
+from densenas.data.files.stores import Indices
+from densenas.data.grouping.splits import Mask
 from densenas.data.sets.dataset import Data
 from densenas.data.sets.images import Images
 from densenas.label.features import LICENCE, MODEL, FeatureModel, computed
@@ -21,6 +23,27 @@ from densenas.train.engine.distributed import Distributed
 from densenas.train.trial.probe import Probe, balanced_percent, trained_features
 
 _MOST_LABELLED, _MOST_CHECKED = 5000, 600
+
+
+def shortfall(labels: Indices, ours: Mask, theirs: Mask) -> str | None:
+    """From the images that the labeller gets right, and those that a small network's features do.
+
+    Wrong labels would outnumber the user's own by far, so it must get halfway from guessing to
+    perfect. Where one class is most of the images, guessing that class is hard to beat.
+    """
+    counts = np.unique(labels, return_counts=True)[1]
+    balanced, small = balanced_percent(labels, ours), balanced_percent(labels, theirs)
+    if balanced < (least := max(small, (100 + 100 / len(counts)) / 2)):
+        return (
+            f"its balanced accuracy is {balanced:.0f}%, where {least:.0f}% is needed, and a small "
+            f"network's features give {small:.0f}%"
+        )
+    if ours.mean() < (least := (1 + (largest := counts.max() / len(labels))) / 2):
+        return (
+            f"its accuracy is {ours.mean():.0%}, where {least:.0%} is needed, since one class has "
+            f"{largest:.0%} of the labels"
+        )
+    return None
 
 
 class FewLabels:
@@ -54,21 +77,15 @@ class FewLabels:
         small, probe = load_model(EXAMPLE), Probe(images.labels, images.groups)
         how = small.preprocessing.replace(pixel_range=self._data.pixel_range, crop_fraction=None)
 
-        def percent(features: Floats) -> float:
+        def right(features: Floats) -> Mask:
             views = [torch.from_numpy(features)]
-            right = probe.scores(views, views)[0].argmax(1) == images.labels
-            return balanced_percent(images.labels[checked], right[checked])
+            return np.asarray(probe.scores(views, views)[0].argmax(1) == images.labels)[checked]
 
-        ours = percent(self.model.of(images))
-        theirs = percent(computed(trained_features(small, self._ranks), images, how, self._ranks))
-        # Wrong labels would outnumber the user's own by far.
-        least = max(theirs, (100 + 100 / len(np.unique(images.labels))) / 2)
-        if ours >= least:
-            return None
-        return (
+        theirs = right(computed(trained_features(small, self._ranks), images, how, self._ranks))
+        why = shortfall(images.labels[checked], right(self.model.of(images)), theirs)
+        return why and (
             f"{MODEL} does not help with these images, so none are labelled. In a cross-validation "
-            f"on your labels, its balanced accuracy is {ours:.0f}%, where {least:.0f}% is needed, "
-            f"and a small network's features give {theirs:.0f}%. Label more images."
+            f"on your labels, {why}. Label more images."
         )
 
     def labels(self, frames: Sequence[Frame], folder: LabelFolder) -> Labels:
