@@ -25,6 +25,7 @@ from densenas.core import load_model
 from densenas.core.errors import UnavailableError
 from densenas.core.sources.pretrained.hub import EXAMPLE
 from densenas.label import features, label, spreading, with_unlabelled
+from densenas.label.few_labels import shortfall
 from densenas.search import ReadingSettings, TrainSettings, data_from_datasets, load_data, train
 
 TINTS = {"red": (110, 0, 0), "green": (0, 110, 0), "=blue": (0, 0, 110)}
