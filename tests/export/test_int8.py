@@ -359,4 +359,5 @@ def test_a_table_of_8_bits_gives_a_file_of_7_and_8_bits_are_only_written_if_aske
     assert "without VNNI" in invoke("export", "onnx", "--force", "--int8-form", "unsigned").stderr
     assert Path(cli("report")["path"]).read_text().count("x64quantprecision") == 2
     assert cli("export", "onnx")["conditions"]["options"]["int8_form"] == "unsigned"
-    assert "or unsigned-7-bit or" in refused("export", "onnx", "--int8-form", "fused")
+    message = refused("export", "onnx", "--int8-form", "fused")
+    assert "is float-stem-7-bit or unsigned-7-bit or" in message
